@@ -1,0 +1,69 @@
+"""Train Flax models on the exact integer arithmetic of the device that will run them.
+
+The names in `__all__` are the whole public interface. They load on first use, so that importing
+this package does not import JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jqsim.errors import Error
+    from jqsim.formats import load, save
+    from jqsim.graph.model import IntegerModel
+    from jqsim.numerics.affine import dequantize, quantize
+    from jqsim.numerics.casts import cast, saturate
+    from jqsim.numerics.rescale import rescale
+    from jqsim.numerics.scales import FixedScale, effective_scale, quantize_scale
+    from jqsim.numerics.wide import wide
+    from jqsim.qat.module import TrainableModel
+    from jqsim.qat.prepare import prepare
+    from jqsim.targets import Target, target
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Error",
+    "FixedScale",
+    "IntegerModel",
+    "Target",
+    "TrainableModel",
+    "cast",
+    "dequantize",
+    "effective_scale",
+    "load",
+    "prepare",
+    "quantize",
+    "quantize_scale",
+    "rescale",
+    "saturate",
+    "save",
+    "target",
+    "wide",
+]
+
+_MODULES = {
+    "errors": ["Error"],
+    "formats": ["load", "save"],
+    "graph.model": ["IntegerModel"],
+    "numerics.affine": ["dequantize", "quantize"],
+    "numerics.casts": ["cast", "saturate"],
+    "numerics.rescale": ["rescale"],
+    "numerics.scales": ["FixedScale", "effective_scale", "quantize_scale"],
+    "numerics.wide": ["wide"],
+    "qat.module": ["TrainableModel"],
+    "qat.prepare": ["prepare"],
+    "targets": ["Target", "target"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"jqsim.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'jqsim' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

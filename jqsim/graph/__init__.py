@@ -1,0 +1,1 @@
+"""The graph, its checks, the one interpreter, and the frozen model."""

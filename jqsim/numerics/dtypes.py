@@ -1,0 +1,55 @@
+"""Integer types, as data."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jqsim.errors import choose
+
+
+@dataclasses.dataclass(frozen=True)
+class IntType:
+    """A range of whole numbers, and the narrowest NumPy type that stores it."""
+
+    name: str
+    bits: int
+    signed: bool
+    storage: type
+
+    @property
+    def min(self) -> int:
+        return -(1 << (self.bits - 1)) if self.signed else 0
+
+    @property
+    def max(self) -> int:
+        return (1 << (self.bits - self.signed)) - 1
+
+
+INT_TYPES = {
+    t.name: t
+    for t in (
+        IntType("bool", 1, False, np.bool_),
+        IntType("int4", 4, True, np.int8),
+        IntType("int8", 8, True, np.int8),
+        IntType("uint8", 8, False, np.uint8),
+        IntType("int16", 16, True, np.int16),
+        IntType("uint16", 16, False, np.uint16),
+        IntType("int32", 32, True, np.int32),
+        IntType("int48", 48, True, np.int64),
+    )
+}
+
+
+def type_name(dtype: Any) -> str:
+    """The name of a type given as a string or as a NumPy or JAX type."""
+    if isinstance(dtype, str):
+        return dtype
+    try:
+        return np.dtype(dtype).name
+    except TypeError:
+        return repr(dtype)
+
+
+def int_type(dtype: Any) -> IntType:
+    return INT_TYPES[choose("dtype", type_name(dtype), INT_TYPES)]

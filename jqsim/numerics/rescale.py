@@ -1,0 +1,149 @@
+"""Multiplication by a fixed-point scale, under each rounding rule.
+
+With up(v, n) = floor(v / 2**n + 1/2), a multiplier M and a shift s:
+
+    single      up(x * M, s)
+    double      up(x * M + d, s), where for s > 31 d is 2**30 if x >= 0 and -2**30 if not; else 0
+    double_up   the same with d = 2**30 for either sign, which is up(up(x * M, 31), s - 31)
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jqsim.errors import Error, choose
+from jqsim.numerics import words
+from jqsim.numerics.arrays import as_array, as_float, as_zero_point, check_channels, is_float, is_traced
+from jqsim.numerics.casts import round_float, whole_floats
+from jqsim.numerics.dtypes import INT_TYPES, IntType, int_type
+from jqsim.numerics.scales import FixedScale
+from jqsim.numerics.ste import ste
+from jqsim.numerics.wide import Wide, deliver, from_float, from_words, to_float, to_words, wide
+from jqsim.numerics.words import Words, signed, unsigned
+
+ROUNDINGS = ("single", "double", "double_up")
+
+
+def multiply32(x: Array, multiplier: Array, shift: Array, rounding: str) -> Array:
+    """The rule in 32-bit registers, as the runtimes compute it: a left shift that overflows wraps.
+
+    For "double" this is a rounding doubling high multiply (Arm's SQRDMULH) and then a right shift
+    whose ties go away from zero.
+    """
+    right = jnp.maximum(shift - 31, 0)
+    x = x << jnp.maximum(31 - shift, 0)
+    low = unsigned(x * multiplier)
+    floor = (words.mulhi(x, multiplier) << 1) | signed(low >> 31)  # floor(x * M / 2**31)
+    nearest = floor + signed((low >> 30) & 1)
+    first = {"single": floor, "double": nearest + (x >> 31), "double_up": nearest}[rounding]
+    return jnp.where(right == 0, nearest, ((first >> jnp.clip(right - 1, 0, 31)) + 1) >> 1)
+
+
+def _narrow(x: Array, scale: FixedScale, rounding: str) -> Array:
+    """The rule for an int32, exact up to 2**28 in magnitude and at least that large beyond."""
+    spare = jnp.clip(31 - scale.shift, 0, jnp.maximum(lax.clz(scale.multiplier) - 1, 0))
+    shift = jnp.maximum(scale.shift + spare, 1)
+    # A left shift remains only for a scale of 1/2 or more, so an x that it would wrap saturates anyway.
+    limit = jnp.where(shift < 31, jnp.int32(1) << (shift - 1), 2**31 - 1)
+    floor = jnp.where(shift < 31, -limit, -(2**31))
+    floor, limit, multiplier, shift = lax.optimization_barrier((floor, limit, scale.multiplier << spare, shift))
+    return multiply32(jnp.clip(x, floor, limit), multiplier, shift, rounding)
+
+
+def _general(x: Words, scale: FixedScale, rounding: str) -> Words:
+    """The rule on three words, with no overflow anywhere."""
+    product = words.multiply(x, unsigned(scale.multiplier))
+    if rounding != "single":
+        down = words.is_negative(x) & (rounding == "double")
+        nudge = jnp.where(down, jnp.int32(-(2**30)), jnp.int32(2**30)) * signed(scale.shift > 31)
+        product = words.add(product, words.extend([unsigned(nudge)], 3))
+    # Two zero words below turn a left shift into a right shift. Past 63 bits, every type saturates.
+    doubled = words.shift_right(words.constant(0, 2) + product, jnp.maximum(scale.shift, -63) + 63)
+    return words.shift_right(words.add(doubled, words.constant(1, 5)), 1)
+
+
+@functools.partial(jax.jit, static_argnames=("rounding", "dtype"))
+def _rescale_narrow(
+    x: Array, scale: FixedScale, zero_in: Array, zero_out: Array, rounding: str, dtype: IntType
+) -> Array:
+    zero_out = signed(zero_out)
+    scaled = _narrow(signed(x) - signed(zero_in), scale, rounding)
+    return (jnp.clip(scaled, dtype.min - zero_out, dtype.max - zero_out) + zero_out).astype(dtype.storage)
+
+
+@functools.partial(jax.jit, static_argnames=("rounding", "dtype"))
+def _rescale_wide(
+    x: Wide, scale: FixedScale, zero_in: Array, zero_out: Array, rounding: str, dtype: IntType
+) -> tuple[Array | Wide, Array]:
+    scaled = _general(words.subtract(to_words(x), to_words(wide(signed(zero_in)))), scale, rounding)
+    shifted = words.add(scaled, words.extend([unsigned(signed(zero_out))], len(scaled)))
+    clamped, inside = words.clamp(shifted, dtype.min, dtype.max)
+    return from_words(clamped, dtype), inside
+
+
+@functools.partial(jax.jit, static_argnames=("rounding", "dtype"))
+def _rescale_float(
+    x: Array, whole: Wide, scale: FixedScale, zero_in: Array, zero_out: Array, rounding: str, dtype: IntType
+) -> Array:
+    codes, inside = _rescale_wide(whole, scale, zero_in, zero_out, rounding, dtype)
+    parts = wide(codes)
+    if x.dtype == jnp.float32:
+        exact = jnp.clip(to_float(parts), *whole_floats(dtype, x.dtype))
+    else:
+        exact = parts.high.astype(x.dtype) * 2.0**32 + parts.low.astype(x.dtype)
+    centred = jnp.where(inside, x - zero_in.astype(x.dtype), 0)
+    surrogate = centred * scale.value.astype(x.dtype) + jnp.where(inside, zero_out.astype(x.dtype), 0)
+    return ste(jnp.where(jnp.isnan(x) | jnp.isnan(scale.value), jnp.nan, exact), surrogate)
+
+
+def rescale(
+    acc: Any,
+    scale: FixedScale,
+    rounding: str = "double",
+    input_zero_point: Any = 0,
+    output_zero_point: Any = 0,
+    dtype: Any = "int8",
+) -> Any:
+    """`clamp(rule((acc - input_zero_point) * scale) + output_zero_point)`: TOSA's RESCALE.
+
+    Integers give integers. Floats give floats that hold the same whole numbers, with the slope
+    `scale.value` inside the range of `dtype`, bounds included, and zero outside.
+
+    >>> import jqsim as jq
+    >>> quarter = jq.quantize_scale(0.25)
+    >>> print(jq.rescale([1, 5, -2], quarter), jq.rescale([1, 5, -2], quarter, rounding="single"))
+    [ 1  2 -1] [0 1 0]
+    """
+    if not isinstance(scale, FixedScale):
+        raise Error(f"scale must be a FixedScale, not {type(scale).__name__}. Use jq.quantize_scale(scale).")
+    rounding, out, int32 = choose("rounding", rounding, ROUNDINGS), int_type(dtype), INT_TYPES["int32"]
+    x = acc if isinstance(acc, Wide) else as_array(acc, "acc")
+    check_channels("scale", scale.multiplier.shape, x.shape)
+    zero_in = as_zero_point(input_zero_point, "input_zero_point", x.shape, int32.min, int32.max)
+    room = max(out.min, int32.min), min(out.max, int32.max)
+    zero_out = as_zero_point(output_zero_point, "output_zero_point", x.shape, *room)
+    rest = (scale, zero_in, zero_out, rounding, out)
+    if is_float(x):
+        return _rescale_float(as_float(x), _nearest_integers(x), *rest)
+    if out.bits <= 16 and _difference_fits_int32(x, zero_in):
+        return _rescale_narrow(x, *rest)
+    return deliver(_rescale_wide(wide(x), *rest)[0], acc)
+
+
+def _nearest_integers(x: Any) -> Wide:
+    if isinstance(x, np.ndarray):
+        whole = round_float(np.asarray(np.nan_to_num(x), np.float64), "half_away")
+        return wide(np.clip(whole, -(2.0**62), 2.0**62).astype(np.int64))
+    return from_float(round_float(lax.stop_gradient(as_float(x)), "half_away"))
+
+
+def _difference_fits_int32(x: Any, zero_point: Any) -> bool:
+    if isinstance(x, Wide) or is_traced(zero_point):
+        return False
+    if x.dtype.itemsize <= 2:
+        return bool((np.abs(zero_point.astype(np.int64)) < 2**30).all())
+    return bool(x.dtype == np.int32 and not zero_point.any())

@@ -1,0 +1,1 @@
+"""Operators. Each stands once, with its options, checks, integer kernel and float surrogate."""
