@@ -16,10 +16,11 @@ class IntType:
     bits: int
     signed: bool
     storage: type
+    symmetric: bool = False  # Leaves out the lowest value, as the runtimes ask of weights.
 
     @property
     def min(self) -> int:
-        return -(1 << (self.bits - 1)) if self.signed else 0
+        return self.symmetric - (1 << (self.bits - 1)) if self.signed else 0
 
     @property
     def max(self) -> int:

@@ -41,7 +41,7 @@ class Relu6(Op):
     """A clamp alone: TFLite Micro does not rescale here."""
 
     kind = "relu6"
-    shares_quant = True
+    shares_quant = selects = True
     activation: str = dataclasses.field(default="relu6", kw_only=True)
 
     def real(self, *inputs: Array) -> Array:

@@ -67,7 +67,7 @@ class Op:
     fuses_activation: ClassVar[bool] = False
     # The inputs and the output have one scale and zero point.
     shares_quant: ClassVar[bool] = False
-    # Each output element is one of the input elements, so `real` is already exact.
+    # Each output element is one of the input elements, or a bound of the activation.
     selects: ClassVar[bool] = False
     # The output's scale and zero point, where the runtime fixes them.
     fixed_output: ClassVar[tuple[float, int] | None] = None

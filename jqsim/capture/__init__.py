@@ -1,0 +1,27 @@
+"""From a user's float model to a graph of operators and the weight expressions that feed it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jqsim.capture.assembly import assemble
+from jqsim.capture.expressions import Expr
+from jqsim.capture.fusion import simplify
+from jqsim.capture.lowering import lower
+from jqsim.capture.source import Source
+from jqsim.capture.tracing import trace
+from jqsim.graph.structure import Graph
+from jqsim.ops.base import Shape
+
+
+class Captured(NamedTuple):
+    graph: Graph
+    constants: dict[int, Expr]  # By tensor.
+    output_tree: Any  # How the user's function nests its outputs.
+    tolerance: float  # How far float rounding can set the graph apart from the user's function.
+
+
+def capture(source: Source, row_shapes: Sequence[Shape]) -> Captured:
+    program = trace(source, row_shapes)
+    inputs, outputs = lower(program)
+    graph, constants = assemble(inputs, simplify(outputs))
+    return Captured(graph, constants, program.output_tree, 1e-1 if program.half_precision else 1e-3)

@@ -1,0 +1,124 @@
+"""Lowering rules for sums, maxima, pooling and softmax."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jqsim.capture.context import Rule, Site, made_by
+from jqsim.capture.draft import Layer
+from jqsim.capture.expressions import Expr, literal
+from jqsim.capture.products import is_same_padding
+from jqsim.capture.tracing import Value
+from jqsim.ops.activations import Softmax
+from jqsim.ops.kernels import Pair, same_pads
+from jqsim.ops.pooling import AveragePool, MaxPool, Mean, Pool, window_counts
+
+_LOWEST = literal(np.full(1, -np.inf, np.float32))
+_MINUS_ONE = literal(np.float32(-1))
+
+
+class _Axis(NamedTuple):
+    window: int = 1
+    stride: int = 1
+    pads: Pair = (0, 0)
+
+
+def _pool(site: Site, kind: type[Pool], x: Layer, axes: Sequence[_Axis], count_padding: bool) -> Layer:
+    """Pool any axes, one or two neighbours at a time, by viewing them as an image's height and width."""
+    shape, todo = list(x.shape), [i for i, axis in enumerate(axes) if axis != _Axis()]
+    while todo:
+        first = todo.pop(0)
+        last = todo.pop(0) if todo[:1] == [first + 1] else first
+        sizes = [1, *shape[first : last + 1]][-2:]
+        window, stride, pads = zip(*[_Axis(), *axes[first : last + 1]][-2:], strict=True)
+        x = site.reshape(x, (math.prod(shape[:first]), *sizes, math.prod(shape[last + 1 :])))
+        same = not count_padding and is_same_padding(sizes, window, stride, pads)
+        if not same:
+            x = site.pad(x, [(0, 0), *pads, (0, 0)], *([_LOWEST] if kind is MaxPool else []))
+        x = site.add(kind(window, stride, "same" if same else "valid"), x)
+        shape[first : last + 1] = x.shape[2 + first - last : 3]
+    return site.reshape(x, shape)
+
+
+def _window_axes(site: Site) -> list[_Axis]:
+    if set(site.param("base_dilation") + site.param("window_dilation")) != {1}:
+        raise site.refuse("its pooling window is dilated", "Pool without dilation.")
+    columns = (np.asarray(site.param(name)).tolist() for name in ("window_dimensions", "window_strides", "padding"))
+    return [_Axis(window, stride, tuple(pads)) for window, stride, pads in zip(*columns, strict=True)]
+
+
+def _window_sum(site: Site) -> Layer:
+    """A sum is an average times a count. The model's own division then cancels the count."""
+    x, axes = site.operand(), _window_axes(site)
+    counts = functools.reduce(np.multiply, np.ix_(*(window_counts(n, *axis) for n, axis in zip(x.shape, axes, strict=True))))
+    is_same = all(a.pads == same_pads(n, a.window, a.stride) for n, a in zip(x.shape, axes, strict=True))
+    divisors = [step.inputs[1] for step in site.readers[site.value] if step.name == "div"]
+    # The target's average leaves padding out, which suits a model that divides by the same counts.
+    if is_same and any(isinstance(d, Expr) and d.known is not None and (d.known == counts).all() for d in divisors):
+        return site.affine(_pool(site, AveragePool, x, axes, False), literal(counts.astype(np.float32)))
+    count = math.prod(axis.window for axis in axes)
+    return site.affine(_pool(site, AveragePool, x, axes, True), literal(np.float32(count)))
+
+
+def _maximum(site: Site) -> Layer:
+    x, smallest = site.operand(), site.step.name.endswith("min")
+    if "axes" in site.step.params:
+        axes = [_Axis(n, n) if i in site.param("axes") else _Axis() for i, n in enumerate(x.shape)]
+    else:
+        axes = _window_axes(site)
+    y = _pool(site, MaxPool, site.affine(x, _MINUS_ONE) if smallest else x, axes, False)
+    return site.reshape(site.affine(y, _MINUS_ONE) if smallest else y, site.value.shape)
+
+
+def _sum(site: Site) -> Layer:
+    x = site.operand()
+    axes = tuple(sorted(int(axis) for axis in site.param("axes") if x.shape[axis] > 1))
+    if not axes:
+        return site.reshape(x, site.value.shape)
+    count = math.prod(x.shape[axis] for axis in axes)
+    mean = site.add(Mean(axes, keep_dims=len(axes) == len(x.shape)), x)
+    return site.affine(site.reshape(mean, site.value.shape), literal(np.float32(count)))
+
+
+def _reduction(x: Any, name: str, shape: Sequence[int]) -> tuple[Value, tuple[int, ...]] | None:
+    """If `x` is reduction `name` of a tensor of `shape`, with its axes kept: that tensor and those axes."""
+    kept = x.shape
+    while step := made_by(x, "broadcast_in_dim", "reshape", "stop_gradient", "convert_element_type", "max"):
+        rest = [v for v in step.inputs if not (isinstance(v, Expr) and v.scalar == -math.inf)]
+        if len(rest) != 1:
+            return None
+        x = rest[0]
+    if (step := made_by(x, name)) is None:
+        return None
+    axes, source = tuple(sorted(step.params["axes"])), step.inputs[0]
+    while cast := made_by(source, "convert_element_type"):
+        source = cast.inputs[0]
+    return (source, axes) if kept == tuple(1 if i in axes else n for i, n in enumerate(shape)) else None
+
+
+def softmax(site: Site) -> Layer | None:
+    """exp(x) over its sum, with or without the maximum taken off first."""
+    if site.step.name != "div" or (exp := made_by(site.step.inputs[0], "exp")) is None:
+        return None
+    total = _reduction(site.step.inputs[1], "reduce_sum", site.value.shape)
+    if total is None or total[0] is not exp.outputs[0]:
+        return None
+    logits, axes = exp.inputs[0], total[1]
+    if (shift := made_by(logits, "sub")) and (peak := _reduction(shift.inputs[1], "reduce_max", logits.shape)):
+        logits = shift.inputs[0] if set(axes) <= set(peak[1]) else logits
+    order = [*(axis for axis in range(len(logits.shape)) if axis not in axes), *axes]
+    x = site.transpose(site.lower(logits), order)
+    others = x.shape[: len(order) - len(axes)]
+    rows = others if 0 < len(others) < 4 else (math.prod(others),)
+    y = site.add(Softmax(), site.reshape(x, (*rows, math.prod(x.shape[len(others) :]))))
+    return site.transpose(site.reshape(y, x.shape), np.argsort(order).tolist())
+
+
+RULES: dict[str, Rule] = {
+    "reduce_sum": _sum,
+    "reduce_window_sum": _window_sum,
+    **dict.fromkeys(("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"), _maximum),
+}

@@ -1,0 +1,93 @@
+"""An NNX module, a Linen `apply` or a plain function, as one pure function of named variables."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen, nnx
+
+from jqsim.capture.expressions import Path
+from jqsim.errors import Error
+from jqsim.numerics.arrays import is_float
+
+SCOPE_MARK = "jqsim:"  # Starts a named scope that holds an NNX module's path.
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    call: Callable[..., Any]  # call(variables, *inputs)
+    variables: dict[Path, jax.Array]  # The float leaves. All others are fixed inside `call`.
+    trainable: frozenset[Path]
+
+
+def as_source(model: Any, variables: Any) -> Source:
+    if isinstance(model, linen.Module):
+        if variables is None:
+            raise Error("A Linen module needs its variables: jq.prepare(module.apply, calibration, variables=v).")
+        model = model.apply
+    if isinstance(model, type) or not callable(model):
+        raise Error(f"jq.prepare takes an NNX module or a function, not {model!r:.80}. Pass a model that can be called.")
+    if isinstance(model, nnx.Module):
+        if variables is not None:
+            raise Error("An NNX module holds its own variables. Leave out `variables`.")
+        return _from_nnx(model)
+    if variables is None:
+        if isinstance(getattr(model, "__self__", None), nnx.Module):
+            return _from_nnx(model.__self__, model.__name__)
+        return _from_tree(lambda _, *inputs: model(*inputs), {}, lambda _: False)
+    collections = isinstance(variables, Mapping) and "params" in variables
+    return _from_tree(model, variables, lambda path: path[0] == "params" if collections else "batch_stats" not in path)
+
+
+def _path(keys: tuple[Any, ...]) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys) or ("variables",)
+
+
+def _from_tree(
+    function: Callable[..., Any], tree: Any, trains: Callable[[Path], bool], name: Callable[..., Path] = _path
+) -> Source:
+    keyed, structure = jax.tree.flatten_with_path(tree)
+    leaves = [(name(keys), leaf) for keys, leaf in keyed]
+
+    def call(variables: Mapping[Path, jax.Array], *inputs: jax.Array) -> Any:
+        return function(structure.unflatten([variables.get(path, leaf) for path, leaf in leaves]), *inputs)
+
+    floats = {path: jnp.array(leaf) for path, leaf in leaves if is_float(leaf)}
+    return Source(call, floats, frozenset(filter(trains, floats)))
+
+
+def _from_nnx(model: nnx.Module, method: str = "__call__") -> Source:
+    private = nnx.merge(*nnx.split(model), copy=True)
+    private.eval()
+    definition, state = nnx.split(private)
+
+    def run(state: nnx.State, *inputs: jax.Array) -> Any:
+        module = nnx.merge(definition, state, copy=True)
+        _name_scopes(module)
+        return getattr(module, method)(*inputs)
+
+    def name(keys: tuple[Any, ...]) -> Path:
+        return _path(tuple(key for key in keys if key != jax.tree_util.GetAttrKey("value")))
+
+    params = {name(keys) for keys, _ in jax.tree.leaves_with_path(nnx.state(private, nnx.Param))}
+    return _from_tree(run, state, params.__contains__, name)
+
+
+def _name_scopes(root: nnx.Module) -> None:
+    """Make each submodule of this throwaway copy announce its path, which NNX does not do by itself."""
+    for path, module in list(nnx.iter_modules(root)):
+        if path and callable(module):
+            vars(module)["_jqsim_path"] = "/".join(map(str, path))
+            object.__setattr__(module, "__class__", _scoped(type(module)))
+
+
+@functools.cache
+def _scoped(base: Any) -> type:
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with jax.named_scope(SCOPE_MARK + self._jqsim_path):
+            return base.__call__(self, *args, **kwargs)
+
+    return type(base)(base.__name__, (base,), {"__call__": __call__, "__module__": base.__module__})

@@ -1,0 +1,1 @@
+"""Calibration, the trainable model, and freezing it."""

@@ -1,0 +1,70 @@
+"""Which tensors share a scale, and where each scale is kept. This is the static part of a trainable model."""
+
+import dataclasses
+import math
+from typing import Any
+
+from jqsim.capture import Captured
+from jqsim.capture.expressions import Expr
+from jqsim.graph.structure import Graph
+from jqsim.ops.weighted import Weighted
+from jqsim.targets import Target
+
+# With scales in these bounds, every product and ratio of them is a normal float32.
+ACTIVATION_SCALES = (2.0**-40, 2.0**40)
+LEAST_WEIGHT_SCALE = 2.0**-60
+
+
+@dataclasses.dataclass
+class Group:
+    """Tensors with one scale and zero point."""
+
+    members: list[int]
+    fixed: tuple[float, int] | None = None
+    bounds: tuple[float, float] = ACTIVATION_SCALES
+    # The members whose values matter, each with the magnitude past which they stop mattering.
+    observed: dict[int, float] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    graph: Graph
+    constants: dict[int, Expr]
+    output_tree: Any
+    target: Target
+    groups: list[Group]
+    channel_axes: dict[int, int | None]  # For each constant that has symmetric scales of its own.
+    learn_scales: bool
+
+    def channels(self, index: int) -> int:
+        axis = self.channel_axes[index]
+        return 1 if axis is None else self.graph.tensors[index].shape[axis]
+
+
+def make_plan(captured: Captured, target: Target, learn_scales: bool) -> Plan:
+    graph = captured.graph
+    group_of = {index: Group([index]) for index in graph.activations}
+    channel_axes: dict[int, int | None] = {}
+    for node in graph.nodes:
+        if node.op.shares_quant:
+            members = {m for i in (*node.inputs, node.output) for m in group_of.get(i, Group([i])).members}
+            group_of.update(dict.fromkeys(members, Group(sorted(members))))
+        elif isinstance(node.op, Weighted):
+            channel_axes[node.inputs[1]] = node.op.channel_axis
+        else:
+            channel_axes.update({i: None for i in node.inputs if i in captured.constants})
+    for node in graph.nodes:
+        op = node.op
+        if op.fixed_output:
+            group_of[node.output].fixed = op.fixed_output
+        for index in group_of.keys() & node.inputs:
+            group = group_of[index]
+            if op.input_scales:
+                group.bounds = max(group.bounds[0], op.input_scales[0]), min(group.bounds[1], op.input_scales[1])
+            # Saturation commutes with selection, so only what is selected has to fit the range.
+            if not op.selects:
+                group.observed[index] = max(group.observed.get(index, 0), op.saturates_at)
+    for index in graph.outputs:
+        group_of[index].observed[index] = math.inf
+    groups = [group for index, group in sorted(group_of.items()) if index == group.members[0]]
+    return Plan(graph, captured.constants, captured.output_tree, target, groups, channel_axes, learn_scales)

@@ -1,0 +1,1 @@
+"""Config-driven training: data, built-in networks, the loop, and the run folder."""

@@ -1,0 +1,94 @@
+"""The built-in networks. They are ordinary NNX modules that know nothing of quantization."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from flax import nnx
+from jax import Array
+
+from jqsim.ops.base import Shape
+
+
+class Mlp(nnx.Module):
+    def __init__(self, shape: Shape, classes: int, rngs: nnx.Rngs, width: int = 128, depth: int = 2) -> None:
+        sizes = [math.prod(shape), *[width] * depth]
+        self.hidden = nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in itertools.pairwise(sizes)])
+        self.head = nnx.Linear(width, classes, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        x = x.reshape(len(x), -1)
+        for layer in self.hidden:
+            x = nnx.relu(layer(x))
+        return self.head(x)
+
+
+class ConvNorm(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, kernel: Sequence[int], rngs: nnx.Rngs, stride: int = 1, groups: int = 1) -> None:
+        self.conv = nnx.Conv(inputs, outputs, kernel, stride, feature_group_count=groups, use_bias=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(outputs, momentum=0.9, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return self.norm(self.conv(x))
+
+
+def _as_image(x: Array) -> Array:
+    """Rows with two axes are one-channel images."""
+    return x[..., None] if x.ndim == 3 else x
+
+
+def _channels(shape: Shape) -> int:
+    return shape[2] if len(shape) == 3 else 1
+
+
+class Residual(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> None:
+        self.first = ConvNorm(inputs, outputs, (3, 3), rngs, stride)
+        self.second = ConvNorm(outputs, outputs, (3, 3), rngs)
+        self.shortcut = nnx.Conv(inputs, outputs, (1, 1), stride, rngs=rngs) if stride > 1 else None
+
+    def __call__(self, x: Array) -> Array:
+        y = self.second(nnx.relu(self.first(x)))
+        return nnx.relu(y + (x if self.shortcut is None else self.shortcut(x)))
+
+
+class ResNet(nnx.Module):
+    """`depth` residual stages, each twice as wide and half as large. The defaults are MLPerf Tiny's ResNet-8."""
+
+    def __init__(self, shape: Shape, classes: int, rngs: nnx.Rngs, width: int = 16, depth: int = 3) -> None:
+        self.stem = ConvNorm(_channels(shape), width, (3, 3), rngs)
+        self.blocks = nnx.List([Residual(width << max(i - 1, 0), width << i, 2 if i else 1, rngs) for i in range(depth)])
+        self.head = nnx.Linear(width << (depth - 1), classes, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        x = nnx.relu(self.stem(_as_image(x)))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x.mean((1, 2)))
+
+
+class Separable(nnx.Module):
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.depthwise = ConvNorm(width, width, (3, 3), rngs, groups=width)
+        self.pointwise = ConvNorm(width, width, (1, 1), rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return nnx.relu(self.pointwise(nnx.relu(self.depthwise(x))))
+
+
+class DsCnn(nnx.Module):
+    """`depth` depthwise-separable blocks. The defaults are MLPerf Tiny's keyword spotter."""
+
+    def __init__(self, shape: Shape, classes: int, rngs: nnx.Rngs, width: int = 64, depth: int = 4) -> None:
+        self.stem = ConvNorm(_channels(shape), width, (10, 4), rngs, stride=2)
+        self.blocks = nnx.List([Separable(width, rngs) for _ in range(depth)])
+        self.head = nnx.Linear(width, classes, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        x = nnx.relu(self.stem(_as_image(x)))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x.mean((1, 2)))
+
+
+NETWORKS: dict[str, type[Mlp | ResNet | DsCnn]] = {"mlp": Mlp, "resnet": ResNet, "ds_cnn": DsCnn}
