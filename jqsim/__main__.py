@@ -1,0 +1,3 @@
+from jqsim.cli import main
+
+main()
