@@ -29,7 +29,10 @@ class Site(Builder):
         """The value of an operand that must be fixed when the model is traced."""
         x = self.step.inputs[index]
         if not isinstance(x, Expr) or x.known is None:
-            raise self.refuse(f"its `{self.step.name}` has indices that depend on the input or on a weight", "Use fixed indices.")
+            raise self.refuse(
+                f"its `{self.step.name}` has indices that depend on the input or on a weight",
+                "Use fixed indices.",
+            )
         return x.known
 
     def refuse(self, problem: str, way_out: str) -> Error:

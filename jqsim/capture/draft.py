@@ -138,7 +138,9 @@ class Builder:
         if all(isinstance(part, Expr) for part in parts):
             return apply(lambda *values: Concatenate(axis).real(*values), *parts)
         if len(parts) > most:
-            return self.concatenate([self.concatenate(parts[i : i + most], axis) for i in range(0, len(parts), most)], axis)
+            return self.concatenate(
+                [self.concatenate(parts[i : i + most], axis) for i in range(0, len(parts), most)], axis
+            )
         if len(shape) > Concatenate.max_rank:
             joined = self.concatenate([self._around(part, part.shape, axis) for part in parts], 1)
             return self.reshape(joined, [*shape[:axis], joined.shape[1], *shape[axis + 1 :]])
@@ -176,5 +178,9 @@ class Builder:
         pairs = [pair for pair in zip(*sizes, strict=True) if pair != (1, 1)] or [(1, 1)]
         merged = [np.prod(list(run), 0) for _, run in itertools.groupby(pairs, lambda p: (p[0] > 1, p[1] > 1))]
         if len(merged) > 4:
-            raise self.origin.refuse(f"it broadcasts {a.shape} with {b.shape}", "Broadcast over at most four groups of axes.")
-        return self.reshape(self.add(op, *(self.reshape(x, [m[i] for m in merged]) for i, x in enumerate((a, b)))), shape)
+            raise self.origin.refuse(
+                f"it broadcasts {a.shape} with {b.shape}", "Broadcast over at most four groups of axes."
+            )
+        return self.reshape(
+            self.add(op, *(self.reshape(x, [m[i] for m in merged]) for i, x in enumerate((a, b)))), shape
+        )

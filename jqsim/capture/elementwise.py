@@ -109,7 +109,10 @@ def _select(site: Site) -> Any:
         # where(a > b, a, b) is a maximum, and its mirror images.
         larger, smaller = test.inputs if test.name in ("gt", "ge") else test.inputs[::-1]
         for op, (if_false, if_true) in ((Maximum(), (smaller, larger)), (Minimum(), (larger, smaller))):
-            for limit, other, wanted, rest in ((cases[1], cases[0], if_true, if_false), (cases[0], cases[1], if_false, if_true)):
+            for limit, other, wanted, rest in (
+                (cases[1], cases[0], if_true, if_false),
+                (cases[0], cases[1], if_false, if_true),
+            ):
                 if _same(limit, wanted) and (_same(other, rest) or _keeps_order(other, rest, limit)):
                     return _bound(site, op, site.lower(other), site.lower(limit))
     raise site.refuse(
@@ -122,7 +125,11 @@ def _keeps_order(clamped: Any, x: Any, limit: Any) -> bool:
     """Whether `clamped` is x held at a bound on the far side of `limit`, as the inner half of hard_tanh is."""
     step = made_by(clamped, "select_n")
     test = made_by(step.inputs[0], "gt", "ge", "lt", "le") if step else None
-    if step is None or test is None or not (step.inputs[1] is test.inputs[0] is x and _same(step.inputs[2], test.inputs[1])):
+    if (
+        step is None
+        or test is None
+        or not (step.inputs[1] is test.inputs[0] is x and _same(step.inputs[2], test.inputs[1]))
+    ):
         return False
     inner, outer = getattr(test.inputs[1], "scalar", None), getattr(limit, "scalar", None)
     return inner is not None and outer is not None and (inner < outer if test.name in ("lt", "le") else inner > outer)

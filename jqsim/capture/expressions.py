@@ -34,7 +34,9 @@ class Expr:
     def scalar(self) -> float | None:
         """The one number that it holds throughout, if it is known and does."""
         values = self.known
-        return float(values.flat[0]) if values is not None and values.size and (values == values.flat[0]).all() else None
+        return (
+            float(values.flat[0]) if values is not None and values.size and (values == values.flat[0]).all() else None
+        )
 
 
 def variable(path: Path, shape: tuple[int, ...]) -> Expr:

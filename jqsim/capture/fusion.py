@@ -30,7 +30,8 @@ def simplify(outputs: Sequence[Layer]) -> list[Layer]:
 
 def _rewrite(outputs: Sequence[Layer], rewrite: Pass) -> list[Layer]:
     """Replace each layer in turn by what `rewrite` returns for it."""
-    uses, replaced = count_uses(outputs), {}
+    uses = count_uses(outputs)
+    replaced: dict[Layer, Layer] = {}
     for layer in ordered(outputs):
         layer.inputs = [replaced.get(x, x) for x in layer.inputs]
         new = rewrite(layer, uses)
@@ -42,7 +43,8 @@ def _rewrite(outputs: Sequence[Layer], rewrite: Pass) -> list[Layer]:
 
 def _producer(layer: Layer, uses: Counter[Layer], *also: type[Op]) -> tuple[Layer | None, list[Layer]]:
     """What computed `layer`'s input, past layers that only rearrange it, if nothing else reads the way there."""
-    x, between = layer.inputs[0], []
+    x = layer.inputs[0]
+    between: list[Layer] = []
     while uses[x] == 1:
         if not isinstance(x.op, (Reshape, Transpose, Slice, *also)) or getattr(x.op, "detach", False):
             return x, between[::-1]

@@ -23,7 +23,9 @@ def unexpanded(site: Site, value: Value) -> Layer:
     assert value.step is not None
     x, axes = site.lower(value.step.inputs[0]), value.step.params["broadcast_dimensions"]
     sizes = dict(zip(axes, x.shape, strict=True))
-    return site.reshape(site.transpose(x, np.argsort(axes).tolist()), [sizes.get(i, 1) for i in range(len(value.shape))])
+    return site.reshape(
+        site.transpose(x, np.argsort(axes).tolist()), [sizes.get(i, 1) for i in range(len(value.shape))]
+    )
 
 
 def _broadcast(site: Site) -> Layer:
@@ -72,7 +74,9 @@ def _pad(site: Site) -> Layer:
     x, fill, config = site.operand(), site.operand(1), site.param("padding_config")
     if isinstance(fill, Layer) or any(interior for _, _, interior in config):
         raise site.refuse("it pads between elements, or with a computed value", "Pad the edges with a constant.")
-    return site.pad(x, [(low, high) for low, high, _ in config], *([] if fill.scalar == 0 else [apply(jnp.ravel, fill)]))
+    return site.pad(
+        x, [(low, high) for low, high, _ in config], *([] if fill.scalar == 0 else [apply(jnp.ravel, fill)])
+    )
 
 
 def _parts(site: Site) -> list[Any]:

@@ -15,9 +15,12 @@ from jqsim.capture.tracing import Program
 _PATTERNS: list[Rule] = [reductions.softmax, elementwise.named_chain]
 _RULES: dict[str, Rule] = {**elementwise.RULES, **layout.RULES, **products.RULES, **reductions.RULES}
 
-_ACTIVATE = "Use relu, relu6, leaky_relu, PReLU, sigmoid, tanh, silu or hard_swish, or apply it to the output, outside the model."
+_ACTIVATE = "Use relu, relu6, leaky_relu, sigmoid, tanh, silu or hard_swish, or apply it outside the model."
 _WAYS_OUT = {
-    ("rsqrt", "sqrt"): "Normalise with fixed statistics, as BatchNorm does in evaluation mode, or outside the model.",
+    (
+        "rsqrt",
+        "sqrt",
+    ): "Normalise with fixed statistics, as BatchNorm does in evaluation mode, or outside the model.",
     ("log",): "Return logits or softmax probabilities, and take the logarithm in the loss.",
     ("scan", "while"): "Write the loop in Python, so that it unrolls.",
     ("cond",): "Choose the branch in Python.",

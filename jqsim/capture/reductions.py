@@ -53,7 +53,9 @@ def _window_axes(site: Site) -> list[_Axis]:
 def _window_sum(site: Site) -> Layer:
     """A sum is an average times a count. The model's own division then cancels the count."""
     x, axes = site.operand(), _window_axes(site)
-    counts = functools.reduce(np.multiply, np.ix_(*(window_counts(n, *axis) for n, axis in zip(x.shape, axes, strict=True))))
+    counts = functools.reduce(
+        np.multiply, np.ix_(*(window_counts(n, *axis) for n, axis in zip(x.shape, axes, strict=True)))
+    )
     is_same = all(a.pads == same_pads(n, a.window, a.stride) for n, a in zip(x.shape, axes, strict=True))
     divisors = [step.inputs[1] for step in site.readers[site.value] if step.name == "div"]
     # The target's average leaves padding out, which suits a model that divides by the same counts.

@@ -29,7 +29,9 @@ def as_source(model: Any, variables: Any) -> Source:
             raise Error("A Linen module needs its variables: jq.prepare(module.apply, calibration, variables=v).")
         model = model.apply
     if isinstance(model, type) or not callable(model):
-        raise Error(f"jq.prepare takes an NNX module or a function, not {model!r:.80}. Pass a model that can be called.")
+        raise Error(
+            f"jq.prepare takes an NNX module or a function, not {model!r:.80}. Pass a model that can be called."
+        )
     if isinstance(model, nnx.Module):
         if variables is not None:
             raise Error("An NNX module holds its own variables. Leave out `variables`.")
@@ -53,7 +55,7 @@ def _from_tree(
     leaves = [(name(keys), leaf) for keys, leaf in keyed]
 
     def call(variables: Mapping[Path, jax.Array], *inputs: jax.Array) -> Any:
-        return function(structure.unflatten([variables.get(path, leaf) for path, leaf in leaves]), *inputs)
+        return function(jax.tree.unflatten(structure, [variables.get(path, leaf) for path, leaf in leaves]), *inputs)
 
     floats = {path: jnp.array(leaf) for path, leaf in leaves if is_float(leaf)}
     return Source(call, floats, frozenset(filter(trains, floats)))

@@ -18,14 +18,23 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from jqsim.capture import expressions
-from jqsim.capture.expressions import Expr
 from jqsim.capture.origin import Origin
 from jqsim.capture.source import SCOPE_MARK, Source
 from jqsim.errors import Error
 from jqsim.numerics.arrays import is_float
 from jqsim.ops.base import Shape
 
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat", "remat2"}
+_CALLS = {
+    "jit",
+    "pjit",
+    "closed_call",
+    "core_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "checkpoint",
+    "remat",
+    "remat2",
+}
 _JAX, _FLAX = (os.path.dirname(module.__file__ or "") + os.sep for module in (jax, flax))
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PLUMBING = (_JAX, _FLAX, _OURS + "capture", _OURS + "qat", "<frozen")
@@ -113,7 +122,9 @@ def _untraceable(error: Exception, shapes: list[Shape]) -> Error:
 
 def _inline(closed: Any, arguments: list[Any], outer: Origin, in_library: bool, steps: list[Step]) -> list[Any]:
     jaxpr = getattr(closed, "jaxpr", closed)
-    known = dict(zip(jaxpr.constvars, map(expressions.literal, getattr(closed, "consts", ())), strict=True))
+    known: dict[Any, Any] = dict(
+        zip(jaxpr.constvars, map(expressions.literal, getattr(closed, "consts", ())), strict=True)
+    )
     known.update(zip(jaxpr.invars, arguments, strict=True))
 
     def read(atom: Any) -> Any:
@@ -137,7 +148,9 @@ def _inline(closed: Any, arguments: list[Any], outer: Origin, in_library: bool, 
                 results = _inline(body, inputs, origin, library, steps)
             else:
                 step = Step(equation.primitive.name, inputs, [], equation.params, origin, len(steps), run)
-                results = step.outputs = [Value(s, v.aval.dtype, step) for s, v in zip(shapes, equation.outvars, strict=True)]
+                results = step.outputs = [
+                    Value(s, v.aval.dtype, step) for s, v in zip(shapes, equation.outvars, strict=True)
+                ]
                 steps.append(step)
         known.update(zip(equation.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]
@@ -164,9 +177,9 @@ def _origin(equation: Any, outer: Origin) -> Origin:
         if _is_users(frame.file_name):
             return Origin(layer, frame.file_name, frame.line_num, function)
         name = frame.function_name.removesuffix(".__call__")
-        if frame.file_name.startswith(_FLAX) and name != frame.function_name:
-            function = function or name
-        elif f"{os.sep}nn{os.sep}" in frame.file_name and name.isidentifier() and not name.startswith("_"):
+        if (frame.file_name.startswith(_FLAX) and name != frame.function_name) or (
+            f"{os.sep}nn{os.sep}" in frame.file_name and name.isidentifier() and not name.startswith("_")
+        ):
             function = function or name
     return dataclasses.replace(outer, layer=layer)
 

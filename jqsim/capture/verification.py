@@ -14,7 +14,11 @@ from jqsim.errors import Error
 
 
 def verify(
-    source: Source, inputs: Sequence[np.ndarray], expected: Sequence[Any], found: Sequence[Any], tolerance: float
+    source: Source,
+    inputs: Sequence[np.ndarray],
+    expected: Sequence[Any],
+    found: Sequence[Any],
+    tolerance: float,
 ) -> None:
     """Compare the outputs of the user's function and of the graph, on a batch of at least two rows."""
     for want, got in zip(expected, found, strict=True):
@@ -36,7 +40,10 @@ def verify(
 def _mixes_rows(source: Source, inputs: Sequence[np.ndarray]) -> Step | None:
     """The first step with an element that depends on both of two rows, found by making each row NaN in turn."""
     program = trace(source, [x.shape[1:] for x in inputs], rows=2)
-    runs = [{v: jnp.asarray(x[:2]).at[row].set(jnp.nan) for v, x in zip(program.inputs, inputs, strict=True)} for row in (0, 1)]
+    runs = [
+        {v: jnp.asarray(x[:2]).at[row].set(jnp.nan) for v, x in zip(program.inputs, inputs, strict=True)}
+        for row in (0, 1)
+    ]
     for step in program.steps:
         for values in runs:
             operands = [values[x] if isinstance(x, Value) else evaluate([x], source.variables)[0] for x in step.inputs]

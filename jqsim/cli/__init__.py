@@ -20,7 +20,9 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
 ) -> None:
     """Train Flax models on the exact integer arithmetic of the device that will run them.
 
@@ -31,9 +33,12 @@ def _options(
 @app.command()
 def train(
     config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML config, such as configs/digits.toml.")],
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder. By default, a new one under runs/.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run's folder. By default, a new one under runs/.")
+    ] = None,
     settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.seed=1. May be repeated.")
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.seed=1. May be repeated."),
     ] = None,
 ) -> None:
     """Train in float, then on the exact integers, and export a .tflite."""

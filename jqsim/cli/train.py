@@ -16,7 +16,13 @@ from jqsim.training.folder import RunFolder
 def train(path: Path, out: Path | None, settings: Sequence[str]) -> int:
     """Run and print, and return the exit status."""
     config, folder, console = read_config(path, settings), RunFolder(out, path), Console(highlight=False)
-    columns = TextColumn("{task.description}"), BarColumn(24), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.fields[note]}")
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(24),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[note]}"),
+    )
     with Progress(*columns, console=console) as progress:
         metrics = run.train(config, folder, progress)
     table = Table("", Column(justify="right"), box=box.SIMPLE, show_header=False, pad_edge=False)

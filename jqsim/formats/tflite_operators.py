@@ -56,7 +56,12 @@ def _fused(op: Op) -> dict[str, Any]:
 
 
 def _sliding(op: Any) -> dict[str, Any]:
-    return {**_fused(op), "Padding": enum_value("Padding", op.padding), "StrideH": op.stride[0], "StrideW": op.stride[1]}
+    return {
+        **_fused(op),
+        "Padding": enum_value("Padding", op.padding),
+        "StrideH": op.stride[0],
+        "StrideW": op.stride[1],
+    }
 
 
 def encode(op: Op, inputs: Sequence[int], shapes: Sequence[Shape], quants: Sequence[Quant]) -> Encoded:
@@ -79,7 +84,12 @@ def encode(op: Op, inputs: Sequence[int], shapes: Sequence[Shape], quants: Seque
         case binary.Add():
             return Encoded("ADD", 2, inputs, _fused(op))
         case binary.Mul():
-            return Encoded("MUL", 3 if quants[0].scale * quants[1].scale / quants[2].scale >= 1 else 2, inputs, _fused(op))
+            return Encoded(
+                "MUL",
+                3 if quants[0].scale * quants[1].scale / quants[2].scale >= 1 else 2,
+                inputs,
+                _fused(op),
+            )
         case pooling.Pool():
             options = {**_sliding(op), "FilterHeight": op.window[0], "FilterWidth": op.window[1]}
             return Encoded(f"{op.kind.upper()}_2D", 2, inputs, options)
@@ -133,7 +143,11 @@ class Found:
     def sliding(self) -> dict[str, Any]:
         padding = enum_name("Padding", self.options.Padding()).lower()
         require(padding in ("same", "valid"), f"{padding} is not a padding")
-        return {**self.fused(), "padding": padding, "stride": (self.options.StrideH(), self.options.StrideW())}
+        return {
+            **self.fused(),
+            "padding": padding,
+            "stride": (self.options.StrideH(), self.options.StrideW()),
+        }
 
 
 Decoded = tuple[Op, Sequence[int]]
@@ -181,8 +195,13 @@ def _pad(f: Found) -> Decoded:
 
 def _strided_slice(f: Found) -> Decoded:
     o, ranges = f.options, []
-    require(not (o.EllipsisMask() or o.NewAxisMask() or o.Offset()), "only begin, end and shrink masks are supported")
-    for axis, (size, begin, end, step) in enumerate(zip(f.shape(f.inputs[0]), *map(f.integers, (1, 2, 3)), strict=True)):
+    require(
+        not (o.EllipsisMask() or o.NewAxisMask() or o.Offset()),
+        "only begin, end and shrink masks are supported",
+    )
+    for axis, (size, begin, end, step) in enumerate(
+        zip(f.shape(f.inputs[0]), *map(f.integers, (1, 2, 3)), strict=True)
+    ):
         first, last = (None if mask >> axis & 1 else at for mask, at in ((o.BeginMask(), begin), (o.EndMask(), end)))
         kept = range(size)[first::step][:1] if o.ShrinkAxisMask() >> axis & 1 else range(size)[first:last:step]
         ranges.append(kept)

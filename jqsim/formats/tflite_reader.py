@@ -139,11 +139,19 @@ class _Reader:
     def node(self, operator: Any, name: str) -> Node:
         (output,) = _vector(operator, "Outputs").tolist()
         layer = self.describe(output)
-        found = Found(_vector(operator, "Inputs").tolist(), layer.shape, self.options(operator, name), self.shape, self.values)
+        found = Found(
+            _vector(operator, "Inputs").tolist(),
+            layer.shape,
+            self.options(operator, name),
+            self.shape,
+            self.values,
+        )
         try:
             op, operands = DECODERS[name](found)
         except Error as error:
-            raise Error(f"Layer {layer.name!r} ({name}) cannot be read: {error}. Export the model without it.") from None
+            raise Error(
+                f"Layer {layer.name!r} ({name}) cannot be read: {error}. Export the model without it."
+            ) from None
         if not isinstance(op, Weighted):
             return Node(op, tuple(map(self.tensor, operands)), self.tensor(output))
         x, weights = map(self.tensor, operands[:2])
@@ -160,7 +168,9 @@ class _Reader:
         operators = _items(self.main, "Operators")
         names = [*map(self.builtin, operators)]
         if unknown := sorted(set(names) - DECODERS.keys()):
-            raise Error(f"The model uses operators that jqsim does not have: {', '.join(unknown)}. Export it without them.")
+            raise Error(
+                f"The model uses operators that jqsim does not have: {', '.join(unknown)}. Export it without them."
+            )
         inputs = tuple(map(self.tensor, _vector(self.main, "Inputs").tolist()))
         nodes = tuple(map(self.node, operators, names))
         outputs = tuple(map(self.tensor, _vector(self.main, "Outputs").tolist()))

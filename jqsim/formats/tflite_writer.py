@@ -98,11 +98,19 @@ class _Writer:
 
     def operator_code(self, name: str, version: int) -> int:
         code = enum_value("BuiltinOperator", name)
-        return table(self.builder, "OperatorCode", BuiltinCode=code, DeprecatedBuiltinCode=min(code, 127), Version=version)
+        return table(
+            self.builder,
+            "OperatorCode",
+            BuiltinCode=code,
+            DeprecatedBuiltinCode=min(code, 127),
+            Version=version,
+        )
 
     def ports(self, role: str, indices: Sequence[int]) -> int:
         names = [self.builder.CreateString(f"{role}{i}") for i in range(len(indices))]
-        return self.tables([table(self.builder, "TensorMap", Name=n, TensorIndex=i) for n, i in zip(names, indices, strict=True)])
+        return self.tables(
+            [table(self.builder, "TensorMap", Name=n, TensorIndex=i) for n, i in zip(names, indices, strict=True)]
+        )
 
     def finish(self) -> bytes:
         builder, graph = self.builder, self.graph
@@ -127,7 +135,12 @@ class _Writer:
             Outputs=self.ports("output", graph.outputs),
         )
         record = json.dumps({"format_version": schema.METADATA_VERSION, "target": self.model.target.name})
-        metadata = table(builder, "Metadata", Name=builder.CreateString(schema.METADATA_NAME), Buffer=self.buffer(record.encode()))
+        metadata = table(
+            builder,
+            "Metadata",
+            Name=builder.CreateString(schema.METADATA_NAME),
+            Buffer=self.buffer(record.encode()),
+        )
         root = table(
             builder,
             "Model",

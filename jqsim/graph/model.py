@@ -45,7 +45,9 @@ class Port:
         return affine.dequantize(codes, self.scale, self.zero_point)
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["_quants", "_constants"], meta_fields=["_graph", "target"])
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["_quants", "_constants"], meta_fields=["_graph", "target"]
+)
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class IntegerModel:
     """An immutable pytree of integers and scales, from `freeze` or `jq.load`. Call it on integer codes."""

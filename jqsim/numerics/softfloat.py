@@ -57,7 +57,8 @@ def _round(mantissa: Words, inexact: Array, exponent: Array, precision: int) -> 
 def multiply(a: Real, b: Real, precision: int) -> Real:
     zero = jnp.uint32(0)
     product = words.add(
-        words.multiply([a.low, a.high, zero, zero], b.low), words.multiply([zero, a.low, a.high, zero], b.high)
+        words.multiply([a.low, a.high, zero, zero], b.low),
+        words.multiply([zero, a.low, a.high, zero], b.high),
     )
     return _round(product[2:], (product[0] | product[1]) != 0, a.exponent + b.exponent, precision)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 Pair = tuple[int, int]
 
@@ -57,7 +58,7 @@ def _conv_by_dot(x: Array, w: Array, window: Window, fill: Array | int, precisio
     return y.reshape(*y.shape[:3], len(w))
 
 
-def _sum_type(x: Array) -> type:
+def _sum_type(x: Array) -> DTypeLike:
     return jnp.float32 if x.dtype == jnp.float32 else jnp.int32
 
 

@@ -21,7 +21,10 @@ from jqsim.qat.plan import Plan
 from jqsim.qat.ranges import Observer
 
 Batch = list[np.ndarray]  # One array for each input of the model.
-_UNSEEN_RANGE = (-1.0, 1.0)  # For a tensor that was zero throughout, such as one after zero-initialised weights.
+_UNSEEN_RANGE = (
+    -1.0,
+    1.0,
+)  # For a tensor that was zero throughout, such as one after zero-initialised weights.
 
 
 def read_batches(calibration: Any) -> tuple[list[Shape], Iterator[Batch]]:
@@ -49,7 +52,9 @@ def _as_batch(batch: Any) -> Batch:
         raise Error("jq.prepare needs real calibration values. Call it outside jit.")
     arrays = [np.asarray(as_array(x, "A calibration batch")) for x in (batch if isinstance(batch, tuple) else (batch,))]
     if not all(x.ndim for x in arrays) or len({len(x) for x in arrays}) != 1:
-        raise Error("A calibration batch must be an array of rows, or a tuple of them, one for each input of the model.")
+        raise Error(
+            "A calibration batch must be an array of rows, or a tuple of them, one for each input of the model."
+        )
     return arrays
 
 
@@ -80,7 +85,12 @@ def calibrate(
     def run(variables: Any, inputs: Batch) -> tuple[dict[int, jax.Array], list[jax.Array]]:
         with jax.default_matmul_precision("highest"):
             values = (jnp.asarray(v, jnp.float32) for v in evaluate(plan.constants.values(), variables))
-            found = evaluate_float(graph, dict(zip(plan.constants, values, strict=True)), [jnp.asarray(x)[:, None] for x in inputs], watched)
+            found = evaluate_float(
+                graph,
+                dict(zip(plan.constants, values, strict=True)),
+                [jnp.asarray(x)[:, None] for x in inputs],
+                watched,
+            )
             return dict(zip(watched, found, strict=True)), jax.tree.leaves(source.call(variables, *inputs))
 
     observers = [Observer(method) for _ in plan.groups]
@@ -101,7 +111,10 @@ def calibrate(
     for group, observer in zip(plan.groups, observers, strict=True):
         low, high = observer.range(percentile, steps)
         low, high = (low, high) if low < high else _UNSEEN_RANGE
-        scale, zero_point = group.fixed or ((high - low) / steps, int8.min + round(-low / (high - low) * steps))
+        scale, zero_point = group.fixed or (
+            (high - low) / steps,
+            int8.min + round(-low / (high - low) * steps),
+        )
         scales.append(scale)
         zero_points.append(zero_point)
     return np.array(scales, np.float32), np.array(zero_points, np.int32)

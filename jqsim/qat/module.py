@@ -45,7 +45,9 @@ class TrainableModel(nnx.Module):
         factor = nnx.Param if plan.learn_scales else Fixed
         self._plan = plan
         self.weights = nnx.data(
-            unflatten_dict({path: (nnx.Param if path in source.trainable else Fixed)(v) for path, v in variables.items()})
+            unflatten_dict(
+                {path: (nnx.Param if path in source.trainable else Fixed)(v) for path, v in variables.items()}
+            )
         )
         self.activation_scales = Fixed(jnp.asarray(scales))
         self.zero_points = Fixed(jnp.asarray(zero_points))

@@ -60,7 +60,10 @@ def make_plan(captured: Captured, target: Target, learn_scales: bool) -> Plan:
         for index in group_of.keys() & node.inputs:
             group = group_of[index]
             if op.input_scales:
-                group.bounds = max(group.bounds[0], op.input_scales[0]), min(group.bounds[1], op.input_scales[1])
+                group.bounds = (
+                    max(group.bounds[0], op.input_scales[0]),
+                    min(group.bounds[1], op.input_scales[1]),
+                )
             # Saturation commutes with selection, so only what is selected has to fit the range.
             if not op.selects:
                 group.observed[index] = max(group.observed.get(index, 0), op.saturates_at)

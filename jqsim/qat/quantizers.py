@@ -44,7 +44,9 @@ class Settled(NamedTuple):
 def real_constants(plan: Plan, variables: Mapping[Path, Array]) -> dict[int, Array]:
     values = evaluate(plan.constants.values(), variables)
     # Padding and bounds may be infinite. Any value this large saturates, and keeps gradients free of NaN.
-    return {i: jnp.asarray(v, jnp.float32).clip(-(2.0**80), 2.0**80) for i, v in zip(plan.constants, values, strict=True)}
+    return {
+        i: jnp.asarray(v, jnp.float32).clip(-(2.0**80), 2.0**80) for i, v in zip(plan.constants, values, strict=True)
+    }
 
 
 def _base(w: Array, axis: int | None) -> Array:
@@ -84,7 +86,8 @@ def _least_weight_scale(w: Array, bias: Array, input_scale: Array) -> Array:
 def _settle(plan: Plan, state: State) -> Settled:
     reals = real_constants(plan, state.variables)
     activation_factors, weight_factors = (
-        jnp.exp(logs.clip(-_MAX_LOG_FACTOR, _MAX_LOG_FACTOR)) for logs in (state.activation_factors, state.weight_factors)
+        jnp.exp(logs.clip(-_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))
+        for logs in (state.activation_factors, state.weight_factors)
     )
     low, high = np.array([group.bounds for group in plan.groups], np.float32).T
     group_scales = list(jnp.unstack((state.activation_bases * activation_factors).clip(low, high)))

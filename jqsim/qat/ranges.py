@@ -37,7 +37,7 @@ class Observer:
         """Search each end in turn. A value errs by its distance outside the range, or by uniform rounding."""
         shrink, ends = np.geomspace(1, 2.0**-12, 193)[:, None], np.array([self.low, self.high])
         for moved in ([True, True], [True, False], [False, True]):
-            low, high = np.where(moved, [self.low, self.high] * shrink, ends).T[..., None]
+            low, high = np.where(moved, np.array([self.low, self.high]) * shrink, ends).T[..., None]
             rounding = np.minimum(values**2, ((high - low) / steps) ** 2 / 12)
             best = ((np.square(values - values.clip(low, high)) + rounding) @ counts).argmin()
             ends = np.array([low[best, 0], high[best, 0]])

@@ -41,7 +41,9 @@ def load_data(data: config.Data) -> Dataset:
     else:
         loaded = Dataset(*(_npz_split(Path(str(file))) for file in (data.train, data.test)))
     if loaded.test.x.shape[1:] != loaded.shape:
-        raise Error(f"Training rows have shape {loaded.shape} and test rows {loaded.test.x.shape[1:]}. Make them the same.")
+        raise Error(
+            f"Training rows have shape {loaded.shape} and test rows {loaded.test.x.shape[1:]}. Make them the same."
+        )
     return loaded
 
 
@@ -50,13 +52,17 @@ def _split(x: np.ndarray, y: np.ndarray, source: Path) -> Split:
     if x.dtype.kind not in "biuf" or x.ndim < 2 or not x.size:
         raise Error(f"{source}: x is {x.dtype} of shape {x.shape}. It must hold numbers, as (rows, features...).")
     if y.dtype.kind not in "biuf" or y.shape != x.shape[:1]:
-        raise Error(f"{source}: y is {y.dtype} of shape {y.shape}. It must hold one class index for each of {len(x)} rows.")
+        raise Error(
+            f"{source}: y is {y.dtype} of shape {y.shape}. It must hold one class index for each of {len(x)} rows."
+        )
     with np.errstate(over="ignore"):
         x, labels = x.astype(np.float32), y.astype(np.float64)
     if (bad := ~np.isfinite(x).reshape(len(x), -1).all(1)).any():
         raise Error(f"{source}: row {bad.argmax()} of x has NaN or infinity. Replace it or drop the row.")
     if (bad := ~((labels == np.floor(labels)) & (labels >= 0) & (labels < 2**16))).any():
-        raise Error(f"{source}: row {bad.argmax()} of y is {y[bad.argmax()]}. Labels must be class indices: 0, 1, 2, up to 65535.")
+        raise Error(
+            f"{source}: row {bad.argmax()} of y is {y[bad.argmax()]}. Labels must be class indices from 0 to 65535."
+        )
     return Split(x, labels.astype(np.int32))
 
 
@@ -67,7 +73,9 @@ def _npz_split(path: Path) -> Split:
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Paths are relative to the config.") from None
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise Error(f"{path} is not an .npz of plain arrays ({error}). Write it with np.savez(path, x=x, y=y).") from None
+        raise Error(
+            f"{path} is not an .npz of plain arrays ({error}). Write it with np.savez(path, x=x, y=y)."
+        ) from None
     if len(arrays) != 2:
         raise Error(f"{path} must hold arrays x and y, but has {names}. Write it with np.savez(path, x=x, y=y).")
     return _split(arrays[0], arrays[1], path)

@@ -24,7 +24,14 @@ class RunFolder:
         self.path = out or next(p for p in itertools.chain([Path("runs", config.stem)], numbered) if not p.exists())
         self.model, self.test, self.metrics, self.report, self.config, self.checkpoints = files = [
             self.path / name
-            for name in ("model.tflite", "test.npz", "metrics.json", "report.html", "resolved.toml", "checkpoints")
+            for name in (
+                "model.tflite",
+                "test.npz",
+                "metrics.json",
+                "report.html",
+                "resolved.toml",
+                "checkpoints",
+            )
         ]
         if taken := [file.name for file in files if file.exists() and file != self.config]:
             raise Error(f"{self.path} already holds {', '.join(taken)}. Choose another --out, or move those away.")
@@ -42,7 +49,9 @@ class RunFolder:
         write_atomically(self.test, data.getvalue())
 
     def write_metrics(self, metrics: dict[str, Any]) -> None:
-        write_atomically(self.metrics, json.dumps({"format_version": FORMAT_VERSION, **metrics}, indent=2).encode() + b"\n")
+        write_atomically(
+            self.metrics, json.dumps({"format_version": FORMAT_VERSION, **metrics}, indent=2).encode() + b"\n"
+        )
 
     def write_checkpoint(self, name: str, model: nnx.Module) -> None:
         """An Orbax checkpoint of every variable but the random streams, keyed by its path joined with "/"."""

@@ -35,7 +35,7 @@ def fit(model: nnx.Module, data: Split, train: config.Train, phase: str, progres
     kernels = functools.partial(jax.tree.map, lambda p: p.ndim > 1)
     optimizer = optax.adamw(schedule, weight_decay=train.weight_decay, mask=kernels)
     model.train()
-    definition, params, rest = nnx.split(model, nnx.Param, ...)
+    definition, params, rest = nnx.split(model, nnx.Param, ...)  # type: ignore[misc]
 
     def loss(params: Any, rest: Any, x: jax.Array, y: jax.Array) -> tuple[jax.Array, Any]:
         model = nnx.merge(definition, params, rest, copy=True)
@@ -44,7 +44,7 @@ def fit(model: nnx.Module, data: Split, train: config.Train, phase: str, progres
 
     @jax.jit
     def step(leaves: list[jax.Array], x: jax.Array, y: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-        params, rest, moments = structure.unflatten(leaves)
+        params, rest, moments = jax.tree.unflatten(structure, leaves)
         (value, rest), gradients = jax.value_and_grad(loss, has_aux=True)(params, rest, x, y)
         updates, moments = optimizer.update(gradients, moments, params)
         return jax.tree.leaves((optax.apply_updates(params, updates), rest, moments)), value
@@ -54,7 +54,10 @@ def fit(model: nnx.Module, data: Split, train: config.Train, phase: str, progres
     label = {"float": "Float training", "qat": "Exact training"}[phase]
     task, history = progress.add_task(label, total=epochs * steps, note=""), []
     for epoch in range(epochs):
-        order, losses = np.random.default_rng([train.seed, phase == "qat", epoch]).permutation(len(data.x)), []
+        order, losses = (
+            np.random.default_rng([train.seed, phase == "qat", epoch]).permutation(len(data.x)),
+            [],
+        )
         for rows in order[: steps * size].reshape(steps, size):
             leaves, value = step(leaves, data.x[rows], data.y[rows])
             losses.append(value)
@@ -62,10 +65,10 @@ def fit(model: nnx.Module, data: Split, train: config.Train, phase: str, progres
             if len(losses) % _LOSS_INTERVAL == 0 or len(losses) == steps:
                 recent = float(np.mean(jax.device_get(losses[-_LOSS_INTERVAL:])))
                 if not math.isfinite(recent):
-                    raise Error(f"{label} diverged in epoch {epoch + 1}: the loss is {recent}. Lower train.{phase}_learning_rate.")
+                    raise Error(f"{label} gave loss {recent} in epoch {epoch + 1}. Lower train.{phase}_learning_rate.")
                 progress.update(task, note=f"epoch {epoch + 1}/{epochs}, loss {recent:.3f}")
         history.append(float(np.mean(jax.device_get(losses))))
-    nnx.update(model, *structure.unflatten(leaves)[:2])
+    nnx.update(model, *jax.tree.unflatten(structure, leaves)[:2])
     model.eval()
     return history
 

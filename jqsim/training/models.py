@@ -24,7 +24,9 @@ def build_model(model: config.Model, data: Dataset, seed: int) -> nnx.Module:
         )
     sizes = model.model_dump(include={"width", "depth"}, exclude_none=True)
     # One compiled initialisation is much quicker than one for each weight.
-    return jax.jit(lambda key: NETWORKS[str(model.name)](data.shape, data.classes, nnx.Rngs(key), **sizes))(jax.random.key(seed))
+    return jax.jit(lambda key: NETWORKS[str(model.name)](data.shape, data.classes, nnx.Rngs(key), **sizes))(
+        jax.random.key(seed)
+    )
 
 
 def _from_source(source: str, rngs: nnx.Rngs) -> nnx.Module:
@@ -38,7 +40,9 @@ def _from_source(source: str, rngs: nnx.Rngs) -> nnx.Module:
         spec.loader.exec_module(module)
         net = getattr(module, function)(rngs) if hasattr(module, function) else None
     except Exception as error:
-        lines = [f", line {frame.lineno}" for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        lines = [
+            f", line {frame.lineno}" for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file
+        ]
         raise Error(f"{file}{''.join(lines[-1:])} raised {type(error).__name__}: {error}. Correct the file.") from None
     if not isinstance(net, nnx.Module):
         raise Error(f"model.source: {file} must define {function}(rngs), and that must return an NNX module.")

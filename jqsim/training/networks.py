@@ -24,7 +24,15 @@ class Mlp(nnx.Module):
 
 
 class ConvNorm(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, kernel: Sequence[int], rngs: nnx.Rngs, stride: int = 1, groups: int = 1) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: Sequence[int],
+        rngs: nnx.Rngs,
+        stride: int = 1,
+        groups: int = 1,
+    ) -> None:
         self.conv = nnx.Conv(inputs, outputs, kernel, stride, feature_group_count=groups, use_bias=False, rngs=rngs)
         self.norm = nnx.BatchNorm(outputs, momentum=0.9, rngs=rngs)
 
@@ -57,7 +65,9 @@ class ResNet(nnx.Module):
 
     def __init__(self, shape: Shape, classes: int, rngs: nnx.Rngs, width: int = 16, depth: int = 3) -> None:
         self.stem = ConvNorm(_channels(shape), width, (3, 3), rngs)
-        self.blocks = nnx.List([Residual(width << max(i - 1, 0), width << i, 2 if i else 1, rngs) for i in range(depth)])
+        self.blocks = nnx.List(
+            [Residual(width << max(i - 1, 0), width << i, 2 if i else 1, rngs) for i in range(depth)]
+        )
         self.head = nnx.Linear(width << (depth - 1), classes, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:

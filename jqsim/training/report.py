@@ -34,7 +34,11 @@ def _loss_curves(losses: dict[str, list[float]]) -> str:
         if values := losses[phase]:
             axes.plot(range(start, start + len(values)), values, marker=".", label=label)
             start += len(values)
-    axes.set(xlabel="epoch", ylabel="mean cross-entropy", yscale="log" if min(losses["float"] + losses["qat"]) > 0 else "linear")
+    axes.set(
+        xlabel="epoch",
+        ylabel="mean cross-entropy",
+        yscale="log" if min(losses["float"] + losses["qat"]) > 0 else "linear",
+    )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)

@@ -86,7 +86,10 @@ def train(config: Config, folder: RunFolder, progress: Progress) -> dict[str, An
         "tflite_micro": checked,
         "losses": losses,
         "seconds": round(time.perf_counter() - start, 1),
-        "versions": {"jqsim": jqsim.__version__, **{name: version(name) for name in ("jax", "flax", "optax")}},
+        "versions": {
+            "jqsim": jqsim.__version__,
+            **{name: version(name) for name in ("jax", "flax", "optax")},
+        },
     }
     folder.write_metrics(metrics)
     page = report.page(folder.path.resolve().name, metrics, repr(model), config.to_toml())

@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_num_cpu_devices", 2)
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def corpus():
+    if not os.environ.get("JQSIM_CORPUS"):
+        pytest.skip("JQSIM_CORPUS does not name the folder of public models and golden vectors")
+    return Path(os.environ["JQSIM_CORPUS"])
+
+
+@pytest.fixture
+def strict():
+    with jax.numpy_dtype_promotion("strict"):
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI sets JQSIM_NO_SKIPS, so that a missing oracle or corpus cannot pass for success."""
+    report = yield
+    if report.skipped and os.environ.get("JQSIM_NO_SKIPS"):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"JQSIM_NO_SKIPS is set, and this skipped: {report.longrepr}",
+        )
+    return report

@@ -1,0 +1,92 @@
+"""Run files on the real runtimes, and compare whole models with them."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jqsim as jq
+from jqsim.formats import tflite_writer
+from jqsim.graph import model as frozen
+from jqsim.qat import module
+
+
+def tflm(data, inputs, tensors=None):
+    """TFLite Micro's outputs, or its tensors of these indices, one row at a time."""
+    runtime = pytest.importorskip("tflite_micro", reason="tflite-micro has no wheel for this platform").runtime
+    keep = runtime.InterpreterConfig.kPreserveAllTensors
+    interpreter = runtime.Interpreter.from_bytes(
+        data, arena_size=2**25 if len(data) > 2**18 else 2**22, intrepreter_config=keep
+    )
+    rows = []
+    for row in zip(*map(np.asarray, inputs), strict=True):
+        for i, x in enumerate(row):
+            interpreter.set_input(x[None], i)
+        interpreter.invoke()
+        found = (
+            [interpreter.GetTensor(i, 0)["tensor_data"] for i in tensors] if tensors else [interpreter.get_output(0)]
+        )
+        rows.append([np.array(y, ndmin=1) for y in found])
+    return [np.concatenate(column) for column in zip(*rows, strict=True)]
+
+
+def litert(data, kernels="AUTO"):
+    package = pytest.importorskip("ai_edge_litert.interpreter", reason="LiteRT has no wheel for this platform")
+    resolver = getattr(package.OpResolverType, kernels)
+    interpreter = package.Interpreter(model_content=data, experimental_op_resolver_type=resolver)
+    interpreter.allocate_tensors()
+    return interpreter
+
+
+def assert_same(found, expected, what=""):
+    np.testing.assert_array_equal(np.asarray(found), np.asarray(expected), err_msg=what, strict=True)
+
+
+def train_and_compare(qat, *inputs, steps=2, optimizer=None):
+    """Train, then require the same integers at every layer from the forward pass of a training step,
+    the frozen model, the file read back and TFLite Micro. Returns the frozen model."""
+    graph, optimizer = qat._plan.graph, optimizer or optax.adamw(1e-2, weight_decay=0.1)
+    definition, params, rest = nnx.split(qat, nnx.Param, ...)
+
+    def loss(params):
+        values = module.run(nnx.merge(definition, params, rest), inputs, graph.activations)
+        outputs = [values[graph.activations.index(i)].real for i in graph.outputs]
+        return sum(((y - 0.3) ** 2).mean() for y in outputs), [value.codes for value in values]
+
+    @jax.jit
+    def step(params, moments):
+        gradients, codes = jax.grad(loss, has_aux=True)(params)
+        updates, moments = optimizer.update(gradients, moments, params)
+        return optax.apply_updates(params, updates), moments, codes, gradients
+
+    moments = jax.jit(optimizer.init)(params)
+    for _ in range(steps + 1):
+        nnx.update(qat, params)
+        params, moments, trained, gradients = step(params, moments)
+        assert all(np.isfinite(g).all() for g in jax.tree.leaves(gradients))
+    model = qat.freeze()
+    names, codes = [graph.tensors[i].name for i in graph.activations], trained[: len(inputs)]
+    for name, a, b in zip(names, frozen.run(model, codes, graph.activations), trained, strict=True):
+        assert_same(a, b, f"frozen model at {name}")
+    data = tflite_writer.write(model)
+    for name, a, b in zip(names, tflm(data, codes, graph.activations), trained, strict=True):
+        assert_same(a, b, f"TFLite Micro at {name}")
+    assert describe(jq.formats.tflite_reader.read(data, None)) == describe(model)
+    for kernels in ("AUTO", "BUILTIN_REF"):
+        litert(data, kernels).invoke()
+    return model
+
+
+def describe(model):
+    """All that a model computes with, free of tensor numbering."""
+
+    def tensor(i):
+        numbers = jax.tree.leaves((model._quants[i], model._constants.get(i)))
+        return model._graph.tensors[i], [np.asarray(n).tobytes() for n in numbers]
+
+    nodes = [
+        ({**vars(n.op), "kind": n.op.kind, "detach": 0}, [*map(tensor, (*n.inputs, n.output))])
+        for n in model._graph.nodes
+    ]
+    return model.target, model.inputs, model.outputs, nodes

@@ -1,0 +1,173 @@
+import gzip
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from oracles import assert_same, tflm
+
+import jqsim as jq
+from jqsim import cli
+from jqsim.training import config, data, runtime
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+OWN = '[model]\nsource = "model.py:build"\n[data]\ntrain = "train.npz"\ntest = "test.npz"\n[train]\nfloat_epochs = 2\n'
+
+
+@pytest.fixture
+def jqsim(monkeypatch, capsys, tmp_path):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jqsim", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code, *capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder, random = tmp_path / "project", np.random.default_rng(0)
+    folder.mkdir()
+    for name in ("train", "test"):
+        x = random.normal(size=(70, 3))
+        np.savez(folder / f"{name}.npz", x=x, y=x.argmax(1))
+    layers = "nnx.Linear(3, 8, rngs=rngs), nnx.relu, nnx.Dropout(0.1, rngs=rngs), nnx.Linear(8, 3, rngs=rngs)"
+    (folder / "model.py").write_text(f"from flax import nnx\ndef build(rngs):\n    return nnx.Sequential({layers})\n")
+    (folder / "own.toml").write_text(OWN)
+    return folder
+
+
+def test_digits_trains_and_ships_exactly(jqsim):
+    status, out, _ = jqsim("train", CONFIGS / "digits.toml")
+    run = Path("runs/digits")
+    metrics, test = json.loads((run / "metrics.json").read_text()), np.load(run / "test.npz")
+    assert status == 0
+    assert min(metrics[f"{phase}_accuracy"] for phase in ("float", "ptq", "qat")) >= 0.97
+    assert f"{(run / 'model.tflite').stat().st_size:,} bytes" in out
+    assert f"{metrics['qat_accuracy']:.2%}" in (run / "report.html").read_text()
+    assert config.read_config(run / "resolved.toml") == config.read_config(CONFIGS / "digits.toml")
+    checkpoint = ocp.PyTreeCheckpointer().restore((run / "checkpoints/qat").absolute())
+    assert (checkpoint["format_version"], checkpoint["state"]["weights/head/kernel"].shape) == (1, (32, 10))
+    assert_same(jq.load(run / "model.tflite")(test["inputs"]), test["outputs"])
+    (outputs,) = tflm((run / "model.tflite").read_bytes(), [test["inputs"]])
+    assert_same(outputs, test["outputs"])
+    assert (outputs.argmax(1) == test["labels"]).mean() == metrics["qat_accuracy"]
+    assert "0 of 4,500 outputs differ" in out
+
+    np.savez("wrong.npz", inputs=test["inputs"][:3], outputs=test["outputs"][:3] ^ 1)
+    assert runtime.check_on_tflite_micro(run / "model.tflite", Path("wrong.npz"), 2**20)["differing"] == 30
+    assert "could not run" in runtime.verdict(
+        runtime.check_on_tflite_micro(run / "model.tflite", Path("wrong.npz"), 64)
+    )
+
+
+def test_a_users_own_model_with_no_runtime_installed(jqsim, project, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tflite_micro", None)
+    status, out, _ = jqsim("train", project / "own.toml", "--out", "here", "--set", "quantization.method=mse")
+    assert (status, "was not run on TFLite Micro" in out) == (0, True)
+    assert 'method = "mse"' in Path("here/resolved.toml").read_text()
+    status, _, error = jqsim("train", project / "own.toml", "--out", "here")
+    assert (status, "already holds model.tflite" in error) == (2, True)
+
+
+def test_a_difference_gives_status_1(jqsim, project, monkeypatch):
+    monkeypatch.setattr(
+        "jqsim.training.run.check_on_tflite_micro", lambda *_: {"version": "0", "differing": 2, "outputs": 9}
+    )
+    (project / "own.toml").write_text(OWN.replace('source = "model.py:build"', 'name = "mlp"'))
+    status, out, _ = jqsim("train", project / "own.toml", "--set", "train.qat_epochs=0")
+    assert (status, "2 of 9 outputs differ" in out) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "settings", "message"),
+    [
+        ("own.toml", "[model", [], "not valid TOML"),
+        ("own.toml", "", [], "add a [model] section"),
+        ("own.toml", "format_version = 2\n" + OWN, [], "newer jqsim"),
+        ("own.toml", OWN + "batchsize = 3", [], "Did you mean 'batch_size'"),
+        ("own.toml", OWN, ["train.batch_size=0"], "train.batch_size: it must be greater than or equal to 1"),
+        ("own.toml", OWN, ["quantization.target=tfml"], "Did you mean 'tflm'"),
+        ("own.toml", OWN, ["seed=1"], "section.key=value"),
+        ("own.toml", OWN, ["model.name=mlp"], "give either"),
+        ("own.toml", OWN, ["data.test=gone.npz"], "gone.npz: No such file"),
+        ("own.toml", OWN, ["model.source=model.py:make"], "must define make(rngs)"),
+        ("own.toml", OWN.replace('source = "model.py:build"', 'name = "resnet"'), [], "(height, width)"),
+        (
+            "own.toml",
+            '[model]\nname = "mlp"\n[data]\nname = "fashion-mnist"\ndirectory = "."',
+            [],
+            "apt-get install",
+        ),
+        ("model.py", "\n1 / 0", [], "line 2 raised ZeroDivisionError"),
+        (
+            "model.py",
+            "from flax import nnx\nbuild = lambda rngs: nnx.LayerNorm(3, rngs=rngs)",
+            [],
+            "cannot run in integers",
+        ),
+        (
+            "model.py",
+            "from flax import nnx\nbuild = lambda rngs: nnx.Linear(3, 2, rngs=rngs)",
+            [],
+            "3 logits",
+        ),
+        ("test.npz", "x,y", [], "not an .npz"),
+        ("test.npz", {"images": np.ones((2, 3))}, [], "must hold arrays x and y"),
+        ("test.npz", {"x": np.ones((2, 3)), "y": [0, -1]}, [], "row 1 of y is -1"),
+        ("test.npz", {"x": np.ones((2, 3)), "y": np.eye(2)}, [], "one class index"),
+        ("test.npz", {"x": np.full((2, 3), np.nan), "y": [0, 1]}, [], "row 0 of x has NaN"),
+        ("test.npz", {"x": np.ones((2, 4)), "y": [0, 1]}, [], "Make them the same"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(jqsim, project, file, content, settings, message):
+    if isinstance(content, dict):
+        np.savez(project / file, **content)
+    else:
+        (project / file).write_text(content)
+    status, _, error = jqsim("train", project / "own.toml", *(f"--set={s}" for s in settings))
+    assert (status, Path("runs").exists()) == (2, False)
+    assert error.startswith("jqsim: ")
+    assert message in error
+
+
+def test_a_config_saved_on_windows(project):
+    (project / "windows.toml").write_bytes(b"\xef\xbb\xbf" + OWN.replace("\n", "\r\n").encode())
+    assert config.read_config(project / "windows.toml") == config.read_config(project / "own.toml")
+
+
+def test_idx_files_plain_gzipped_and_cut_short(tmp_path):
+    images, labels = (
+        b"\0\0\x08\x03\0\0\0\x02\0\0\0\x01\0\0\0\x02\x00\xff\x33\x00",
+        b"\0\0\x08\x01\0\0\0\x02\x07\x01",
+    )
+    for name, content in (("images-idx3", images), ("labels-idx1", labels)):
+        (tmp_path / f"train-{name}-ubyte.gz").write_bytes(gzip.compress(content))
+        (tmp_path / f"t10k-{name}-ubyte").write_bytes(content)
+    section = config.read_config(CONFIGS / "fashion-mnist.toml", [f"data.directory={tmp_path}"]).data
+    for x, y in data.load_data(section):
+        assert_same(x, np.float32([0, 1, 0.2, 0]).reshape(2, 1, 2, 1))
+        assert y.tolist() == [7, 1]
+    (tmp_path / "t10k-images-idx3-ubyte").write_bytes(images[:-1])
+    with pytest.raises(jq.Error, match="Download it again"):
+        data.load_data(section)
+
+
+def python(script):
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+
+
+def test_help_does_not_import_jax():
+    script = "import sys; sys.modules['jax'] = None; sys.argv = ['jqsim', '--help']; import jqsim.cli; jqsim.cli.main()"
+    assert "train" in python(script)
+
+
+def test_the_library_imports_on_a_bare_host():
+    absent = ["flatbuffers", "tflite", "pydantic", "typer", "matplotlib", "sklearn", "tensorflow"]
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from jqsim import *; print(prepare.__name__)"
+    assert python(script) == "prepare\n"
