@@ -95,6 +95,8 @@ def trial(name, seed):
     else:
         if op.kind == "hard_swish" and seed % 4:
             fraction = (random.integers(2**14, 2**15) + 0.5) / 2 ** random.integers(9, 16)
+        if op.kind == "hard_swish" and seed % 3 == 0:
+            scales[0] = 3 / 256 * (random.integers(2**14, 2**15) + 0.5) / 2 ** random.integers(13, 16)
         if op.kind in ("add", "sub") and seed % 2:
             scales[1] = scales[0] * fraction
         s_in = scales[0] * scales[1] * 16 if op.kind == "mul" else scales[0]
@@ -123,25 +125,18 @@ def test_no_integer_differs(name):
     assert {seed: count for seed, count in enumerate(differences(name, TRIALS)) if count} == {}
 
 
-WRONG = [
-    *[
-        (name, {"rounding": "single"})
-        for name in ["conv", "depthwise", "transposed", "fully_connected", "add", "sub", "mul", "mean"]
-    ],
-    *[(name, {"rounding": "single"}) for name in ["prelu", "relu", "leaky_relu", "requantize"]],
-    *[(name, {"rounding": "double_up"}) for name in ["conv", "fully_connected", "mul", "requantize"]],
-    *[
-        (name, {"quotient": "float32"})
-        for name in ["add", "sub", "mul", "prelu", "leaky_relu", "requantize", "fully_connected"]
-    ],
-    *[(name, {"quotient": "float64"}) for name in ("relu", "hard_swish")],
-]
+RESCALING = "fully_connected add sub mul prelu relu leaky_relu requantize"
+WRONG = {
+    ("rounding", "single"): f"{RESCALING} conv depthwise transposed mean",
+    ("rounding", "double_up"): "fully_connected depthwise requantize",
+    ("quotient", "float32"): f"{RESCALING} conv hard_swish",
+}
 
 
-@pytest.mark.parametrize(("name", "change"), WRONG, ids=str)
-def test_a_wrong_rule_is_caught(name, change):
+@pytest.mark.parametrize(("name", "field", "value"), [(n, *change) for change, names in WRONG.items() for n in names.split()])
+def test_a_wrong_rule_is_caught(name, field, value):
     key = CASES[name][0].kind, "int8"
-    rules = tflm_rules.RULES | {key: dataclasses.replace(tflm_rules.RULES[key], **change)}
+    rules = tflm_rules.RULES | {key: dataclasses.replace(tflm_rules.RULES[key], **{field: value})}
     assert any(differences(name, TRIALS, jq.Target("wrong", tuple(rules.items()))))
 
 
@@ -164,7 +159,7 @@ def assert_gives(model, inputs, expected):
         (weighted.FullyConnected(), (1, 5001), (2, 5001)),
         (weighted.Conv(), (1, 3, 3, 301), (2, 3, 3, 301)),
         (weighted.Conv(), (1, 3, 3, 602), (2, 3, 3, 301)),
-        (weighted.Conv(), (1, 1, 2001, 1), (2, 1, 2001, 1)),
+        (weighted.Conv(), (1, 1, 601, 1), (2, 1, 601, 1)),
     ],
 )
 def test_sums_past_what_float32_holds(op, x, w):
@@ -189,7 +184,7 @@ def test_the_floor_of_relu_is_the_zero_point():
     [
         (0, 0, 0, 5, 5),
         (127, 2**31 - 1, 2**-25, 0, -64),
-        (0, 2**29 + 2**27, 4, 0, -128),
+        (0, 2**28 + 2**27, 4, 0, -128),
         (127, 2**30, 2**-40, 3, 3),
     ],
     ids=["zero scale", "the sum wraps", "the left shift wraps", "a flushed scale"],

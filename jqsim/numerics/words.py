@@ -4,6 +4,7 @@ JAX has 64-bit integers only under a global flag, so whatever is wider than 32 b
 XLA defines a shift by 32 or more to move every bit out, and the shifts below rely on that.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -20,8 +21,12 @@ def signed(x: Array) -> Array:
 
 
 def mulhi(a: Array, b: Array) -> Array:
-    """The high 32 bits of the 64-bit product."""
-    return lax.mulhi(*jnp.broadcast_arrays(a, b))
+    """The high 32 bits of the 64-bit product, for two int32s or two uint32s."""
+    if jax.__version_info__ >= (0, 12):  # Before that, it is missing or fails to compile for several devices.
+        return lax.mulhi(*jnp.broadcast_arrays(a, b))
+    a_low, a_high, b_low, b_high = a & 0xFFFF, a >> 16, b & 0xFFFF, b >> 16
+    middle = a_high * b_low + ((a_low * b_low >> 16) & 0xFFFF)
+    return a_high * b_high + (middle >> 16) + ((a_low * b_high + (middle & 0xFFFF)) >> 16)
 
 
 def constant(value: int, count: int) -> Words:

@@ -17,4 +17,3 @@ class Arithmetic:
 
 
 DOUBLE = Arithmetic()
-DOUBLE_FROM_FLOAT32 = Arithmetic(product="float32", quotient="float32")

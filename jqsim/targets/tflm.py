@@ -1,6 +1,6 @@
 """TFLite Micro's reference kernels, by operator and activation type."""
 
-from jqsim.targets.arithmetic import DOUBLE, DOUBLE_FROM_FLOAT32
+from jqsim.targets.arithmetic import DOUBLE
 
 RULES = {
     ("conv", "int8"): DOUBLE,
@@ -17,6 +17,6 @@ RULES = {
     ("softmax", "int8"): DOUBLE,
     ("logistic", "int8"): DOUBLE,
     ("tanh", "int8"): DOUBLE,
-    ("relu", "int8"): DOUBLE_FROM_FLOAT32,
-    ("hard_swish", "int8"): DOUBLE_FROM_FLOAT32,
+    ("relu", "int8"): DOUBLE,
+    ("hard_swish", "int8"): DOUBLE,
 }
