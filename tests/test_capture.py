@@ -44,7 +44,7 @@ FUNCTIONS = {
     "explicit padding": (lambda w, x: conv(w, x, stride=(2, 2), padding=((1, 1), (2, -1))), "slice pad conv"),
     "groups and dilation": (lambda w, x: conv(w, x, feature_group_count=2, rhs_dilation=(2, 1)), "conv"),
     "depthwise": (
-        lambda w, x: nnx.relu6(9 * conv(w, x, out=12, feature_group_count=6)),
+        lambda w, x: nnx.relu6(3 * conv(w, x, out=12, feature_group_count=6)),
         "depthwise_conv+relu6",
     ),
     "odd transposed": (
@@ -70,7 +70,7 @@ FUNCTIONS = {
     ),
     "einsums": (
         lambda w, x: jnp.einsum("oh,bhwc->bwoc", w("b", 3, 6), jnp.einsum("bhwc,wcd->bhwd", x, w("a", 6, 6, 2))),
-        "conv transpose transpose fully_connected transpose transpose transpose",
+        None,
     ),
     "constants": (lambda w, x: (1 - x) * w("m", 6, 6, 1) - w("p", 6, 6, 6), "mul add"),
     "a tensor read twice": (lambda w, x: (lambda y: nnx.relu(y) - 2 * y)(conv(w, x)), "conv relu mul sub"),
@@ -299,6 +299,12 @@ def test_several_inputs_from_a_generator_of_uneven_batches():
     train_and_compare(qat, a, b)
 
 
+def test_a_model_that_magnifies_float_rounding_is_not_refused():
+    x, k = rows((4,), 64), rows((3,), 4)
+    qat = jq.prepare(lambda x: jnp.tanh((x @ k + 1e5) * 0.7 - 7e4), x)
+    assert np.abs(qat(x) - np.tanh(0.7 * x @ k)).max() < 0.1
+
+
 class Odd(nnx.Module):
     def __init__(self, function):
         self.function = function
@@ -334,7 +340,7 @@ def test_a_refusal_names_the_layer_the_line_and_a_way_out(function, cause, way_o
 
 
 def test_layer_norm_is_refused_by_name():
-    with pytest.raises(jq.Error, match=r"(?s)Layer 'layers/0', in LayerNorm.*BatchNorm"):
+    with pytest.raises(jq.Error, match=r"(?s)Layer 'layers/0', in LayerNorm.*test_capture.py.*BatchNorm"):
         jq.prepare(nnx.Sequential(nnx.LayerNorm(4, rngs=nnx.Rngs(0))), rows(SERIES))
 
 

@@ -133,7 +133,9 @@ WRONG = {
 }
 
 
-@pytest.mark.parametrize(("name", "field", "value"), [(n, *change) for change, names in WRONG.items() for n in names.split()])
+@pytest.mark.parametrize(
+    ("name", "field", "value"), [(n, *change) for change, names in WRONG.items() for n in names.split()]
+)
 def test_a_wrong_rule_is_caught(name, field, value):
     key = CASES[name][0].kind, "int8"
     rules = tflm_rules.RULES | {key: dataclasses.replace(tflm_rules.RULES[key], **{field: value})}

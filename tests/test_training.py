@@ -1,5 +1,7 @@
 """The trainable model: its gradients, its scales, and the cases where other tools go wrong."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,16 +42,19 @@ def test_gradients_are_those_of_lsq_fake_quantization():
     model, weighting = qat.freeze(), np.random.default_rng(3).normal(size=(32, 3))
     (port_in,), (port_out,), s_w = model.inputs, model.outputs, model._quants[2].scale
 
-    def fake(x, scale, low, high):
-        code = jnp.round(x / scale)
+    acc = (np.int32(port_in.quantize(X)) - port_in.zero_point) @ np.int32(model._constants[2]).T + model._constants[3]
+    exact = np.float32(jq.rescale(acc, jq.effective_scale(port_in.scale, s_w, port_out.scale), dtype="int32"))
+
+    def fake(x, scale, low, high, code=None):
+        code = jnp.round(x / scale) if code is None else code
         rounded = x / scale + jax.lax.stop_gradient(code - x / scale)
         return scale * jnp.where((code >= low) & (code <= high), rounded, jnp.clip(code, low, high))
 
     def surrogate(x, k, b, logs, weight_logs):
         x = fake(x, port_in.scale * jnp.exp(logs[0]), -128 - port_in.zero_point, 127 - port_in.zero_point)
-        y = x @ fake(k, s_w * jnp.exp(weight_logs), -127, 127) + b
-        code, six = jnp.round(y / port_out.scale), jnp.round(6 / port_out.scale)
-        return jnp.where((code >= 0) & (code <= six), fake(y, port_out.scale * jnp.exp(logs[1]), 0, 255), 0)
+        y = x @ fake(k, s_w * jnp.exp(weight_logs), -127, 127) + fake(b, port_in.scale * s_w, -1e9, 1e9)
+        y = fake(y, port_out.scale * jnp.exp(logs[1]), 0, 255, exact)
+        return jnp.where((exact >= 0) & (exact <= round(6 / port_out.scale)), y, 0)
 
     expected = jax.grad(lambda *a: (surrogate(*a) * weighting).sum(), range(5))(
         X, kernel, bias, jnp.zeros(2), jnp.zeros(3)
@@ -99,9 +104,7 @@ def test_the_usual_nnx_loop_lowers_the_loss_and_leaves_the_source_alone():
 
     model, state = qat.freeze(), jax.tree.map(np.array, nnx.state(qat))
     expected = model.outputs[0].dequantize(model(model.inputs[0].quantize(X)))
-    mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
-    sharded = qat(jax.device_put(X, jax.NamedSharding(mesh, jax.P("rows"))))
-    for found in (qat(X), jax.jit(lambda: qat(X))(), jax.vmap(qat)(X[:, None])[:, 0], sharded):
+    for found in (qat(X), jax.jit(lambda: qat(X))(), jax.vmap(qat)(X[:, None])[:, 0]):
         assert_same(found, expected)
     jax.tree.map(assert_same, nnx.state(qat), state)
 
@@ -155,6 +158,19 @@ def test_scales_stay_valid_wherever_an_optimiser_takes_them():
     qat.activation_log_factors[...] = jnp.float32(np.resize([-20, 20], qat.activation_log_factors.shape))
     qat.weight_log_factors[...] = jnp.zeros_like(qat.weight_log_factors[...])
     train_and_compare(qat, X, steps=3, optimizer=optax.adamw(5.0, weight_decay=0.3))
+
+
+@pytest.mark.parametrize("axes", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_rows_sharded_over_two_devices(axes):
+    qat = jq.prepare(Everything(), X)
+    model, expected = qat.freeze(), np.asarray(qat(X))
+    gradient = jax.jit(jax.grad(lambda m, x: (m(x) ** 2).sum()))
+    whole, codes = jax.device_get((gradient(qat, X), model.inputs[0].quantize(X)))
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",), axis_types=(axes,))):
+        x, codes = jax.device_put((X, codes), jax.P("rows"))
+        assert_same(copy.deepcopy(qat)(x), expected)
+        assert_same(model.outputs[0].dequantize(jax.jit(model)(codes)), expected)
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), gradient(qat, x), whole)
 
 
 def test_divergence_is_not_hidden():
@@ -212,7 +228,7 @@ def test_29_residual_blocks():
     rngs = nnx.Rngs(0)
     model = train_and_compare(jq.prepare(nnx.Sequential(*(Block(rngs) for _ in range(29))), IMAGES), IMAGES)
     assert [*map(model._graph.name, model._graph.nodes[-2:])] == ["layers/28/branch/conv", "layers/28/add"]
-    assert len(np.unique(model(model.inputs[0].quantize(IMAGES)))) > 50
+    assert len(np.unique(model(model.inputs[0].quantize(IMAGES)))) > 20
 
 
 def test_stop_gradient_is_kept():

@@ -106,7 +106,8 @@ def softmax(site: Site) -> Layer | None:
     if site.step.name != "div" or (exp := made_by(site.step.inputs[0], "exp")) is None:
         return None
     total = _reduction(site.step.inputs[1], "reduce_sum", site.value.shape)
-    if total is None or total[0] is not exp.outputs[0]:
+    summed = made_by(total[0], "exp") if total else None
+    if total is None or summed is None or summed.inputs[0] is not exp.inputs[0]:
         return None
     logits, axes = exp.inputs[0], total[1]
     if (shift := made_by(logits, "sub")) and (peak := _reduction(shift.inputs[1], "reduce_max", logits.shape)):

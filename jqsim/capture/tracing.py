@@ -9,6 +9,7 @@ import functools
 import operator
 import os
 import sysconfig
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -94,7 +95,7 @@ def trace(source: Source, row_shapes: Sequence[Shape], rows: int = 1) -> Program
     inputs = [Value((rows, *shape), jnp.dtype(jnp.float32)) for shape in row_shapes]
     steps: list[Step] = []
     variables = [expressions.variable(path, leaf.shape) for path, leaf in source.variables.items()]
-    outputs = _inline(closed, [*variables, *inputs], Origin(), False, steps)
+    outputs = _inline(closed, [*variables, *inputs], _caller(), False, steps)
     if not outputs or not all(isinstance(y, Value) for y in outputs):
         raise Error("The model must return arrays that depend on its input. Leave out every other result.")
     for result in results:
@@ -107,11 +108,8 @@ def trace(source: Source, row_shapes: Sequence[Shape], rows: int = 1) -> Program
 
 
 def _untraceable(error: Exception, shapes: list[Shape]) -> Error:
-    place, frame = "", error.__traceback__
-    while frame is not None:
-        if _is_users(frame.tb_frame.f_code.co_filename):
-            place = f"\n  at {frame.tb_frame.f_code.co_filename}:{frame.tb_lineno}"
-        frame = frame.tb_next
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    place = f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     cause = (str(error).strip().splitlines() or [""])[0]
     return Error(
         f"The model cannot be traced on float32 input of shape {' and '.join(map(str, shapes))}: "
@@ -166,14 +164,20 @@ def _is_users(file: str) -> bool:
     return not file.startswith(_PLUMBING) and (not file.startswith(_STANDARD) or "site-packages" in file)
 
 
+def _caller() -> Origin:
+    """The line that called jqsim, which stands in where a model is made of library layers alone."""
+    frame = next(frame for frame in reversed(traceback.extract_stack()) if _is_users(frame.filename))
+    return Origin() if frame.filename.startswith(_OURS) else Origin(file=frame.filename, line=frame.lineno or 0)
+
+
 def _origin(equation: Any, outer: Origin) -> Origin:
     scopes = [entry.name for entry in equation.source_info.name_stack.stack if type(entry).__name__ == "Scope"]
     marked = [name.removeprefix(SCOPE_MARK) for name in scopes if name.startswith(SCOPE_MARK)]
     # Linen's scopes start with the root module's class, and add a method's name after a dot.
     linen = [name.split(".")[0] for name in scopes[0 if outer.layer else 1 :]]
     layer = marked[-1] if marked else "/".join(filter(None, [outer.layer, *linen]))
-    function, traceback = "", equation.source_info.traceback
-    for frame in traceback.frames if traceback else ():
+    function, stack = "", equation.source_info.traceback
+    for frame in stack.frames if stack else ():
         if _is_users(frame.file_name):
             return Origin(layer, frame.file_name, frame.line_num, function)
         name = frame.function_name.removesuffix(".__call__")
@@ -181,7 +185,7 @@ def _origin(equation: Any, outer: Origin) -> Origin:
             f"{os.sep}nn{os.sep}" in frame.file_name and name.isidentifier() and not name.startswith("_")
         ):
             function = function or name
-    return dataclasses.replace(outer, layer=layer)
+    return dataclasses.replace(outer, layer=layer, function=function or outer.function)
 
 
 def _needed(steps: list[Step], outputs: list[Value]) -> list[Step]:

@@ -21,10 +21,10 @@ def verify(
     tolerance: float,
 ) -> None:
     """Compare the outputs of the user's function and of the graph, on a batch of at least two rows."""
-    for want, got in zip(expected, found, strict=True):
+    for number, (want, got) in enumerate(zip(expected, found, strict=True)):
         want = np.asarray(want, np.float32)
-        error = np.abs(want - np.reshape(got, want.shape)).max()
-        if error <= tolerance * np.abs(want).max() + 1e-30:
+        error, allowed = np.abs(want - np.reshape(got, want.shape)).max(), tolerance * np.abs(want).max()
+        if error <= allowed or error <= allowed + np.abs(want - _shaken(source, inputs)[number]).max():
             continue
         if step := _mixes_rows(source, inputs):
             raise step.origin.refuse(
@@ -35,6 +35,16 @@ def verify(
             f"The captured model differs from yours by {error:.3g}, on outputs of up to {np.abs(want).max():.3g}. "
             "A row's result must not depend on the batch's size or on chance: turn off dropout and noise."
         )
+
+
+def _shaken(source: Source, inputs: Sequence[np.ndarray]) -> list[Any]:
+    """The outputs after a change in the last bits of every number, to show how the model magnifies rounding."""
+    random = np.random.default_rng(0)
+    variables, inputs = jax.tree.map(
+        lambda x: (np.asarray(x) * random.uniform(1 - 1e-5, 1 + 1e-5, x.shape)).astype(x.dtype),
+        (source.variables, inputs),
+    )
+    return jax.device_get(jax.tree.leaves(jax.jit(source.call)(variables, *inputs)))
 
 
 def _mixes_rows(source: Source, inputs: Sequence[np.ndarray]) -> Step | None:

@@ -1,5 +1,6 @@
 """The one interpreter. Training and the frozen model both run `evaluate`, so they cannot disagree."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from jqsim.graph.structure import Graph
 from jqsim.numerics import softfloat
 from jqsim.numerics.affine import steps
 from jqsim.numerics.dtypes import INT_TYPES, IntType
+from jqsim.numerics.fusion import once
 from jqsim.numerics.scales import fix, ratio
 from jqsim.numerics.ste import ste
 from jqsim.ops.base import ACTIVATIONS, Call, Multiplier, Quant, Result, activate
@@ -38,7 +40,7 @@ def derive_multipliers(graph: Graph, target: Target, quants: Mapping[int, Quant]
         a, b, c = (softfloat.unpack(jnp.concatenate([t[i].ravel() for _, t in entries])) for i in range(3))
         multiplier, shift = fix(ratio(a, b, c, rule.product, rule.quotient), 31)
         tiny = shift > 62  # The runtimes flush such a scale to zero.
-        flushed = lax.optimization_barrier((jnp.where(tiny, 0, multiplier), jnp.where(tiny, 31, shift)))
+        flushed = once(jnp.where(tiny, 0, multiplier)), once(jnp.where(tiny, 31, shift))
         ends = np.cumsum([terms[0].size for _, terms in entries])[:-1]
         for (output, terms), m, s in zip(entries, *(jnp.split(part, ends) for part in flushed), strict=True):
             derived[output].append(Multiplier(m.reshape(terms[0].shape), s.reshape(terms[0].shape), rule.rounding))
@@ -53,7 +55,7 @@ def _limits(activation: str, quant: Quant, dtype: IntType) -> list[Array | int]:
             limits[side] = quant.zero_point
         elif bound is not None:
             code = steps(jnp.float32(bound), quant.scale) + quant.zero_point.astype(jnp.float32)
-            limits[side] = lax.optimization_barrier(code.clip(dtype.min - 1, dtype.max + 1).astype(jnp.int32))
+            limits[side] = once(code.clip(dtype.min - 1, dtype.max + 1).astype(jnp.int32))
     return limits
 
 
@@ -65,11 +67,15 @@ def clamp(result: Result, activation: str, quant: Quant, dtype: IntType, surroga
     the rounding error there, q - zero point where the type saturates, and 0 where the activation does.
     """
     wanted = result.codes.astype(jnp.int32)
+    if surrogate is not None:  # Just wide enough that the gradient can tell which bound was passed.
+        wanted = once(
+            jnp.clip(wanted, dtype.min - 2, dtype.max + 2).astype(jnp.int16 if dtype.bits <= 8 else jnp.int32)
+        ).astype(jnp.int32)
     scale = lax.stop_gradient(quant.scale)
     activated = jnp.clip(wanted, *_limits(activation, quant, dtype))
     codes = jnp.clip(activated, dtype.min, dtype.max)
     if surrogate is None:
-        return Value(codes.astype(dtype.storage))
+        return Value(once(codes.astype(dtype.storage)))
     centred, inside = (codes - quant.zero_point).astype(jnp.float32), codes == wanted
     rounded = lax.stop_gradient(surrogate if result.real is None else result.real)
     slope = jnp.where(inside, centred - rounded * (1 / scale), jnp.where(codes == activated, 0, centred))
@@ -86,6 +92,21 @@ def evaluate(
     wanted: Sequence[int],
 ) -> list[Value]:
     """The tensors `wanted`, for inputs that have an extra leading axis of rows."""
+    run, placed = functools.partial(_evaluate, graph, target, wanted), jax.typeof(inputs[0].codes).sharding
+    if placed.mesh.explicit_axes:
+        # On such a mesh, each lookup and many reshapes would have to state their sharding. Let XLA infer it.
+        run = jax.sharding.auto_axes(run, out_sharding=placed.update(spec=jax.P(placed.spec[0])))
+    return run(quants, constants, inputs)
+
+
+def _evaluate(
+    graph: Graph,
+    target: Target,
+    wanted: Sequence[int],
+    quants: Mapping[int, Quant],
+    constants: Mapping[int, Value],
+    inputs: Sequence[Value],
+) -> list[Value]:
     fixed = lax.stop_gradient(dict(quants))
     multipliers = derive_multipliers(graph, target, fixed)
 

@@ -20,6 +20,7 @@ from jqsim.numerics import words
 from jqsim.numerics.arrays import as_array, as_float, as_zero_point, check_channels, is_float, is_traced
 from jqsim.numerics.casts import round_float, whole_floats
 from jqsim.numerics.dtypes import INT_TYPES, IntType, int_type
+from jqsim.numerics.fusion import once
 from jqsim.numerics.scales import FixedScale
 from jqsim.numerics.ste import ste
 from jqsim.numerics.wide import Wide, deliver, from_float, from_words, to_float, to_words, wide
@@ -50,7 +51,7 @@ def _narrow(x: Array, scale: FixedScale, rounding: str) -> Array:
     # A left shift remains only for a scale of 1/2 or more, so an x that it would wrap saturates anyway.
     limit = jnp.where(shift < 31, jnp.int32(1) << (shift - 1), 2**31 - 1)
     floor = jnp.where(shift < 31, -limit, -(2**31))
-    floor, limit, multiplier, shift = lax.optimization_barrier((floor, limit, scale.multiplier << spare, shift))
+    floor, limit, multiplier, shift = map(once, (floor, limit, scale.multiplier << spare, shift))
     return multiply32(jnp.clip(x, floor, limit), multiplier, shift, rounding)
 
 

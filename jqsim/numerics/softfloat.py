@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jqsim.numerics import words
 from jqsim.numerics.arrays import AnyArray, is_traced
+from jqsim.numerics.fusion import once
 from jqsim.numerics.words import Words, signed, unsigned
 
 PRECISION = {"float32": 24, "float64": 53}
@@ -98,7 +99,7 @@ def quotient32(x: Array, scale: Array) -> Array:
     for _ in range(4):  # floor(2**54 / divisor), a byte at a time
         reciprocal = (reciprocal << 8) | lax.div(remainder << 8, divisor)
         remainder = lax.rem(remainder << 8, divisor)
-    reciprocal = lax.optimization_barrier(reciprocal)
+    reciprocal = once(reciprocal)
     # This is floor(dividend * 2**25 / divisor) or one less, and the remainder tells which.
     quotient = words.mulhi(a.high, reciprocal) >> 5
     quotient += unsigned((dividend << 25) - quotient * divisor >= divisor)

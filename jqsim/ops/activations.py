@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jqsim.numerics import fixedpoint
 from jqsim.numerics.fixedpoint import shift_round
+from jqsim.numerics.fusion import once
 from jqsim.ops.base import Call, Multiplier, Op, Quant, Ratio, Result, Shape, require
 
 
@@ -71,8 +72,7 @@ class LeakyRelu(Op):
 
 
 def _look_up(table: Array, index: Array) -> Array:
-    # A table is worth having only if XLA computes it once, and does not fuse it into the lookup.
-    return lax.optimization_barrier(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return once(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,7 +210,7 @@ class Softmax(Op):
         powers = _look_up(table, x.max(-1, keepdims=True) - x)
         total = shift_round(powers, 12).sum(-1, keepdims=True, dtype=jnp.int32)
         zeros = lax.clz(total)  # total = (1 + fraction) * 2**(12 - zeros)
-        reciprocal = lax.optimization_barrier(fixedpoint.one_over_one_plus((total << zeros) & fixedpoint.ONE))
+        reciprocal = once(fixedpoint.one_over_one_plus((total << zeros) & fixedpoint.ONE))
         count = 35 - zeros
         shares = shift_round(fixedpoint.product(reciprocal, powers), jnp.minimum(count, 31))
         return Result(jnp.minimum(jnp.where(count > 31, 0, shares) - 128, 127))

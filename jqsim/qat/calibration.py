@@ -117,4 +117,4 @@ def calibrate(
         )
         scales.append(scale)
         zero_points.append(zero_point)
-    return np.array(scales, np.float32), np.array(zero_points, np.int32)
+    return np.array(scales, np.float32), np.array(zero_points, np.float32)

@@ -83,7 +83,7 @@ class TrainableModel(nnx.Module):
             for index, finite in sorted(jax.device_get(settled.finite).items()):
                 if not finite:
                     raise Error(
-                        f"{graph.tensors[index].name!r} or its scale is NaN, so training has diverged. "
+                        f"{graph.tensors[index].name!r} or its scale is not finite, so training has diverged. "
                         "Go back to an earlier state and lower the learning rate."
                     )
             check(graph, settled.quants, settled.codes)

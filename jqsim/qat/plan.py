@@ -36,6 +36,9 @@ class Plan:
     channel_axes: dict[int, int | None]  # For each constant that has symmetric scales of its own.
     learn_scales: bool
 
+    def __deepcopy__(self, _: Any) -> "Plan":
+        return self  # It never changes, and copies that share it share compiled code too.
+
     def channels(self, index: int) -> int:
         axis = self.channel_axes[index]
         return 1 if axis is None else self.graph.tensors[index].shape[axis]

@@ -21,6 +21,8 @@ from jqsim.qat.plan import LEAST_WEIGHT_SCALE, Plan
 
 _INT8 = INT_TYPES["int8"]
 _WEIGHT = dataclasses.replace(_INT8, symmetric=True)
+# Stands in for infinite padding and bounds: it saturates as they would, and keeps gradients free of NaN.
+_HUGE = 2.0**80
 _MAX_LOG_FACTOR = 12.0  # How far training can take a scale from its calibrated value.
 
 
@@ -29,7 +31,7 @@ class State(NamedTuple):
 
     variables: Mapping[Path, Array]
     activation_bases: Array  # One for each group.
-    zero_points: Array
+    zero_points: Array  # Floats, so that `jax.grad` takes the model as a whole.
     activation_factors: Array
     weight_bases: Array  # One for each channel of each weight. Read only where scales are fixed.
     weight_factors: Array
@@ -38,15 +40,12 @@ class State(NamedTuple):
 class Settled(NamedTuple):
     quants: dict[int, Quant]
     codes: dict[int, Array]  # Before the clamp.
-    finite: dict[int, Array]  # For each constant: whether it is free of NaN.
+    finite: dict[int, Array]  # For each constant: whether training has left it and its scale finite.
 
 
 def real_constants(plan: Plan, variables: Mapping[Path, Array]) -> dict[int, Array]:
     values = evaluate(plan.constants.values(), variables)
-    # Padding and bounds may be infinite. Any value this large saturates, and keeps gradients free of NaN.
-    return {
-        i: jnp.asarray(v, jnp.float32).clip(-(2.0**80), 2.0**80) for i, v in zip(plan.constants, values, strict=True)
-    }
+    return {i: jnp.asarray(v, jnp.float32).clip(-_HUGE, _HUGE) for i, v in zip(plan.constants, values, strict=True)}
 
 
 def _base(w: Array, axis: int | None) -> Array:
@@ -92,9 +91,10 @@ def _settle(plan: Plan, state: State) -> Settled:
     low, high = np.array([group.bounds for group in plan.groups], np.float32).T
     group_scales = list(jnp.unstack((state.activation_bases * activation_factors).clip(low, high)))
     group_of = {index: number for number, group in enumerate(plan.groups) for index in group.members}
+    zero_points = list(jnp.unstack(_round(state.zero_points).clip(_INT8.min, _INT8.max)))
     for number, group in enumerate(plan.groups):
         if group.fixed:
-            group_scales[number] = jnp.float32(group.fixed[0])
+            group_scales[number], zero_points[number] = jnp.float32(group.fixed[0]), jnp.int32(group.fixed[1])
 
     own: dict[int, Array] = {}
     bases, factors = _by_weight(plan, state.weight_bases), _by_weight(plan, weight_factors)
@@ -113,7 +113,6 @@ def _settle(plan: Plan, state: State) -> Settled:
         least = node.op.least_output_scale(*(own[i] if i in own else group_scales[group_of[i]] for i in node.inputs))
         group_scales[group_of[node.output]] = jnp.maximum(group_scales[group_of[node.output]], least)
 
-    zero_points = jnp.unstack(state.zero_points)
     quants = {index: Quant(group_scales[number], zero_points[number]) for index, number in group_of.items()}
     quants |= {index: Quant(scale, jnp.int32(0)) for index, scale in own.items()}
     codes = {}
@@ -121,7 +120,10 @@ def _settle(plan: Plan, state: State) -> Settled:
         scale, zero_point = quants[index]
         ratio = real / _along(scale, real.ndim, plan.channel_axes.get(index))
         codes[index] = _round(ratio + zero_point.astype(jnp.float32))
-    finite = {index: ~jnp.isnan(real.sum() + quants[index].scale.sum()) for index, real in reals.items()}
+    finite = {
+        index: jnp.isfinite(quants[index].scale).all() & (jnp.abs(real) < (_HUGE if index in own else math.inf)).all()
+        for index, real in reals.items()
+    }
     return Settled(quants, codes, finite)
 
 

@@ -1,0 +1,21 @@
+"""Keep XLA from computing one value many times over."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def once(x: Array) -> Array:
+    """The integers `x`, computed once and stored.
+
+    XLA takes integer operations for free, and copies them into every fusion that reads their result.
+    Along a chain of residual additions, that makes compile time and run time quadratic in depth.
+    """
+    if jax.__version_info__ >= (0, 11, 2):
+        return lax.optimization_barrier(x)
+    # Older CPU back ends drop a barrier before they fuse, but nothing fuses across a conditional.
+    return lax.platform_dependent(x, cpu=_through_conditional, default=lax.optimization_barrier)
+
+
+def _through_conditional(x: Array) -> Array:
+    return lax.cond(lax.optimization_barrier(True), lambda x: x, jnp.invert, x)
