@@ -101,6 +101,10 @@ FUNCTIONS = {
         ],
         "mul+relu minimum maximum minimum maximum minimum requantize mul mul maximum",
     ),
+    "fixed masks": (
+        lambda w, x: [jnp.where(np.arange(6) < 2, x, 0), jnp.where(np.eye(6, dtype=bool), 2, x)],
+        "mul mul add",
+    ),
     "prelu": (lambda w, x: jnp.where(x >= 0, x, w("a", 6) * x), "prelu"),
     "average pools": (
         lambda w, x: [nnx.avg_pool(x, (3, 3), (2, 2), "SAME", count_include_pad=counted) for counted in (True, False)],

@@ -35,7 +35,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "le": np.less_equal,
     "lt": np.less,
     "clamp": lambda low, x, high: np.clip(x, low, high),
-    "select_n": lambda which, *cases: np.choose(np.asarray(which, int), cases),
+    "select_n": lambda which, *cases: np.select([which == i for i in range(len(cases))], cases, np.nan),
     "convert_element_type": lambda x: np.asarray(x, np.float64),
 }
 

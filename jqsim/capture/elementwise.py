@@ -105,6 +105,8 @@ def _select(site: Site) -> Any:
     which, *cases = site.step.inputs
     if isinstance(which, Expr) and which.scalar is not None:
         return site.lower(cases[int(which.scalar)])
+    if isinstance(which, Expr) and len(cases) == 2 and (masked := _masked(site, which, *cases)) is not None:
+        return masked
     if (test := made_by(which, "gt", "ge", "lt", "le")) is not None:
         # where(a > b, a, b) is a maximum, and its mirror images.
         larger, smaller = test.inputs if test.name in ("gt", "ge") else test.inputs[::-1]
@@ -119,6 +121,14 @@ def _select(site: Site) -> Any:
         "the target has no operator for this `where`",
         "Use relu, leaky_relu, clip, maximum or minimum, or multiply by a fixed mask. Turn dropout off.",
     )
+
+
+def _masked(site: Site, mask: Expr, if_false: Any, if_true: Any) -> Layer | None:
+    """A choice, by a mask that the input does not decide, between an activation and a finite constant."""
+    for x, other, keep in ((if_true, if_false, mask), (if_false, if_true, apply(lambda m: 1 - m, mask))):
+        if isinstance(other, Expr) and (other.known is None or np.isfinite(other.known).all()):
+            return site.affine(site.lower(x), keep, apply(lambda k, fill: (1 - k) * fill, keep, other))
+    return None
 
 
 def _keeps_order(clamped: Any, x: Any, limit: Any) -> bool:

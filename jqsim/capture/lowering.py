@@ -15,7 +15,10 @@ from jqsim.capture.tracing import Program
 _PATTERNS: list[Rule] = [reductions.softmax, elementwise.named_chain]
 _RULES: dict[str, Rule] = {**elementwise.RULES, **layout.RULES, **products.RULES, **reductions.RULES}
 
-_ACTIVATE = "Use relu, relu6, leaky_relu, sigmoid, tanh, silu or hard_swish, or apply it outside the model."
+_USUAL_WAY_OUT = (
+    "Apply it outside the model, or replace it. "
+    "The activations that run are relu, relu6, leaky_relu, sigmoid, tanh, silu and hard_swish."
+)
 _WAYS_OUT = {
     (
         "rsqrt",
@@ -23,6 +26,7 @@ _WAYS_OUT = {
     ): "Normalise with fixed statistics, as BatchNorm does in evaluation mode, or outside the model.",
     ("log",): "Return logits or softmax probabilities, and take the logarithm in the loss.",
     ("scan", "while"): "Write the loop in Python, so that it unrolls.",
+    ("scatter", "scatter-add", "dynamic_update_slice"): "Build the array with concatenate, or multiply by a mask.",
     ("cond",): "Choose the branch in Python.",
     ("argmax", "argmin", "sort", "top_k"): "Return the scores, and rank them outside the model.",
 }
@@ -64,6 +68,6 @@ def _lower(site: Site) -> Any:
             return found
     name = site.step.name
     if name not in _RULES:
-        way_out = next((way for names, way in _WAYS_OUT.items() if name in names), _ACTIVATE)
+        way_out = next((way for names, way in _WAYS_OUT.items() if name in names), _USUAL_WAY_OUT)
         raise site.refuse(f"the target has no operator for `{name}`", way_out)
     return _RULES[name](site)

@@ -170,6 +170,14 @@ def _caller() -> Origin:
     return Origin() if frame.filename.startswith(_OURS) else Origin(file=frame.filename, line=frame.lineno or 0)
 
 
+def _library_name(file: str, function: str) -> str:
+    """The name by which a user knows this frame, if it is a Flax layer or a public function of an `nn` package."""
+    name = function.removesuffix(".__call__")
+    is_layer = file.startswith(_FLAX) and name not in (function, "Sequential")
+    is_public = f"{os.sep}nn{os.sep}" in file and name.isidentifier() and not name.startswith("_")
+    return name if is_layer or is_public else ""
+
+
 def _origin(equation: Any, outer: Origin) -> Origin:
     scopes = [entry.name for entry in equation.source_info.name_stack.stack if type(entry).__name__ == "Scope"]
     marked = [name.removeprefix(SCOPE_MARK) for name in scopes if name.startswith(SCOPE_MARK)]
@@ -180,11 +188,7 @@ def _origin(equation: Any, outer: Origin) -> Origin:
     for frame in stack.frames if stack else ():
         if _is_users(frame.file_name):
             return Origin(layer, frame.file_name, frame.line_num, function)
-        name = frame.function_name.removesuffix(".__call__")
-        if (frame.file_name.startswith(_FLAX) and name != frame.function_name) or (
-            f"{os.sep}nn{os.sep}" in frame.file_name and name.isidentifier() and not name.startswith("_")
-        ):
-            function = function or name
+        function = function or _library_name(frame.file_name, frame.function_name)
     return dataclasses.replace(outer, layer=layer, function=function or outer.function)
 
 

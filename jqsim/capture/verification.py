@@ -1,9 +1,8 @@
 """Show that the captured graph computes what the user's function does, or say why not."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,6 +10,7 @@ from jqsim.capture.expressions import evaluate
 from jqsim.capture.source import Source
 from jqsim.capture.tracing import Step, Value, trace
 from jqsim.errors import Error
+from jqsim.numerics.arrays import is_float
 
 
 def verify(
@@ -37,14 +37,19 @@ def verify(
         )
 
 
-def _shaken(source: Source, inputs: Sequence[np.ndarray]) -> list[Any]:
-    """The outputs after a change in the last bits of every number, to show how the model magnifies rounding."""
-    random = np.random.default_rng(0)
-    variables, inputs = jax.tree.map(
-        lambda x: (np.asarray(x) * random.uniform(1 - 1e-5, 1 + 1e-5, x.shape)).astype(x.dtype),
-        (source.variables, inputs),
-    )
-    return jax.device_get(jax.tree.leaves(jax.jit(source.call)(variables, *inputs)))
+def _run(step: Step, values: Mapping[Value, Any], source: Source) -> dict[Value, Any]:
+    operands = [values[x] if isinstance(x, Value) else evaluate([x], source.variables)[0] for x in step.inputs]
+    return dict(zip(step.outputs, step.run(*operands), strict=True))
+
+
+def _shaken(source: Source, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The outputs with noise in the last bits of every step, to show how far the model magnifies rounding."""
+    program, random = trace(source, [x.shape[1:] for x in inputs], len(inputs[0])), np.random.default_rng(0)
+    values: dict[Value, Any] = dict(zip(program.inputs, inputs, strict=True))
+    for step in program.steps:
+        for value, y in _run(step, values, source).items():
+            values[value] = y * random.uniform(1 - 2e-6, 1 + 2e-6, y.shape).astype(y.dtype) if is_float(y) else y
+    return [np.asarray(values[y], np.float32) for y in program.outputs]
 
 
 def _mixes_rows(source: Source, inputs: Sequence[np.ndarray]) -> Step | None:
@@ -56,8 +61,7 @@ def _mixes_rows(source: Source, inputs: Sequence[np.ndarray]) -> Step | None:
     ]
     for step in program.steps:
         for values in runs:
-            operands = [values[x] if isinstance(x, Value) else evaluate([x], source.variables)[0] for x in step.inputs]
-            values.update(zip(step.outputs, step.run(*operands), strict=True))
-        if any(jax.device_get((jnp.isnan(runs[0][y]) & jnp.isnan(runs[1][y])).any()) for y in step.outputs):
+            values |= _run(step, values, source)
+        if any((jnp.isnan(runs[0][y]) & jnp.isnan(runs[1][y])).any() for y in step.outputs):
             return step
     return None
