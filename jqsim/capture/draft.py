@@ -16,7 +16,7 @@ from jqsim.ops.base import Op, Shape
 from jqsim.ops.kernels import Pair
 from jqsim.ops.movement import Concatenate, Pad, Reshape, Slice, Transpose
 
-ONE, ZERO = literal(np.float32(1)), literal(np.float32(0))
+ONE, ZERO, MINUS_ONE = (literal(np.float32(value)) for value in (1, 0, -1))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jqsim.capture import chains
 from jqsim.capture.context import Rule, Site, made_by
-from jqsim.capture.draft import Layer
+from jqsim.capture.draft import MINUS_ONE, Layer
 from jqsim.capture.expressions import Expr, apply, literal
 from jqsim.capture.layout import unexpanded
 from jqsim.numerics.arrays import is_float
@@ -16,8 +16,6 @@ from jqsim.ops.activations import Relu
 from jqsim.ops.base import Op
 from jqsim.ops.binary import Add, Maximum, Minimum, Mul, Sub
 from jqsim.ops.movement import Reshape
-
-_MINUS_ONE = literal(np.float32(-1))
 
 
 def named_chain(site: Site) -> Layer | None:
@@ -49,7 +47,7 @@ def _subtract(site: Site) -> Layer:
     a, b = _operands(site)
     if _is_affine(site, a, b):
         return site.affine(a, offset=apply(jnp.negative, b))
-    return site.affine(b, _MINUS_ONE, a) if _is_affine(site, b, a) else site.binary(Sub(), a, b)
+    return site.affine(b, MINUS_ONE, a) if _is_affine(site, b, a) else site.binary(Sub(), a, b)
 
 
 def _product(site: Site, a: Any, b: Any) -> Layer:
@@ -160,7 +158,7 @@ RULES: dict[str, Rule] = {
     "sub": _subtract,
     "mul": _multiply,
     "div": _divide,
-    "neg": lambda site: site.affine(site.operand(), _MINUS_ONE),
+    "neg": lambda site: site.affine(site.operand(), MINUS_ONE),
     "square": _power,
     "pow": _power,
     "integer_pow": _power,
@@ -170,5 +168,5 @@ RULES: dict[str, Rule] = {
     "select_n": _select,
     "convert_element_type": _convert,
     "stop_gradient": lambda site: site.add(Reshape(site.value.shape, detach=True), site.operand()),
-    **dict.fromkeys(("copy", "copy_p", "name", "sharding_constraint", "reshard", "device_put"), Site.operand),
+    **dict.fromkeys(("copy", "name", "sharding_constraint", "reshard", "device_put"), Site.operand),
 }

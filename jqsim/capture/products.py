@@ -79,8 +79,13 @@ def is_same_padding(sizes: Sequence[int], extents: Sequence[int], stride: Pair, 
     return any(map(any, pads)) and tuple(pads) == tuple(map(same_pads, sizes, extents, stride))
 
 
+def _extents(w: Expr, window: Window) -> list[int]:
+    """The height and width that the dilated kernel spans."""
+    return [(taps - 1) * gap + 1 for taps, gap in zip(w.shape[1:3], window.dilation, strict=True)]
+
+
 def _ordinary(site: Site, x: Layer, w: Expr, window: Window) -> Layer:
-    extents = [(taps - 1) * gap + 1 for taps, gap in zip(w.shape[1:3], window.dilation, strict=True)]
+    extents = _extents(w, window)
     padding = "same" if is_same_padding(x.shape[1:3], extents, window.stride, window.pads) else "valid"
     if padding == "valid":
         x = site.pad(x, [(0, 0), *window.pads, (0, 0)])
@@ -93,7 +98,7 @@ def _ordinary(site: Site, x: Layer, w: Expr, window: Window) -> Layer:
 def _transposed(site: Site, x: Layer, w: Expr, window: Window) -> Layer:
     """The target has no dilation, groups or free padding here: zeros in the kernel and a crop stand in."""
     groups = x.shape[3] // w.shape[3]
-    extents = [(taps - 1) * gap + 1 for taps, gap in zip(w.shape[1:3], window.dilation, strict=True)]
+    extents = _extents(w, window)
     extra = [[max(pad - extent + 1, 0) for pad in pads] for pads, extent in zip(window.pads, extents, strict=True)]
 
     def widen(v: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jqsim.capture.context import Rule, Site, made_by
-from jqsim.capture.draft import Layer
+from jqsim.capture.draft import MINUS_ONE, Layer
 from jqsim.capture.expressions import Expr, literal
 from jqsim.capture.products import is_same_padding
 from jqsim.capture.tracing import Value
@@ -17,7 +17,6 @@ from jqsim.ops.kernels import Pair, same_pads
 from jqsim.ops.pooling import AveragePool, MaxPool, Mean, Pool, window_counts
 
 _LOWEST = literal(np.full(1, -np.inf, np.float32))
-_MINUS_ONE = literal(np.float32(-1))
 
 
 class _Axis(NamedTuple):
@@ -71,8 +70,8 @@ def _maximum(site: Site) -> Layer:
         axes = [_Axis(n, n) if i in site.param("axes") else _Axis() for i, n in enumerate(x.shape)]
     else:
         axes = _window_axes(site)
-    y = _pool(site, MaxPool, site.affine(x, _MINUS_ONE) if smallest else x, axes, False)
-    return site.reshape(site.affine(y, _MINUS_ONE) if smallest else y, site.value.shape)
+    y = _pool(site, MaxPool, site.affine(x, MINUS_ONE) if smallest else x, axes, False)
+    return site.reshape(site.affine(y, MINUS_ONE) if smallest else y, site.value.shape)
 
 
 def _sum(site: Site) -> Layer:
