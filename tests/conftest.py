@@ -1,9 +1,13 @@
+import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+from jqsim import cli
 
 jax.config.update("jax_num_cpu_devices", 2)
 
@@ -23,6 +27,24 @@ def corpus():
     if not os.environ.get("JQSIM_CORPUS"):
         pytest.skip("JQSIM_CORPUS does not name the folder of public models and golden vectors")
     return Path(os.environ["JQSIM_CORPUS"])
+
+
+@pytest.fixture
+def jqsim(monkeypatch, capsys, tmp_path):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jqsim", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code, *capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+@pytest.fixture
+def runtimes_installed():
+    if not all(map(importlib.util.find_spec, ("tflite_micro", "ai_edge_litert"))):
+        pytest.skip("TFLite Micro and LiteRT have no wheels for this platform")
 
 
 @pytest.fixture

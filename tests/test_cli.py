@@ -10,23 +10,10 @@ import pytest
 from oracles import assert_same, tflm
 
 import jqsim as jq
-from jqsim import cli
 from jqsim.training import config, data, runtime
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 OWN = '[model]\nsource = "model.py:build"\n[data]\ntrain = "train.npz"\ntest = "test.npz"\n[train]\nfloat_epochs = 2\n'
-
-
-@pytest.fixture
-def jqsim(monkeypatch, capsys, tmp_path):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["jqsim", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        return exit.value.code, *capsys.readouterr()
-
-    monkeypatch.chdir(tmp_path)
-    return run
 
 
 @pytest.fixture
@@ -60,9 +47,9 @@ def test_digits_trains_and_ships_exactly(jqsim):
     assert "0 of 4,500 outputs differ" in out
 
     np.savez("wrong.npz", inputs=test["inputs"][:3], outputs=test["outputs"][:3] ^ 1)
-    assert runtime.check_on_tflite_micro(run / "model.tflite", Path("wrong.npz"), 2**20)["differing"] == 30
+    assert runtime.check_on_runtime("tflm", run / "model.tflite", Path("wrong.npz"), 2**20)["differing"] == 30
     assert "could not run" in runtime.verdict(
-        runtime.check_on_tflite_micro(run / "model.tflite", Path("wrong.npz"), 64)
+        runtime.check_on_runtime("tflm", run / "model.tflite", Path("wrong.npz"), 64)
     )
 
 
@@ -77,7 +64,8 @@ def test_a_users_own_model_with_no_runtime_installed(jqsim, project, monkeypatch
 
 def test_a_difference_gives_status_1(jqsim, project, monkeypatch):
     monkeypatch.setattr(
-        "jqsim.training.run.check_on_tflite_micro", lambda *_: {"version": "0", "differing": 2, "outputs": 9}
+        "jqsim.training.run.check_on_runtime",
+        lambda *_: {"name": "TFLite Micro", "version": "0", "differing": 2, "outputs": 9},
     )
     (project / "own.toml").write_text(OWN.replace('source = "model.py:build"', 'name = "mlp"'))
     status, out, _ = jqsim("train", project / "own.toml", "--set", "train.qat_epochs=0")

@@ -11,10 +11,9 @@ from flax import nnx
 from oracles import assert_same, describe, litert, tflm
 
 import jqsim as jq
-from jqsim.graph import model as frozen
+from jqsim.graph import execution
 
 X = np.random.default_rng(0).normal(size=(37, 6, 6, 4)).astype(np.float32)
-INT8_MODELS = "hello_world micro_speech person_detect tiny_ad tiny_kws tiny_resnet8 tiny_vww mobilenet_v2_pytorch"
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +67,7 @@ def test_litert_runs_the_signature(model, path):
 
 
 def test_any_number_of_rows_in_and_out_of_jit(model, path, monkeypatch):
-    monkeypatch.setattr(frozen, "CHUNK_ELEMENTS", 4096)
+    monkeypatch.setattr(execution, "CHUNK_ELEMENTS", 4096)
     codes = model.inputs[0].quantize(X)
     (expected,) = tflm(path.read_bytes(), [codes])
     for found in (
@@ -98,7 +97,7 @@ def test_the_model_is_immutable(model):
         (lambda m: jq.save(m, "no/such/folder/net.tflite"), "Cannot write"),
         (lambda m: jq.save(nnx.relu, "net.tflite"), "freeze"),
         (lambda m: jq.load("missing.tflite"), "Cannot read"),
-        (lambda m: jq.prepare(m, X), "quantized already"),
+        (lambda m: jq.prepare(jq.prepare(m), X), "quantized already"),
     ],
 )
 def test_refusals(model, call, message):
@@ -132,29 +131,3 @@ def test_bad_files(path, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(jq.Error, match=f"net.tflite: .*{message}"):
         jq.load(path)
-
-
-def test_a_changed_byte_gives_a_model_or_a_refusal(path):
-    data, random, refused = path.read_bytes(), np.random.default_rng(0), 0
-    for _ in range(1500):
-        changed = bytearray(data)
-        changed[random.integers(len(data))] = random.choice([0, 1, 127, 255])
-        path.write_bytes(changed)
-        try:
-            jq.load(path)
-        except jq.Error:
-            refused += 1
-    assert 100 < refused < 1500
-
-
-@pytest.mark.parametrize("name", INT8_MODELS.split())
-def test_published_models(corpus, name):
-    path = corpus / "models" / f"{name}.tflite"
-    model = jq.load(path)
-    x = np.random.default_rng(0).integers(-128, 128, (2, *model.inputs[0].shape[1:]), np.int8)
-    assert_same(model(x), tflm(path.read_bytes(), [x])[0])
-
-
-def test_unsupported_operators_are_listed_together(corpus):
-    with pytest.raises(jq.Error, match="ARG_MAX, RESIZE_BILINEAR"):
-        jq.load(corpus / "models/deeplabv3_uint8.tflite")

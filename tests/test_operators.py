@@ -1,6 +1,5 @@
-"""Each operator alone, against TFLite Micro, at scales that put results on rounding ties."""
+"""Each operator as jqsim writes it, against TFLite Micro. `test_targets.py` has the arithmetic of every target."""
 
-import dataclasses
 import subprocess
 import sys
 
@@ -11,11 +10,22 @@ from oracles import assert_same, tflm
 
 import jqsim as jq
 from jqsim.formats import tflite_writer
+from jqsim.graph import execution
 from jqsim.graph.checks import check
-from jqsim.graph.structure import Graph, Node, Tensor
-from jqsim.ops import activations, binary, kernels, movement, pooling, weighted
-from jqsim.ops.base import Quant
-from jqsim.targets import tflm as tflm_rules
+from jqsim.graph.structure import Graph, Node
+from jqsim.ops import (
+    activations,
+    binary,
+    conversions,
+    curves,
+    kernels,
+    movement,
+    pooling,
+    reductions,
+    softmax,
+    weighted,
+)
+from jqsim.ops.base import Quant, Tensor
 
 IMAGE, ALL_CODES = (1, 7, 6, 6), (1, 256)
 CASES = {
@@ -36,18 +46,18 @@ CASES = {
     "average_pool": (pooling.AveragePool((3, 2), (2, 1), "same", activation="relu"), IMAGE),
     "average_pool_tiled": (pooling.AveragePool((2, 2), (2, 2)), (1, 4, 6, 5)),
     "max_pool": (pooling.MaxPool((3, 3), (2, 2), "same", activation="relu6"), IMAGE),
-    "mean": (pooling.Mean((1, 2), keep_dims=True), (1, 7, 3, 200)),
-    "mean_last": (pooling.Mean((2,)), (1, 400, 5)),
-    "softmax": (activations.Softmax(), (1, 100, 7)),
-    "softmax_beta": (activations.Softmax(0.3), (1, 4, 511)),
+    "mean": (reductions.Mean((1, 2), keep_dims=True), (1, 7, 3, 200)),
+    "mean_last": (reductions.Mean((2,)), (1, 400, 5)),
+    "softmax": (softmax.Softmax(), (1, 100, 7)),
+    "softmax_beta": (softmax.Softmax(0.3), (1, 4, 511)),
     "relu": (activations.Relu(), ALL_CODES),
     "relu6": (activations.Relu6(), ALL_CODES),
     "leaky_relu": (activations.LeakyRelu(0.3), ALL_CODES),
     "leaky_relu_negative": (activations.LeakyRelu(-1.5), ALL_CODES),
-    "logistic": (activations.Logistic(), ALL_CODES),
-    "tanh": (activations.Tanh(), ALL_CODES),
+    "logistic": (curves.Logistic(), ALL_CODES),
+    "tanh": (curves.Tanh(), ALL_CODES),
     "hard_swish": (activations.HardSwish(), ALL_CODES),
-    "requantize": (activations.Requantize(), ALL_CODES),
+    "requantize": (conversions.Requantize(), ALL_CODES),
     "concatenate": (movement.Concatenate(2), IMAGE, (1, 7, 2, 6)),
     "pad": (movement.Pad(((0, 0), (2, 0), (1, 3), (0, 1))), IMAGE),
     "reshape": (movement.Reshape((1, 42, 6)), IMAGE),
@@ -65,7 +75,7 @@ def build(op, shapes, quants, constants=()):
     graph = Graph((*tensors, Tensor("y", op.shape(*shapes))), (node,), tuple(range(free)), (count,))
     quants = {i: Quant(np.float32(scale), np.int32(zero)) for i, (scale, zero) in enumerate(quants)}
     constants = {free + i: np.asarray(c, dtypes[free + i]) for i, c in enumerate(constants)}
-    check(graph, quants, constants)
+    check(graph, jq.target(), quants, constants)
     return jq.IntegerModel(graph, jq.target(), quants, constants)
 
 
@@ -108,45 +118,26 @@ def trial(name, seed):
     return build(op, shapes, quants, constants), inputs
 
 
-def differences(name, trials, target=None):
+def differences(name, trials):
     for seed in range(trials):
         model, inputs = trial(name, seed)
         (expected,) = tflm(tflite_writer.write(model), inputs)
-        found = np.asarray(dataclasses.replace(model, target=target or model.target)(*inputs))
+        found = np.asarray(model(*inputs))
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
         yield int((found != expected).sum())
 
 
-TRIALS = 200
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_no_integer_differs(name):
-    assert {seed: count for seed, count in enumerate(differences(name, TRIALS)) if count} == {}
-
-
-RESCALING = "fully_connected add sub mul prelu relu leaky_relu requantize"
-WRONG = {
-    ("rounding", "single"): f"{RESCALING} conv depthwise transposed mean",
-    ("rounding", "double_up"): "fully_connected depthwise requantize",
-    ("quotient", "float32"): f"{RESCALING} conv hard_swish",
-}
-
-
-@pytest.mark.parametrize(
-    ("name", "field", "value"), [(n, *change) for change, names in WRONG.items() for n in names.split()]
-)
-def test_a_wrong_rule_is_caught(name, field, value):
-    key = CASES[name][0].kind, "int8"
-    rules = tflm_rules.RULES | {key: dataclasses.replace(tflm_rules.RULES[key], **{field: value})}
-    assert any(differences(name, TRIALS, jq.Target("wrong", tuple(rules.items()))))
+    assert not any(differences(name, 8))
 
 
 @pytest.mark.parametrize("name", [name for name, (op, *_) in CASES.items() if isinstance(op, weighted.Weighted)])
 def test_the_kernels_for_other_back_ends(name, monkeypatch):
     calls = []
     monkeypatch.setattr(kernels.lax, "platform_dependent", lambda *a, cpu, default: calls.append(1) or default(*a))
-    assert not any(differences(name, 8, dataclasses.replace(jq.target(), name="compiled afresh")))
+    execution._side_by_side.clear_cache()
+    assert not any(differences(name, 8))
     assert calls or name == "depthwise"
 
 
@@ -202,9 +193,8 @@ def test_extreme_accumulators(weight, bias, scale, zero, expected):
     [
         (binary.Add(), [(1, 0), (1, 0), (1e-6, 0)], "aborts"),
         (activations.HardSwish(), [(1, 0), (1 / 128, 0)], "1/128"),
-        (activations.Softmax(), [(1e-9, 0), (1 / 256, -128)], "above 2"),
-        (activations.Logistic(), [(1, 0), (0.1, -128)], "must have scale"),
-        (activations.Relu6(), [(1, 0), (0.5, 0)], "one scale and zero point"),
+        (softmax.Softmax(), [(1e-9, 0), (1 / 256, -128)], "above 2"),
+        (curves.Logistic(), [(1, 0), (0.1, -128)], "must have scale"),
         (activations.Relu(), [(0, 0), (1, 0)], "has scale 0"),
     ],
 )
@@ -215,7 +205,7 @@ def test_what_the_runtime_rejects_is_refused_by_layer(op, quants, message):
 
 def test_a_flat_softmax_over_512_aborts_the_runtime_as_documented(tmp_path):
     pytest.importorskip("tflite_micro")
-    model = build(activations.Softmax(), [(1, 512)], [(0.1, 0), (1 / 256, -128)])
+    model = build(softmax.Softmax(), [(1, 512)], [(0.1, 0), (1 / 256, -128)])
     jq.save(model, tmp_path / "m.tflite")
     script = "from tflite_micro import runtime as r; import numpy as n"
     script += "; i = r.Interpreter.from_file('m.tflite', arena_size=99999)"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from jqsim.capture.draft import Builder, Layer, ordered
 from jqsim.capture.expressions import Expr
-from jqsim.graph.structure import Graph, Node, Tensor
-from jqsim.ops.base import Shape
+from jqsim.graph.structure import Graph, Node
+from jqsim.ops.base import Shape, Tensor
 from jqsim.ops.movement import Reshape
 from jqsim.ops.weighted import Weighted
 
@@ -51,5 +51,5 @@ def assemble(inputs: Sequence[Layer], outputs: Sequence[Layer]) -> tuple[Graph, 
                 operands.append(tensor(f"{name}:{role}", x.shape, "int32" if role == "bias" else "int8"))
                 constants[operands[-1]] = x
         nodes.append(Node(layer.op, tuple(operands), indices[layer]))
-    ends = (tuple(indices[x] for x in layers) for layers in (inputs, outputs))
-    return Graph(tuple(tensors.values()), tuple(nodes), *ends), constants
+    first, last = (tuple(indices[x] for x in layers) for layers in (inputs, outputs))
+    return Graph(tuple(tensors.values()), tuple(nodes), first, last), constants

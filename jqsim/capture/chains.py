@@ -7,9 +7,10 @@ import numpy as np
 
 from jqsim.capture.expressions import Expr
 from jqsim.capture.tracing import Step, Value
-from jqsim.ops.activations import HardSwish, LeakyRelu, Logistic, Relu, Relu6, Tanh
+from jqsim.ops.activations import HardSwish, LeakyRelu, Relu, Relu6
 from jqsim.ops.base import Op
 from jqsim.ops.binary import Prelu
+from jqsim.ops.curves import Logistic, Tanh
 
 _LONGEST = 24  # Steps in one chain.
 

@@ -11,9 +11,10 @@ from jax import Array
 
 from jqsim.capture.draft import Affine, Builder, Layer, count_uses, ordered
 from jqsim.capture.expressions import Expr, apply, literal
-from jqsim.ops.activations import Relu, Relu6, Requantize
+from jqsim.ops.activations import Relu, Relu6
 from jqsim.ops.base import Op
 from jqsim.ops.binary import Add, Mul
+from jqsim.ops.conversions import Requantize
 from jqsim.ops.movement import Reshape, Slice, Transpose
 from jqsim.ops.pooling import MaxPool
 from jqsim.ops.weighted import DepthwiseConv, Weighted

@@ -12,9 +12,10 @@ from jqsim.capture.draft import MINUS_ONE, Layer
 from jqsim.capture.expressions import Expr, literal
 from jqsim.capture.products import is_same_padding
 from jqsim.capture.tracing import Value
-from jqsim.ops.activations import Softmax
 from jqsim.ops.kernels import Pair, same_pads
-from jqsim.ops.pooling import AveragePool, MaxPool, Mean, Pool, window_counts
+from jqsim.ops.pooling import AveragePool, MaxPool, Pool, window_counts
+from jqsim.ops.reductions import Mean
+from jqsim.ops.softmax import Softmax
 
 _LOWEST = literal(np.full(1, -np.inf, np.float32))
 

@@ -1,6 +1,7 @@
 """The `jqsim` command. Heavy imports wait inside the commands, so that `--help` is quick."""
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -24,9 +25,10 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Train Flax models on the exact integer arithmetic of the device that will run them.
+    """Train Flax models on the exact integer arithmetic of the device that will run them, and run any
+    quantized .tflite as each runtime would.
 
-    Exit status: 0 on success, 1 when a check finds a difference, 2 for a refused input.
+    Exit status: 0 on success, 1 when a check finds a difference or a problem, 2 for a refused input.
     """
 
 
@@ -42,12 +44,81 @@ def train(
     ] = None,
 ) -> None:
     """Train in float, then on the exact integers, and export a .tflite."""
-    from jqsim.cli.train import train
+    from jqsim.cli.training import train
 
     raise typer.Exit(train(config, out, settings or []))
 
 
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A quantized .tflite.")]
+Inputs = Annotated[
+    list[Path], typer.Argument(metavar="INPUT...", help="A .npy or .npz for each input of the model, or one .npz.")
+]
+Target = Annotated[
+    str | None,
+    typer.Option(
+        metavar="T",
+        help="tflm, litert-ref, litert-xnnpack, tflm@2026-10-09 or litert-ref@2.3. By default the file's own, or tflm.",
+    ),
+]
+Sequence = Annotated[bool, typer.Option("--sequence", help="Carry the model's state from each row to the next.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, with every name and number in full.")]
+
+
+@app.command()
+def run(
+    model: Model,
+    inputs: Inputs,
+    target: Target = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE.npz", help="Write output0, output1 and so on here, and print less.")
+    ] = None,
+    labels: Annotated[Path | None, typer.Option(metavar="FILE", help="Class indices, to report accuracy.")] = None,
+    sequence: Sequence = False,
+    tensor: Annotated[
+        list[str] | None, typer.Option(metavar="LAYER", help="Also give this layer's codes, or all. May be repeated.")
+    ] = None,
+    accumulator: Annotated[
+        list[str] | None, typer.Option(metavar="LAYER", help="The same for its accumulators.")
+    ] = None,
+) -> None:
+    """Compute a model's outputs exactly as a runtime would."""
+    from jqsim.cli.running import run
+
+    run(model, inputs, target, output, labels, sequence, tensor or [], accumulator or [])
+
+
+@app.command()
+def inspect(model: Model, target: Target = None, as_json: Json = False) -> None:
+    """List the layers, and flag what a runtime may get wrong."""
+    from jqsim.cli.inspecting import inspect
+
+    raise typer.Exit(inspect(model, target, as_json))
+
+
+@app.command()
+def diff(
+    model: Model,
+    inputs: Inputs,
+    targets: Annotated[tuple[str, str] | None, typer.Option(metavar="A B", help="Compare these two targets.")] = None,
+    observed: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Outputs dumped from a device, to find the target that gives them."),
+    ] = None,
+    sequence: Sequence = False,
+    as_json: Json = False,
+) -> None:
+    """Explain where two runtimes, or a device, differ."""
+    from jqsim.cli.diffing import against_observed, between_targets
+
+    if targets and not observed:
+        raise typer.Exit(between_targets(model, inputs, targets, sequence, as_json))
+    if observed and not targets:
+        raise typer.Exit(against_observed(model, inputs, observed, sequence, as_json))
+    raise Error("diff needs one of --targets A B and --observed FILE.")
+
+
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"jqsim: warning: {message}\n"
     try:
         app(prog_name="jqsim")
     except Error as error:

@@ -1,29 +1,61 @@
 """Models in and out of files."""
 
 import os
+import warnings
 from pathlib import Path
+
+import jax
 
 from jqsim import targets
 from jqsim.errors import Error
 from jqsim.formats import tflite_reader, tflite_writer
+from jqsim.graph import hazards
 from jqsim.graph.checks import check
 from jqsim.graph.model import IntegerModel
 
 
 def save(model: IntegerModel, path: str | os.PathLike[str]) -> None:
-    """Write `model` as a `.tflite` with integer input and output. A failed write leaves an older file whole."""
+    """Write `model` as a `.tflite`. A failed write leaves an older file whole."""
     if not isinstance(model, IntegerModel):
         raise Error(f"jq.save takes an IntegerModel, not {type(model).__name__}. Call .freeze() on a prepared model.")
     path = Path(path)
     if path.suffix.lower() != ".tflite":
         raise Error(f"The name {str(path)!r} does not say which format to write. End it in .tflite.")
-    check(model._graph, model._quants, model._constants)
+    check_before_saving(model)
     write_atomically(path, tflite_writer.write(model))
 
 
+def check_before_saving(model: IntegerModel) -> None:
+    """Refuse what the target rejects and what any runtime is known to get wrong, and warn of the other hazards."""
+    check(model._graph, model.target, model._quants, model._constants)
+    _, findings = hazards.examine(model._graph, model.target, model._quants, model._constants)
+    for finding in findings:
+        if finding.level == "fault" and finding.code != hazards.MENDED_ON_SAVE:
+            raise Error(f"jqsim does not write a model that a runtime gets wrong. {finding}")
+    for finding in findings:
+        if finding.level == "warning":
+            warnings.warn(str(finding), stacklevel=3)
+
+
 def load(path: str | os.PathLike[str], target: str | targets.Target | None = None) -> IntegerModel:
-    """Read an int8 `.tflite`. With no `target`, it has the one that it was saved for, or else `tflm`."""
+    """Read a quantized `.tflite`. With no `target`, it has the one that it was saved for, or else `tflm`."""
+    model = load_unchecked(path, target)
+    graph, quants = model._graph, jax.device_get(model._quants)
+    try:
+        check(graph, model.target, quants, model._constants)
+    except Error as error:
+        raise Error(f"{path}: {error}") from None
+    for node in graph.nodes:
+        for finding in hazards.faults(node.op, graph.site(node, quants)):
+            warnings.warn(f"{path}: {finding}", stacklevel=2)
+    return model
+
+
+def load_unchecked(path: str | os.PathLike[str], target: str | targets.Target | None = None) -> IntegerModel:
+    """A well-formed model that its target may not be able to run."""
     chosen = None if target is None else targets.target(target)
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"jq.load takes the path of a file, not {type(path).__name__}. Write the model to a file first.")
     try:
         data = Path(path).read_bytes()
     except OSError as error:

@@ -2,51 +2,28 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jqsim.errors import Error
-from jqsim.graph.interpreter import Value, evaluate
-from jqsim.graph.structure import Graph, Tensor
+from jqsim.errors import Error, suggestion
+from jqsim.graph.execution import Feeds, Numbers, Request, State, execute
+from jqsim.graph.ports import Port, as_codes, as_rows, input_rule
+from jqsim.graph.setup import for_kernels, set_up
+from jqsim.graph.structure import Graph
 from jqsim.graph.table import layer_table
-from jqsim.numerics import affine
-from jqsim.numerics.arrays import AnyArray, as_array, is_float, is_traced
-from jqsim.numerics.dtypes import INT_TYPES
-from jqsim.ops.base import Quant, Shape
+from jqsim.numerics.arrays import AnyArray, is_traced
+from jqsim.ops.base import Quant
 from jqsim.targets import Target
-
-# Rows run in chunks whose largest tensor has about this many elements, so that they stay in cache.
-CHUNK_ELEMENTS = 2**19
-
-
-@dataclasses.dataclass(frozen=True)
-class Port:
-    """An input or output of a model, as its file declares it."""
-
-    name: str
-    shape: Shape
-    dtype: str
-    scale: Any
-    zero_point: Any
-
-    def quantize(self, x: Any) -> Array:
-        """Real values as codes of this port's type, by the runtime's float32 rule."""
-        x = as_array(x, "x").astype(np.float32)
-        if not is_traced(x) and np.isnan(x).any():
-            raise Error(f"The values for {self.name!r} contain NaN, which has no code. Replace or drop them.")
-        return affine.quantize(x, self.scale, self.zero_point, self.dtype).astype(INT_TYPES[self.dtype].storage)
-
-    def dequantize(self, codes: Any) -> Array:
-        return affine.dequantize(codes, self.scale, self.zero_point)
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["_quants", "_constants"], meta_fields=["_graph", "target"]
+    jax.tree_util.register_dataclass,
+    data_fields=["_quants", "_constants"],
+    meta_fields=["_graph", "target", "_source"],
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class IntegerModel:
@@ -55,7 +32,8 @@ class IntegerModel:
     _graph: Graph
     target: Target
     _quants: dict[int, Quant]
-    _constants: dict[int, Array]
+    _constants: dict[int, Any]
+    _source: bytes | None = None  # The file that it came from. Saving changes only that file's numbers.
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -67,95 +45,106 @@ class IntegerModel:
 
     def _port(self, index: int) -> Port:
         tensor, quant = self._graph.tensors[index], self._quants[index]
-        numbers = quant if is_traced(quant) else (float(quant.scale), int(quant.zero_point))
-        return Port(tensor.name, tensor.shape, tensor.dtype, *numbers)
+        if not tensor.scaled:
+            return Port(tensor.name, tensor.shape, tensor.dtype, None, None)
+        scale, zero_point = quant if is_traced(quant) else (float(quant.scale), int(quant.zero_point))
+        return Port(tensor.name, tensor.shape, tensor.dtype, scale, zero_point, input_rule(self.target, tensor.dtype))
 
     def __call__(self, *inputs: Any) -> Any:
         """The output codes; a tuple where there are several outputs.
 
-        Where the file's leading dimension is 1, the inputs may have any number of rows.
+        The inputs may have any number of rows. Each is a call of its own, from a reset state.
         """
-        outputs = run(self, inputs, self._graph.outputs)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return _one_or_tuple(run(self, inputs, self._graph.outputs))
+
+    def sequence(self, *inputs: Any, state: State | None = None) -> tuple[Any, State]:
+        """The outputs of the rows as successive calls, and the state after the last. Pass that in to go on."""
+        (feeds, join), start = feed(self, inputs), reset_state(self)
+        if state is not None:
+            if not isinstance(state, tuple) or [*map(_form, state)] != [*map(_form, start)]:
+                raise Error("state must be what this model's `sequence` returned. Leave it out to start from a reset.")
+            start = state
+        outputs, end = execute(Request(self._graph, self._graph.outputs), numbers(self), feeds, start)
+        return _one_or_tuple([_deliver(y, join) for y in outputs]), end or ()
+
+    def tensors(self, *inputs: Any, names: Iterable[str] | str | None = None) -> dict[str, Any]:
+        """The codes that the layers give, and the inputs', by name. Without `names`, all of them."""
+        wanted = find_tensors(self._graph, names)
+        return self._by_name(wanted, run(self, inputs, wanted))
+
+    def accumulators(self, *inputs: Any, names: Iterable[str] | str | None = None) -> dict[str, Any]:
+        """What the layers rescale into their outputs, bias included, by name. Without `names`, all that have one."""
+        summed = find_accumulators(self._graph, names)
+        return self._by_name(summed, run(self, inputs, (), summed))
+
+    def _by_name(self, indices: Sequence[int], arrays: Sequence[Any]) -> dict[str, Any]:
+        return {self._graph.tensors[i].name: array for i, array in zip(indices, arrays, strict=True)}
 
     def __repr__(self) -> str:
         return layer_table(f"IntegerModel for {self.target.name}", self._graph, self._quants)
 
 
-def as_rows(graph: Graph, inputs: Sequence[Any]) -> list[AnyArray]:
-    """Inputs with their shapes checked, each as [rows, *the file's shape]."""
-    tensors = [graph.tensors[i] for i in graph.inputs]
-    if len(inputs) != len(tensors):
-        raise Error(f"The model takes {len(tensors)} input(s) and was given {len(inputs)}. Pass one array for each.")
-    rows = []
-    for tensor, given in zip(tensors, inputs, strict=True):
-        x = as_array(given, f"The input {tensor.name!r}")
-        batched = tensor.shape[:1] == (1,)
-        if batched and x.ndim and x.shape[1:] == tensor.shape[1:]:
-            rows.append(x[:, None])
-        elif x.shape == tensor.shape:
-            rows.append(x[None])
-        else:
-            need = f"({', '.join(['rows', *map(str, tensor.shape[1:])])})" if batched else tensor.shape
-            raise Error(f"The input {tensor.name!r} must have shape {need}, not {x.shape}. Reshape it.")
-    if len({len(x) for x in rows}) > 1:
-        raise Error(f"The inputs have {[len(x) for x in rows]} rows. Give each the same number.")
-    return rows
+def _form(x: Any) -> tuple[Any, Any]:
+    return getattr(x, "shape", None), getattr(x, "dtype", None)
 
 
-def join_rows(y: AnyArray) -> AnyArray:
-    """Undo `as_rows`: the rows' results, one after another along the first axis."""
-    return y.reshape(y.shape[0] * y.shape[1], *y.shape[2:]) if y.ndim > 1 else y
+def _one_or_tuple(outputs: Sequence[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _as_codes(x: AnyArray, tensor: Tensor) -> AnyArray:
-    dtype = INT_TYPES[tensor.dtype]
-    if x.dtype == dtype.storage:
-        return x
-    if is_float(x) or is_traced(x) or (x.size and not dtype.min <= int(x.min()) <= int(x.max()) <= dtype.max):
-        raise Error(
-            f"The input {tensor.name!r} takes {dtype.name} codes and was given {x.dtype}. Turn real values into "
-            f"codes with model.inputs[i].quantize(x); if these are codes already, use x.astype('{dtype.name}')."
-        )
-    return x.astype(dtype.storage)
+def _find(graph: Graph, among: Sequence[int], names: Iterable[str] | str | None, what: str) -> tuple[int, ...]:
+    indices = {graph.tensors[i].name: i for i in among}
+    chosen = list(indices) if names is None else [names] if isinstance(names, str) else list(names)
+    for name in chosen:
+        endings = [full for full in indices if str(name).startswith("...") and full.endswith(name[3:])]
+        if len(endings) == 1:  # As the commands' tables shorten it.
+            indices.setdefault(name, indices[endings[0]])
+        if name not in indices:
+            hint = suggestion(str(name), indices)
+            raise Error(
+                f"The model has no {what} named {name!r}.{hint} `jqsim inspect` and print(model) list the names."
+            )
+    return tuple(indices[name] for name in chosen)
 
 
-def chunk_rows(graph: Graph) -> int:
-    largest = max(graph.tensors[i].size for i in graph.activations)
-    return 1 << min(max((CHUNK_ELEMENTS // largest).bit_length() - 1, 0), 10)
+def find_tensors(graph: Graph, names: Iterable[str] | str | None) -> tuple[int, ...]:
+    return _find(graph, graph.activations, names, "layer or input")
 
 
-@functools.partial(jax.jit, static_argnames="wanted")
-def _run_chunk(model: IntegerModel, rows: list[Array], wanted: tuple[int, ...]) -> list[Array]:
-    constants = {index: Value(codes) for index, codes in model._constants.items()}
-    values = evaluate(model._graph, model.target, model._quants, constants, [*map(Value, rows)], wanted)
-    return [value.codes for value in values]
+def find_accumulators(graph: Graph, names: Iterable[str] | str | None) -> tuple[int, ...]:
+    among = [node.output for node in graph.nodes if node.op.accumulates and graph.tensors[node.output].scaled]
+    return _find(graph, among, names, "layer with an accumulator")
 
 
-def run(model: IntegerModel, inputs: Sequence[Any], wanted: tuple[int, ...]) -> list[Array]:
-    """The codes of the tensors `wanted`."""
+def numbers(model: IntegerModel) -> Numbers:
+    """The model's arrays with its setups, which are kept from one call to the next."""
+    setups = vars(model).get("_setups")
+    if setups is None:
+        setups = for_kernels(set_up(model._graph, model.target, model._quants))
+        if not is_traced(model._quants):
+            with jax.core.eval_context():
+                setups = vars(model)["_setups"] = jax.device_put(setups)
+    return Numbers(setups, model._quants, model._constants)
+
+
+def reset_state(model: IntegerModel) -> State:
+    return tuple(model._constants[index] for index, _ in model._graph.states)
+
+
+def feed(model: IntegerModel, inputs: Sequence[Any]) -> tuple[Feeds, Callable[[AnyArray], AnyArray]]:
+    """A caller's inputs as rows of codes, and the function that gives results the caller's layout."""
     graph = model._graph
-    rows = [_as_codes(x, graph.tensors[i]) for x, i in zip(as_rows(graph, inputs), graph.inputs, strict=True)]
-    count = len(rows[0])
-    if is_traced((model, rows)):
-        return [join_rows(y) for y in _run_traced(model, rows, wanted)]
-    # Chunks are padded to a power of two, so that few shapes are ever compiled.
-    size = min(chunk_rows(graph), 1 << max(count - 1, 0).bit_length())
-    rows, chunks = [np.asarray(x) for x in rows], []
-    for start in range(0, max(count, 1), size):
-        chunk = [pad_rows(x[start : start + size], size) for x in rows]
-        chunks.append(jax.device_get(_run_chunk(model, chunk, wanted)))
-    return [jnp.asarray(join_rows(np.concatenate(parts)[:count])) for parts in zip(*chunks, strict=True)]
+    rows, join = as_rows(graph, inputs)
+    return {i: as_codes(x, graph.tensors[i]) for i, x in zip(graph.inputs, rows, strict=True)}, join
 
 
-def _run_traced(model: IntegerModel, rows: list[AnyArray], wanted: tuple[int, ...]) -> list[Array]:
-    count, size = len(rows[0]), chunk_rows(model._graph)
-    if count <= size:
-        return _run_chunk(model, rows, wanted)
-    chunks = [pad_rows(x, count + -count % size).reshape(-1, size, *x.shape[1:]) for x in rows]
-    return [join_rows(y)[:count] for y in lax.map(lambda chunk: _run_chunk(model, chunk, wanted), chunks)]
+def _deliver(y: Any, join: Callable[[AnyArray], AnyArray]) -> Any:
+    """JAX has no int64, so such a result stays with NumPy."""
+    y = jax.tree.map(join, y)
+    return jnp.asarray(y) if isinstance(y, np.ndarray | np.generic) and y.dtype != np.int64 else y
 
 
-def pad_rows(x: AnyArray, count: int) -> AnyArray:
-    xp = np if isinstance(x, np.ndarray) else jnp
-    return x if len(x) == count else xp.pad(x, [(0, count - len(x))] + [(0, 0)] * (x.ndim - 1))
+def run(model: IntegerModel, inputs: Sequence[Any], wanted: tuple[int, ...], summed: tuple[int, ...] = ()) -> list[Any]:
+    """The codes of the tensors `wanted`, and then the accumulators of the layers `summed`."""
+    feeds, join = feed(model, inputs)
+    return [_deliver(y, join) for y in execute(Request(model._graph, wanted, summed), numbers(model), feeds)[0]]

@@ -20,14 +20,13 @@ def layer_table(title: str, graph: Graph, quants: Mapping[int, Quant]) -> str:
     for heading in ("scale", "zero point", "weights"):
         table.add_column(heading, justify="right")
     rows = [(index, "input", 0) for index in graph.inputs]
-    activations = set(graph.activations)
     for node in graph.nodes:
         fused = "" if node.op.activation in ("none", node.op.kind) else f" + {node.op.activation}"
-        weights = sum(graph.tensors[i].size for i in node.inputs if i not in activations)
+        weights = sum(graph.tensors[i].size for i in graph.weights(node))
         rows.append((node.output, node.op.kind + fused, weights))
     for index, operator, weights in rows:
         tensor, quant = graph.tensors[index], quants.get(index)
-        numbers = [f"{quant.scale:.4g}", str(quant.zero_point)] if quant else ["", ""]
+        numbers = [f"{quant.scale:.4g}", str(quant.zero_point)] if quant and tensor.scaled else ["", ""]
         shape = "x".join(map(str, tensor.shape))
         table.add_row(Text(tensor.name), operator, shape, tensor.dtype, *numbers, f"{weights:,}" if weights else "")
     text = io.StringIO()

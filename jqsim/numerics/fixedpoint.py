@@ -1,24 +1,27 @@
-"""exp, logistic and tanh in 32-bit fixed point, with the roundings of the gemmlowp scheme.
+"""exp, logistic, tanh and 1 / sqrt in fixed point, with the roundings of the gemmlowp scheme.
 
-Qm is an int32 with m integer bits and 31 - m fractional ones. `product` of a Qm and a Qn is a Q(m+n).
+Qm is a signed word with m integer bits; the rest, less the sign, are fractional. `product` of a Qm and a Qn is a
+Q(m+n). Words have 32 bits unless `bits` says 16. Either way they are held in int32.
 """
 
 import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jqsim.numerics.words import mulhi, signed, unsigned
 
 ONE = 2**31 - 1  # The nearest that Q0 has.
 
 
-def _constant(value: float, integer_bits: int = 0) -> Array:
-    return jnp.int32(round(value * 2 ** (31 - integer_bits)))
+def _constant(value: float, integer_bits: int = 0, bits: int = 32) -> Array:
+    return jnp.int32(round(value * 2 ** (bits - 1 - integer_bits)))
 
 
-def product(a: Array, b: Array) -> Array:
-    """a * b / 2**31, ties up: Arm's SQRDMULH, for operands that are not both -2**31."""
+def product(a: Array, b: Array, bits: int = 32) -> Array:
+    """a * b / 2**(bits - 1), ties up: Arm's SQRDMULH, for operands that are not both the lowest value."""
+    if bits == 16:
+        return (a * b + (1 << 14)) >> 15
     return (mulhi(a, b) << 1) + signed(((unsigned(a * b) >> 30) + 1) >> 1)
 
 
@@ -28,52 +31,64 @@ def shift_round(x: Array, count: Array | int) -> Array:
     return (x >> count) + signed((x & mask) > (mask >> 1) + signed(x < 0))
 
 
-def _shift_saturate(x: Array, count: int) -> Array:
-    limit = ONE >> count
-    return jnp.where(x > limit, ONE, jnp.maximum(x, -limit - 1) << count)
+def _shift_saturate(x: Array, count: int, bits: int = 32) -> Array:
+    most = ONE >> (32 - bits)
+    limit = most >> count
+    return jnp.where(x > limit, most, jnp.maximum(x, -limit - 1) << count)
 
 
-def exp_negative(x: Array, integer_bits: int) -> Array:
-    """exp(x) in Q0, for x <= 0 with at most 5 integer bits.
+def exp_negative(x: Array, integer_bits: int, bits: int = 32) -> Array:
+    """exp(x) in Q0, for x <= 0.
 
     x splits into a part in [-1/4, 0), which takes a fourth-order Taylor series around -1/8, and a
     whole number of quarters, each bit of which multiplies the result by a constant.
     """
-    quarter = 1 << (29 - integer_bits)
+    quarter, one = 1 << (bits - 3 - integer_bits), ONE >> (32 - bits)
     part = (x & (quarter - 1)) - quarter
-    t = (part << integer_bits) + (1 << 28)
-    t2 = product(t, t)
-    high_terms = product(shift_round(product(t2, t2), 2) + product(t2, t), _constant(1 / 3))
-    centre = _constant(math.exp(-1 / 8))
-    result = centre + product(centre, t + shift_round(high_terms + t2, 1))
+    t = (part << integer_bits) + (1 << (bits - 4))
+    t2 = product(t, t, bits)
+    high_terms = product(shift_round(product(t2, t2, bits), 2) + product(t2, t, bits), _constant(1 / 3, 0, bits), bits)
+    centre = _constant(math.exp(-1 / 8), 0, bits)
+    result = jnp.minimum(centre + product(centre, t + shift_round(high_terms + t2, 1), bits), one)
     for bit in range(integer_bits + 2):
-        factor = _constant(math.exp(-(2.0 ** (bit - 2))))
-        result = jnp.where(((part - x) & (quarter << bit)) != 0, product(result, factor), result)
-    return jnp.where(x == 0, ONE, result)
+        factor = _constant(math.exp(-(2.0 ** (bit - 2))), 0, bits)
+        result = jnp.where(((part - x) & (quarter << bit)) != 0, product(result, factor, bits), result)
+    return jnp.where(x == 0, one, result)
 
 
-def _two_over_one_plus(x: Array) -> Array:
+def _two_over_one_plus(x: Array, bits: int) -> Array:
     """2 / (1 + x) in Q2, for x in [0, 1] in Q0: three Newton steps from the best straight line."""
-    half = (x >> 1) + (1 << 30)
-    estimate = _constant(48 / 17, 2) + product(half, _constant(-32 / 17, 2))
+    half = (x >> 1) + (1 << (bits - 2))
+    estimate = _constant(48 / 17, 2, bits) + product(half, _constant(-32 / 17, 2, bits), bits)
     for _ in range(3):
-        error = _constant(1, 2) - product(half, estimate)
-        estimate += _shift_saturate(product(estimate, error), 2)
+        error = _constant(1, 2, bits) - product(half, estimate, bits)
+        estimate += _shift_saturate(product(estimate, error, bits), 2, bits)
     return estimate
 
 
-def one_over_one_plus(x: Array) -> Array:
+def one_over_one_plus(x: Array, bits: int = 32) -> Array:
     """1 / (1 + x), for x in [0, 1], both in Q0."""
-    return _shift_saturate(_two_over_one_plus(x), 1)
+    return _shift_saturate(_two_over_one_plus(x, bits), 1, bits)
 
 
-def logistic(x: Array) -> Array:
-    """1 / (1 + exp(-x)), from Q4 to Q0."""
-    upper = one_over_one_plus(exp_negative(-jnp.abs(x), 4))
-    return jnp.where(x == 0, 1 << 30, jnp.where(x > 0, upper, ONE - upper))
+def logistic(x: Array, integer_bits: int, bits: int = 32) -> Array:
+    """1 / (1 + exp(-x)), in Q0."""
+    upper = one_over_one_plus(exp_negative(-jnp.abs(x), integer_bits, bits), bits)
+    return jnp.where(x == 0, 1 << (bits - 2), jnp.where(x > 0, upper, (ONE >> (32 - bits)) - upper))
 
 
-def tanh(x: Array) -> Array:
-    """2 / (1 + exp(-2x)) - 1, from Q4 to Q0. Reading the same bits as Q5 doubles x."""
-    size = _shift_saturate(_two_over_one_plus(exp_negative(-jnp.abs(x), 5)) - _constant(1, 2), 2)
-    return jnp.sign(x) * size
+def tanh(x: Array, integer_bits: int, bits: int = 32) -> Array:
+    """2 / (1 + exp(-2x)) - 1, in Q0. Reading the same word with one more integer bit doubles x."""
+    twice = _two_over_one_plus(exp_negative(-jnp.abs(x), integer_bits + 1, bits), bits)
+    return jnp.sign(x) * _shift_saturate(twice - _constant(1, 2, bits), 2, bits)
+
+
+def inverse_root(n: Array) -> Array:
+    """2**20 / sqrt(n), for whole numbers from 1 to 2**16: five Newton steps in Q3, from 1."""
+    pairs = (lax.clz(n) - 1) // 2 - 1  # Moves n into [2**27, 2**29), by a power of four.
+    half, x = shift_round(n << (2 * pairs - 1), 1), _constant(1, 3)
+    for _ in range(5):
+        cube = _shift_saturate(product(product(x, x), x), 6)
+        x = _shift_saturate(product(_constant(1.5, 3), x) - product(half, cube), 3)
+    x = product(x, _constant(math.sqrt(0.5)))
+    return jnp.where(n <= 1, 1 << 20, ((x >> (21 - pairs)) + 1) >> 1)

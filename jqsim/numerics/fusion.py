@@ -1,7 +1,8 @@
-"""Keep XLA from computing one value many times over."""
+"""Keep XLA from fusing where that costs time or changes a result."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 
@@ -19,3 +20,12 @@ def once(x: Array) -> Array:
 
 def _through_conditional(x: Array) -> Array:
     return lax.cond(lax.optimization_barrier(True), lambda x: x, jnp.invert, x)
+
+
+def rounded(x: Array) -> Array:
+    """The float32 `x`, kept from merging with what reads it, as a product does with a sum into an FMA.
+
+    The detour through integers changes one NaN into another, so no compiler can remove it.
+    """
+    bits = jnp.minimum(lax.bitcast_convert_type(x, jnp.uint32), np.uint32(2**32 - 2))
+    return lax.bitcast_convert_type(bits, jnp.float32)

@@ -1,6 +1,7 @@
 """Scale quantisation: from a real scale to an integer multiplier and a shift."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -74,6 +75,14 @@ def fix(scale: Real, bits: int) -> tuple[Array, Array]:
     carry = multiplier >> bits
     shift = bits - jnp.where(scale.high == 0, 0, scale.exponent) - carry.astype(jnp.int32)
     return (multiplier >> carry).astype(jnp.int32), shift
+
+
+def fix_on_host(scale: float) -> tuple[int, int]:
+    """`fix` to 31 bits, for a ratio that a runtime derives in some way of its own. A tiny one becomes 0."""
+    fraction, exponent = math.frexp(scale)
+    multiplier = math.floor(fraction * 2**31 + 0.5)
+    multiplier, shift = (multiplier >> 1, 30 - exponent) if multiplier >> 31 else (multiplier, 31 - exponent)
+    return (0, 31) if shift > 62 else (multiplier, shift)
 
 
 def ratio(a: Real, b: Real, c: Real, product: str = "float64", quotient: str = "float64") -> Real:

@@ -42,6 +42,17 @@ def unpack(x: AnyArray) -> Real:
     return Real(jnp.asarray(unsigned(low)), jnp.asarray(unsigned(high)), jnp.asarray(signed(exponent)))
 
 
+def from_integer(low: Array, high: Array) -> Real:
+    """The magnitude of the integers `high * 2**32 + low`."""
+    value = [low, unsigned(high)]
+    low, high = words.select(high < 0, words.subtract(words.constant(0, 2), value), value)
+    short = high == 0
+    low, high = words.select(short, [jnp.zeros_like(low), low], [low, high])
+    zeros = lax.clz(high)
+    low, high = words.shift_left([low, high], zeros)
+    return Real(low, high, jnp.where(short, 32, 64) - signed(zeros))
+
+
 def _round(mantissa: Words, inexact: Array, exponent: Array, precision: int) -> Real:
     """Normalise a 64-bit mantissa by at most one bit, then round it to nearest, ties to even."""
     short = mantissa[1] < _TOP_BIT
@@ -81,6 +92,12 @@ def divide(a: Real, b: Real, precision: int) -> Real:
     remainder, quotient = lax.fori_loop(0, 56, step, (remainder, [zero, zero]))
     inexact = (remainder[0] | remainder[1]) != 0
     return _round(words.shift_left(quotient, 8), inexact, a.exponent - b.exponent + 1, precision)
+
+
+def nearest_integer(x: Real) -> Array:
+    """Ties away from zero, for magnitudes below 2**31."""
+    twice = x.high >> unsigned((31 - x.exponent).clip(0, 32))
+    return signed((twice >> 1) + (twice & 1))
 
 
 def power_of_two(exponent: Array) -> Array:

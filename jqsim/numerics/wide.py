@@ -1,6 +1,8 @@
 """64-bit integers that survive a `jit` boundary."""
 
 import dataclasses
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -67,6 +69,13 @@ def from_words(a: Words, dtype: IntType) -> Array | Wide:
     """Words that hold a value of `dtype`, in that type's storage."""
     low, high = jnp.broadcast_arrays(a[0], words.signed(a[1]))
     return Wide(low, high) if dtype.bits > 32 else words.signed(low).astype(dtype.storage)
+
+
+def shifted_sum(terms: Iterable[tuple[Array | Wide, int]]) -> Wide:
+    """The sum of `x * 2**n` over the pairs (x, n), modulo 2**64."""
+    parts = (words.shift_left(to_words(wide(x))[:2], n) for x, n in terms)
+    low, high = jnp.broadcast_arrays(*functools.reduce(words.add, parts))
+    return Wide(low, words.signed(high))
 
 
 def from_float(x: Array) -> Wide:

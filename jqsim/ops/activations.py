@@ -1,34 +1,18 @@
-"""Activations, and the change from one scale to another."""
+"""The rectifiers: activations made of straight pieces, and hard-swish."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqsim.numerics import fixedpoint
-from jqsim.numerics.fixedpoint import shift_round
-from jqsim.numerics.fusion import once
-from jqsim.ops.base import Call, Multiplier, Op, Quant, Ratio, Result, Shape, require
-
-
-@dataclasses.dataclass(frozen=True)
-class Requantize(Op):
-    kind = "requantize"
-
-    def real(self, *inputs: Array) -> Array:
-        return inputs[0]
-
-    def ratios(self, inputs: Sequence[Quant], output: Quant) -> Sequence[Ratio]:
-        return [(inputs[0].scale, 1.0, output.scale)]
-
-    def exact(self, call: Call) -> Result:
-        return Result(call.multipliers[0](call.centred()) + call.output.zero_point)
-
-    def least_output_scale(self, *scales: Array) -> Array | float:
-        return scales[0] * 2.0**-20
+from jqsim.numerics.fixedpoint import product, shift_round
+from jqsim.numerics.multiplier import Multiplier, short, shorten
+from jqsim.ops.base import Call, Op, Quant, Ratio, Result, Site, require, within
+from jqsim.ops.conversions import Requantize
+from jqsim.ops.curves import Tabulated
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +23,7 @@ class Relu(Requantize):
 
 @dataclasses.dataclass(frozen=True)
 class Relu6(Op):
-    """A clamp alone: TFLite Micro does not rescale here."""
+    """A clamp alone, with one scale for input and output: the only form that every runtime gets right."""
 
     kind = "relu6"
     shares_quant = selects = True
@@ -50,93 +34,62 @@ class Relu6(Op):
 
 
 @dataclasses.dataclass(frozen=True)
+class RescaledRelu6(Relu):
+    """With another scale for the output. The `plain` kernel ignores that, and clamps by the input's."""
+
+    kind = "relu6"
+    accumulates = False
+    activation: str = dataclasses.field(default="relu6", kw_only=True)
+
+    def traits(self, site: Site) -> Mapping[str, bool]:
+        return {"rescaled": True}
+
+    def activation_quant(self, site: Site) -> Quant:
+        return site.inputs[0] if site.rule.kernel == "plain" else site.output
+
+    def exact(self, call: Call) -> Result:
+        return Result(call.codes[0]) if call.rule.kernel == "plain" else super().exact(call)
+
+
+@dataclasses.dataclass(frozen=True)
 class LeakyRelu(Op):
+    """The `256ths` kernel has multipliers of 8 fractional bits. The `signed` one applies a slope's sign first."""
+
     kind = "leaky_relu"
     slope: float = 0.01
 
     def real(self, *inputs: Array) -> Array:
         return jax.nn.leaky_relu(inputs[0], self.slope)
 
-    def ratios(self, inputs: Sequence[Quant], output: Quant) -> Sequence[Ratio]:
-        return [(inputs[0].scale, 1.0, output.scale), (inputs[0].scale, abs(self.slope), output.scale)]
+    def ratios(self, site: Site) -> Sequence[Ratio]:
+        slopes = [1.0] if site.rule.kernel == "256ths" else [1.0, abs(self.slope)]
+        return [(site.inputs[0].scale, slope, site.output.scale) for slope in slopes]
+
+    def suits(self, site: Site, multipliers: Sequence[Multiplier]) -> Array:
+        assert site.rule.span
+        return within(site.rule.span, multipliers[0].float32, multipliers[0].float32 * abs(self.slope))
+
+    def applied(self, site: Site, multipliers: Sequence[Multiplier]) -> Sequence[Multiplier]:
+        if site.rule.kernel != "256ths":
+            return multipliers
+        return [short(multipliers[0].float32 * slope, 8) for slope in (1.0, self.slope)]
 
     def exact(self, call: Call) -> Result:
         x, (above, below) = call.centred(), call.multipliers
-        return Result(jnp.where(x >= 0, above(x), int(np.sign(self.slope)) * below(x)) + call.output.zero_point)
+        sign = 1 if call.rule.kernel == "256ths" else int(np.sign(self.slope))
+        sloped = below(sign * x) if call.rule.kernel == "signed" else sign * below(x)
+        return Result(jnp.where(x >= 0, above(x), sloped) + call.output.zero_point)
 
     def least_output_scale(self, *scales: Array) -> Array | float:
         return scales[0] * (max(abs(self.slope), 1.0) * 2.0**-20)
 
-    def check(self, inputs: Sequence[Quant], output: Quant) -> None:
+    def check(self, site: Site) -> None:
         require(np.isfinite(self.slope), f"its slope is {self.slope}")
-
-
-def _look_up(table: Array, index: Array) -> Array:
-    return once(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-@dataclasses.dataclass(frozen=True)
-class Tabulated(Op):
-    """A function of one int8 code, worked out for all 256 and then looked up."""
-
-    def table(self, x: Array, call: Call) -> Array:
-        """The output minus its zero point, for inputs minus theirs."""
-        raise NotImplementedError
-
-    def exact(self, call: Call) -> Result:
-        table = self.table(jnp.arange(-128, 128, dtype=jnp.int32) - call.inputs[0].zero_point, call)
-        return Result(_look_up(table + call.output.zero_point, call.codes[0].astype(jnp.int32) + 128))
-
-
-def _radius(scale: Multiplier, integer_bits: int) -> Array:
-    """How far from zero an input can be while its rescaled value still fits that many integer bits."""
-    return jnp.int32((2**integer_bits - 1) << (31 - integer_bits)) >> jnp.clip(31 - scale.shift, 0, 31)
-
-
-@dataclasses.dataclass(frozen=True)
-class Logistic(Tabulated):
-    kind = "logistic"
-    fixed_output = (1 / 256, -128)
-    input_scales = (2.0**-27, 1.0)
-    saturates_at = 8.0
-
-    def real(self, *inputs: Array) -> Array:
-        return jax.nn.sigmoid(inputs[0])
-
-    def curve(self, x: Array) -> Array:
-        return shift_round(fixedpoint.logistic(x), 23)
-
-    def ratios(self, inputs: Sequence[Quant], output: Quant) -> Sequence[Ratio]:
-        return [(inputs[0].scale, 2.0**27, 1.0)]  # To Q4.
-
-    def table(self, x: Array, call: Call) -> Array:
-        to_q4, zero_point = call.multipliers[0], call.output.zero_point
-        radius = _radius(to_q4, 4)
-        inner = jnp.minimum(self.curve(to_q4(x)), 127 - zero_point)
-        return jnp.where(x <= -radius, -128 - zero_point, jnp.where(x >= radius, 127 - zero_point, inner))
-
-    def check(self, inputs: Sequence[Quant], output: Quant) -> None:
-        scale = float(inputs[0].scale)
-        require(2.0**-28 <= scale < 2.0**35, f"its input scale {scale:.3g} makes the runtime's shift overflow")
-
-
-@dataclasses.dataclass(frozen=True)
-class Tanh(Logistic):
-    kind = "tanh"
-    fixed_output = (1 / 128, 0)
-    saturates_at = 4.0
-
-    def real(self, *inputs: Array) -> Array:
-        return jnp.tanh(inputs[0])
-
-    def curve(self, x: Array) -> Array:
-        return shift_round(fixedpoint.tanh(x), 24)
 
 
 def _multiply16(x: Array, scale: Multiplier) -> Array:
     """x times the multiplier's top 16 bits, as a Q0.15 fraction, ties up."""
-    short = jnp.minimum(((scale.multiplier >> 15) + 1) >> 1, 32767)
-    return (x * short + (1 << 14)) >> 15
+    return product(x, shorten(scale.multiplier), 16)
 
 
 def _shift_saturate16(x: Array, count: Array) -> Array:
@@ -158,63 +111,25 @@ class HardSwish(Tabulated):
     def real(self, *inputs: Array) -> Array:
         return jax.nn.hard_swish(inputs[0])
 
-    def ratios(self, inputs: Sequence[Quant], output: Quant) -> Sequence[Ratio]:
-        return [(inputs[0].scale, 2.0**-7, output.scale), (inputs[0].scale, 2.0**-7, 3 / 32768)]
+    def ratios(self, site: Site) -> Sequence[Ratio]:
+        return [(site.inputs[0].scale, 2.0**-7, to) for to in (site.output.scale, 3 / 32768)]
 
-    def table(self, x: Array, call: Call) -> Array:
+    def curve(self, x: Array, call: Call) -> Array:
         (to_output, to_gate), fine = call.multipliers, x << 7
         left = 31 - to_gate.shift
         # The last bit of a left shift comes after the multiply, which could otherwise undo a saturation.
         gate = _multiply16(_shift_saturate16(fine, left - 1), to_gate)
         gate = _shift_round16(_shift_saturate16(gate, jnp.minimum(left, 1)), -left)
-        product = lax.div(((gate + 32768) >> 1) * _multiply16(fine, to_output), jnp.int32(32768))
-        return _shift_round16(product, to_output.shift - 31)
+        gated = lax.div(((gate + 32768) >> 1) * _multiply16(fine, to_output), jnp.int32(32768))
+        return _shift_round16(gated, to_output.shift - 31)
 
     def least_output_scale(self, *scales: Array) -> Array | float:
         return scales[0] * 2.0**-6
 
-    def check(self, inputs: Sequence[Quant], output: Quant) -> None:
-        scale = float(inputs[0].scale)
+    def check(self, site: Site) -> None:
+        scale, output = float(site.inputs[0].scale), site.output
         require(scale < 2.0**24, f"its input scale {scale:.3g} makes the runtime's shift overflow")
         require(
             scale < 128 * float(output.scale),
             f"its output scale {output.scale:.3g} must be above 1/128 of its input scale {scale:.3g}",
         )
-
-
-@dataclasses.dataclass(frozen=True)
-class Softmax(Op):
-    """Over the last axis: exponentials in Q0, their sum in Q12, and its reciprocal by Newton's method."""
-
-    kind = "softmax"
-    fixed_output = (1 / 256, -128)
-    input_scales = (2.0**-25, 2.0**40)
-    beta: float = 1.0
-
-    def shape(self, *inputs: Shape) -> Shape:
-        require(inputs[0], "it needs at least one axis")
-        return super().shape(*inputs)
-
-    def real(self, *inputs: Array) -> Array:
-        return jax.nn.softmax(self.beta * inputs[0])
-
-    def ratios(self, inputs: Sequence[Quant], output: Quant) -> Sequence[Ratio]:
-        return [(inputs[0].scale, self.beta, 2.0**-26)]  # To Q5.
-
-    def exact(self, call: Call) -> Result:
-        multiplier, shift, rounding = call.multipliers[0]
-        to_q5 = Multiplier(jnp.where(shift < 0, fixedpoint.ONE, multiplier), jnp.maximum(shift, 0), rounding)
-        gaps = jnp.arange(256, dtype=jnp.int32)
-        table = jnp.where(gaps <= _radius(to_q5, 5), fixedpoint.exp_negative(to_q5(-gaps), 5), 0)
-        x = call.codes[0].astype(jnp.int32)
-        powers = _look_up(table, x.max(-1, keepdims=True) - x)
-        total = shift_round(powers, 12).sum(-1, keepdims=True, dtype=jnp.int32)
-        zeros = lax.clz(total)  # total = (1 + fraction) * 2**(12 - zeros)
-        reciprocal = once(fixedpoint.one_over_one_plus((total << zeros) & fixedpoint.ONE))
-        count = 35 - zeros
-        shares = shift_round(fixedpoint.product(reciprocal, powers), jnp.minimum(count, 31))
-        return Result(jnp.minimum(jnp.where(count > 31, 0, shares) - 128, 127))
-
-    def check(self, inputs: Sequence[Quant], output: Quant) -> None:
-        product = float(inputs[0].scale) * self.beta
-        require(2.0**-26 < product < np.inf, f"its input scale times beta, {product:.3g}, must be above 2**-26")

@@ -1,7 +1,9 @@
 """Elementwise operators on two broadcast operands."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -9,49 +11,141 @@ import numpy as np
 from jax import Array
 
 from jqsim.errors import Error
-from jqsim.ops.base import Call, Op, Quant, Ratio, Result, Shape, require
+from jqsim.numerics.fixedpoint import product, shift_round
+from jqsim.numerics.multiplier import Multiplier, short
+from jqsim.ops.base import Call, Constants, Op, Ratio, Result, Shape, Site, Sums, in_lanes, near_power_of_two, require
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise Error(f"its operands {' and '.join(map(str, shapes))} do not broadcast") from None
 
 
 @dataclasses.dataclass(frozen=True)
 class Binary(Op):
     def shape(self, *inputs: Shape) -> Shape:
         a, b = inputs
-        try:
-            return np.broadcast_shapes(a, b)
-        except ValueError:
-            raise Error(f"its operands {a} and {b} do not broadcast") from None
+        return broadcast(a, b)
+
+    def traits(self, site: Site) -> Mapping[str, bool]:
+        a, b = (tensor.shape for tensor in site.operands)
+        rank = max(len(a), len(b))
+        return {"broadcast": (1,) * (rank - len(a)) + a != (1,) * (rank - len(b)) + b}
+
+
+def _to_common_scale(site: Site) -> tuple[list[Ratio], Array]:
+    """The ratios that take both operands to twice the larger of their scales, and that larger scale."""
+    a, b = site.inputs[0].scale, site.inputs[1].scale
+    larger = jnp.maximum(a, b)
+    return [(a, 0.5, larger), (b, 0.5, larger)], larger
+
+
+def _vector_loop(site: Site) -> tuple[int, int]:
+    """The run and the lanes of LiteRT's optimised addition. It vectorises only simple broadcasts of 8-bit types."""
+    shape, lanes = site.result.shape, site.rule.lanes
+    a, b = ((1,) * (len(shape) - len(x.shape)) + x.shape for x in site.operands)
+    if a == b:
+        return site.result.size, lanes
+    axes = [*zip(a, b, strict=True)][::-1]
+    first = next(int(n < m) for m, n in axes if m != n)  # The operand that repeats along the innermost unlike axis.
+    sizes = []
+    for ones in (None, first, None, 1 - first, None):
+        taken = [*itertools.takewhile(lambda pair, i=ones: pair[0] == pair[1] if i is None else pair[i] == 1, axes)]  # type: ignore[misc]
+        sizes.append(math.prod(map(max, taken)))
+        axes = axes[len(taken) :]
+    if axes or site.result.dtype == "int16":
+        return 1, lanes
+    return (sizes[0], lanes) if sizes[0] > 1 else (sizes[1], 8)
 
 
 @dataclasses.dataclass(frozen=True)
 class Add(Binary):
-    """Both operands move to a common scale, 20 bits finer than twice the larger of theirs, and add there."""
+    """The kernels:
+
+    standard     Both operands move to a common scale, 20 bits (15 for int16) finer than twice the larger of
+                 theirs, and add there. In `lanes`, an operand takes its whole shift before the multiply,
+                 or for uint8 its right shift without rounding.
+    direct       Each operand has a 21-bit multiplier to the output's scale, and the sum is rounded once.
+    shift        For int16 scales that are powers of two, where the file allows it: the finer operand is rounded.
+    """
 
     kind = "add"
-    fuses_activation = True
+    fuses_activation = accumulates = True
     sign: ClassVar[int] = 1
-    left_shift: ClassVar[int] = 20
+    may_shift: bool = dataclasses.field(default=False, kw_only=True)
+
+    def traits(self, site: Site) -> Mapping[str, bool]:
+        return {**super().traits(site), "may shift": self.may_shift, "activation": self.activation != "none"}
 
     def real(self, *inputs: Array) -> Array:
         return inputs[0] + self.sign * inputs[1]
 
-    def ratios(self, inputs: Sequence[Quant], output: Quant) -> Sequence[Ratio]:
-        a, b = inputs[0].scale, inputs[1].scale
-        larger = jnp.maximum(a, b)
-        return [(a, 0.5, larger), (b, 0.5, larger), (larger, 2.0 ** (1 - self.left_shift), output.scale)]
+    def _left_shift(self, site: Site) -> int:
+        return 15 if site.result.dtype == "int16" else 20
+
+    def ratios(self, site: Site) -> Sequence[Ratio]:
+        if site.rule.kernel in ("direct", "shift"):
+            return [(quant.scale, 1.0, site.output.scale) for quant in site.inputs]
+        ratios, larger = _to_common_scale(site)
+        return [*ratios, (larger, 2.0 ** (1 - self._left_shift(site)), site.output.scale)]
+
+    def suits(self, site: Site, multipliers: Sequence[Multiplier]) -> Array:
+        if site.rule.kernel != "shift":
+            return super().suits(site, multipliers)
+        return near_power_of_two(jnp.stack([quant.scale for quant in (*site.inputs, site.output)])).all()
+
+    def applied(self, site: Site, multipliers: Sequence[Multiplier]) -> Sequence[Multiplier]:
+        one = jnp.int32(1)
+        if site.rule.kernel == "direct":
+            shift = jnp.minimum(*(scale.shift for scale in multipliers)) - 10
+            return [*(short(scale.float32, shift) for scale in multipliers), Multiplier(one, shift, "short")]
+        if site.rule.kernel == "shift":
+            counts = [(scale.shift - 30 - (scale.multiplier > 3 << 29)).clip(0, 31) for scale in multipliers]
+            return [Multiplier(one, count, "short") for count in (*counts, jnp.int32(0))]
+        return multipliers
 
     def exact(self, call: Call) -> Result:
-        a, b = (call.multipliers[i](call.centred(i) << self.left_shift) for i in (0, 1))
-        return Result(call.multipliers[2](a + self.sign * b) + call.output.zero_point)
+        total = self._aligned(call, 0) + self.sign * self._aligned(call, 1)
+        return Result(call.multipliers[2](total) + call.output.zero_point, accumulator=total)
+
+    def _aligned(self, call: Call, index: int) -> Array:
+        scale, x, left = call.multipliers[index], call.centred(index), self._left_shift(call)
+        if call.rule.kernel == "direct":
+            return x * scale.multiplier
+        if call.rule.kernel == "shift":
+            return shift_round(x, scale.shift)
+        aligned = scale(x << left)
+        if not call.rule.lanes:
+            return aligned
+        right = scale.shift - 31
+        if call.result.dtype == "uint8":
+            vector = product(x << left, scale.multiplier) >> right
+        else:
+            vector = product(x << (left - right).clip(min=0) >> (right - left).clip(min=0), scale.multiplier)
+        return jnp.where(in_lanes(call.result.shape, *_vector_loop(call)), vector, aligned)
 
     def least_output_scale(self, *scales: Array) -> Array | float:
-        return jnp.maximum(*scales) * 2.0 ** (2 - self.left_shift)
+        return jnp.maximum(*scales) * 2.0**-18
 
-    def check(self, inputs: Sequence[Quant], output: Quant) -> None:
-        larger = max(float(q.scale) for q in inputs)
+    def sums(self, site: Site, constants: Constants) -> Sums:
+        gain = {"direct": 2**21, "shift": 1}.get(site.rule.kernel, 2 ** (self._left_shift(site) - 1))
+        first, second = site.span(0), sorted(self.sign * end for end in site.span(1))
+        return Sums(gain * (first[0] + second[0]), gain * (first[1] + second[1]))
+
+    def check(self, site: Site) -> None:
+        larger, output = max(float(q.scale) for q in site.inputs), float(site.output.scale)
+        if site.rule.kernel == "shift":
+            require(0.75 < larger / output < 1.5, "with power-of-two scales, the output must have the larger input's")
+            require(
+                self.sign < 0 or not self.traits(site)["broadcast"], "with power-of-two scales, it cannot broadcast"
+            )
+        bits = self._left_shift(site) - 1
         require(
-            larger < float(output.scale) * 2 ** (self.left_shift - 1),
-            f"its output scale {output.scale:.3g} must be above 2**-{self.left_shift - 1} of its input scale "
-            f"{larger:.3g}, or the runtime aborts",
+            larger < output * 2**bits,
+            f"its output scale {output:.3g} must be above 2**-{bits} of its input scale {larger:.3g}, "
+            "or the runtime aborts",
         )
 
 
@@ -62,21 +156,52 @@ class Sub(Add):
 
 
 @dataclasses.dataclass(frozen=True)
+class SquaredDifference(Binary):
+    """The operands move to a common scale as in `Add`, 7 bits finer for int8 and no finer for int16."""
+
+    kind = "squared_difference"
+    accumulates = True
+
+    def real(self, *inputs: Array) -> Array:
+        return jnp.square(inputs[0] - inputs[1])
+
+    def _left_shift(self, site: Site) -> int:
+        return 0 if site.result.dtype == "int16" else 7
+
+    def ratios(self, site: Site) -> Sequence[Ratio]:
+        ratios, larger = _to_common_scale(site)
+        return [*ratios, (larger, larger, site.output.scale * 4.0 ** (self._left_shift(site) - 1))]
+
+    def exact(self, call: Call) -> Result:
+        a, b = (call.multipliers[i](call.centred(i) << self._left_shift(call)) for i in (0, 1))
+        square = self.real(a, b)
+        return Result(call.multipliers[2](square) + call.output.zero_point, accumulator=square)
+
+    def least_output_scale(self, *scales: Array) -> Array | float:
+        return jnp.square(jnp.maximum(*scales)) * 2.0**-11
+
+
+@dataclasses.dataclass(frozen=True)
 class Mul(Binary):
     kind = "mul"
-    fuses_activation = True
+    fuses_activation = accumulates = True
 
     def real(self, *inputs: Array) -> Array:
         return inputs[0] * inputs[1]
 
-    def ratios(self, inputs: Sequence[Quant], output: Quant) -> Sequence[Ratio]:
-        return [(inputs[0].scale, inputs[1].scale, output.scale)]
+    def ratios(self, site: Site) -> Sequence[Ratio]:
+        return [(site.inputs[0].scale, site.inputs[1].scale, site.output.scale)]
 
     def exact(self, call: Call) -> Result:
-        return Result(call.multipliers[0](call.centred(0) * call.centred(1)) + call.output.zero_point)
+        total = call.centred(0) * call.centred(1)
+        return Result(call.multipliers[0](total) + call.output.zero_point, accumulator=total)
 
     def least_output_scale(self, *scales: Array) -> Array | float:
         return scales[0] * scales[1] * 2.0**-14
+
+    def sums(self, site: Site, constants: Constants) -> Sums:
+        corners = [a * b for a in site.span(0) for b in site.span(1)]
+        return Sums(min(corners), max(corners))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +214,9 @@ class Prelu(Binary):
         x, slope = inputs
         return jnp.where(x >= 0, x, slope * x)
 
-    def ratios(self, inputs: Sequence[Quant], output: Quant) -> Sequence[Ratio]:
-        return [(inputs[0].scale, 1.0, output.scale), (inputs[0].scale, inputs[1].scale, output.scale)]
+    def ratios(self, site: Site) -> Sequence[Ratio]:
+        x, slope = site.inputs
+        return [(x.scale, 1.0, site.output.scale), (x.scale, slope.scale, site.output.scale)]
 
     def exact(self, call: Call) -> Result:
         x, (above, below) = call.centred(), call.multipliers

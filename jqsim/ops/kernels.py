@@ -143,5 +143,15 @@ def exact_matmul(x: Array, w: Array, zero_point: Array) -> Array:
     return lax.platform_dependent(x, w, zero_point, cpu=matmul_in_float, default=matmul_in_int8)
 
 
+def limbs(x: Array, zero_point: Array) -> list[tuple[Array, Array, int]]:
+    """`x - zero_point` as a sum of `(codes - zero point) * 2**shift`, with int8 codes. An int16's zero point is 0."""
+    if x.dtype == jnp.int8:
+        return [(x, zero_point, 0)]
+    low = ((x.astype(jnp.int32) & 255) - 128).astype(jnp.int8)
+    if x.dtype == jnp.uint8:
+        return [(low, zero_point - 128, 0)]
+    return [(low, jnp.int32(-128), 0), ((x >> 8).astype(jnp.int8), jnp.int32(0), 8)]
+
+
 def exact_depthwise(x: Array, w: Array, zero_point: Array, window: Window) -> Array:
     return depthwise((x.astype(jnp.int32) - zero_point).astype(jnp.int16), w.astype(jnp.int32), window)

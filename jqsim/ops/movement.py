@@ -2,12 +2,17 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqsim.ops.base import Call, Op, Result, Shape, require
+from jqsim.numerics.casts import round_float
+from jqsim.numerics.fusion import rounded
+from jqsim.numerics.softfloat import quotient32
+from jqsim.ops.base import Call, Op, Result, Shape, Site, require, same_quant
+from jqsim.ops.binary import broadcast
 from jqsim.ops.kernels import Pair
 
 
@@ -35,6 +40,20 @@ class Reshape(Movement):
 
 
 @dataclasses.dataclass(frozen=True)
+class BroadcastTo(Movement):
+    kind = "broadcast_to"
+    to: Shape
+
+    def shape(self, *inputs: Shape) -> Shape:
+        (x,) = inputs
+        require(broadcast(x, self.to) == self.to, f"it cannot broadcast shape {x} to {self.to}")
+        return self.to
+
+    def real(self, *inputs: Array) -> Array:
+        return jnp.broadcast_to(inputs[0], self.to)
+
+
+@dataclasses.dataclass(frozen=True)
 class Transpose(Movement):
     kind = "transpose"
     max_rank: ClassVar[int] = 5
@@ -47,6 +66,9 @@ class Transpose(Movement):
 
     def real(self, *inputs: Array) -> Array:
         return inputs[0].transpose(self.order)
+
+    def traits(self, site: Site) -> Mapping[str, bool]:
+        return {"over 5 axes": len(self.order) > self.max_rank}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,9 +114,14 @@ class Pad(Movement):
     def exact(self, call: Call) -> Result:
         return Result(self.real(*call.codes, call.output.zero_point))
 
+    def check(self, site: Site) -> None:
+        require(same_quant(*site.inputs[1:], site.output), "its fill value must have the output's scale and zero point")
+
 
 @dataclasses.dataclass(frozen=True)
 class Concatenate(Movement):
+    """The `rescaling` kernel, for uint8, takes each input to the output's scale in float32."""
+
     kind = "concatenate"
     max_rank: ClassVar[int] = 6
     max_inputs: ClassVar[int] = 10
@@ -108,3 +135,63 @@ class Concatenate(Movement):
 
     def real(self, *inputs: Array) -> Array:
         return jnp.concatenate(inputs, self.axis)
+
+    def traits(self, site: Site) -> Mapping[str, bool]:
+        return {"over 10 inputs": len(site.operands) > self.max_inputs}
+
+    def exact(self, call: Call) -> Result:
+        if call.rule.kernel != "rescaling":
+            return super().exact(call)
+        inverse, parts = quotient32(jnp.float32(1), call.output.scale), []
+        for x, quant in zip(call.codes, call.inputs, strict=True):
+            ratio = rounded(quant.scale * inverse)
+            steps = rounded(x.astype(jnp.float32) * ratio) - rounded(quant.zero_point.astype(jnp.float32) * ratio)
+            codes = round_float(steps, "half_away").clip(-256, 256).astype(jnp.int32) + call.output.zero_point
+            parts.append(codes.clip(0, 255).astype(jnp.uint8))
+        return Result(self.real(*parts))
+
+    def check(self, site: Site) -> None:
+        if site.result.dtype == "int8":
+            require(same_quant(*site.inputs, site.output), "its inputs and output must have one scale and zero point")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pack(Movement):
+    kind = "pack"
+    axis: int
+
+    def shape(self, *inputs: Shape) -> Shape:
+        require(len(set(inputs)) == 1 and 0 <= self.axis <= len(inputs[0]), f"it cannot stack shapes {inputs}")
+        return (*inputs[0][: self.axis], len(inputs), *inputs[0][self.axis :])
+
+    def real(self, *inputs: Array) -> Array:
+        return jnp.stack(inputs, self.axis)
+
+
+# These compute the same as their bases. They are kinds of their own because runtimes have them for other types.
+class Squeeze(Reshape):
+    kind = "squeeze"
+
+
+class ExpandDims(Reshape):
+    kind = "expand_dims"
+
+
+class ReadVariable(Reshape):
+    kind = "read_variable"
+
+
+class Crop(Slice):
+    kind = "crop"
+
+
+class Split(Slice):
+    kind = "split"
+
+
+class SplitV(Slice):
+    kind = "split_v"
+
+
+class Unpack(Slice):
+    kind = "unpack"

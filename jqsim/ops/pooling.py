@@ -1,15 +1,16 @@
-"""Pooling and the mean."""
+"""Pooling."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqsim.ops.base import Call, Multiplier, Op, Quant, Ratio, Result, Shape, require
+from jqsim.numerics.dtypes import INT_TYPES
+from jqsim.ops.base import Call, Constants, Op, Result, Shape, Site, Sums, require
 from jqsim.ops.kernels import Pair
 from jqsim.ops.weighted import slide
 
@@ -30,6 +31,7 @@ class Pool(Op):
     def shape(self, *inputs: Shape) -> Shape:
         (x,) = inputs
         sizes = slide(x, self.window, self.stride, (1, 1), self.padding)[1]
+        require(math.prod((x[0], *sizes, x[3], *self.window)) <= 2**34, "it would read more than 2**34 elements")
         return (x[0], *sizes, x[3])
 
     def _pads(self, x: Shape) -> tuple[Pair, Pair]:
@@ -49,6 +51,9 @@ class MaxPool(Pool):
     kind = "max_pool"
     selects = True
 
+    def traits(self, site: Site) -> Mapping[str, bool]:
+        return {"gaps": any(step > taps for step, taps in zip(self.stride, self.window, strict=True))}
+
     def real(self, *inputs: Array) -> Array:
         (x,) = inputs
         return self._reduce(x, -np.inf if x.dtype == jnp.float32 else np.iinfo(x.dtype).min, lax.max, jnp.max)
@@ -59,6 +64,7 @@ class AveragePool(Pool):
     """The raw codes' sum over the count of unpadded elements, ties away from zero."""
 
     kind = "average_pool"
+    accumulates = True
 
     def _counts(self, x: Shape) -> np.ndarray:
         axes = zip(x[1:3], self.window, self.stride, self._pads(x), strict=True)
@@ -71,39 +77,8 @@ class AveragePool(Pool):
     def exact(self, call: Call) -> Result:
         (x,) = call.codes
         total, counts = self._reduce(x.astype(jnp.int32), 0, lax.add, jnp.sum), self._counts(x.shape)
-        return Result(jnp.sign(total) * ((jnp.abs(total) + counts // 2) // counts))
+        return Result(jnp.sign(total) * ((jnp.abs(total) + counts // 2) // counts), accumulator=total)
 
-
-@dataclasses.dataclass(frozen=True)
-class Mean(Op):
-    """The sum, rescaled by a multiplier into which the runtime folds 1 / count by a truncating division."""
-
-    kind = "mean"
-    axes: tuple[int, ...]
-    keep_dims: bool = False
-
-    def shape(self, *inputs: Shape) -> Shape:
-        (x,) = inputs
-        require(all(0 <= axis < len(x) for axis in self.axes), f"its axes {self.axes} do not fit shape {x}")
-        return tuple(1 if i in self.axes else n for i, n in enumerate(x) if self.keep_dims or i not in self.axes)
-
-    def real(self, *inputs: Array) -> Array:
-        return inputs[0].mean(self.axes, keepdims=self.keep_dims)
-
-    def ratios(self, inputs: Sequence[Quant], output: Quant) -> Sequence[Ratio]:
-        return [(inputs[0].scale, 1.0, output.scale)]
-
-    def exact(self, call: Call) -> Result:
-        scale, count = call.multipliers[0], math.prod(call.codes[0].shape[axis] for axis in self.axes)
-        bits = count.bit_length() - 1
-        quotient, remainder = jnp.divmod(scale.multiplier, count)
-        for _ in range(bits):  # floor(multiplier * 2**bits / count), a bit at a time
-            fits = (2 * remainder >= count).astype(jnp.int32)
-            quotient, remainder = 2 * quotient + fits, 2 * remainder - fits * count
-        used = jnp.minimum(bits, 62 - scale.shift)
-        folded = Multiplier(quotient >> (bits - used), scale.shift + used, scale.rounding)
-        total = call.centred().sum(self.axes, keepdims=self.keep_dims, dtype=jnp.int32)
-        return Result(folded(total) + call.output.zero_point)
-
-    def least_output_scale(self, *scales: Array) -> Array | float:
-        return scales[0] * 2.0**-20
+    def sums(self, site: Site, constants: Constants) -> Sums:
+        dtype, count = INT_TYPES[site.result.dtype], int(self._counts(site.operands[0].shape).max())
+        return Sums(dtype.min * count, dtype.max * count)

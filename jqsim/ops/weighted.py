@@ -2,15 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jqsim.numerics.multiplier import Multiplier
+from jqsim.numerics.wide import Wide, shifted_sum, to_float
 from jqsim.ops import kernels
-from jqsim.ops.base import Call, Op, Quant, Ratio, Result, Shape, require
+from jqsim.ops.base import MAX_ELEMENTS, Call, Constants, Op, Ratio, Result, Shape, Site, Sums, in_lanes, require
 from jqsim.ops.kernels import Pair, Window, same_pads
+from jqsim.targets.arithmetic import Arithmetic
 
 
 def slide(x: Shape, kernel: Shape, stride: Pair, dilation: Pair, padding: str) -> tuple[Window, Shape]:
@@ -23,15 +27,42 @@ def slide(x: Shape, kernel: Shape, stride: Pair, dilation: Pair, padding: str) -
         pads.append(same_pads(size, extent, step) if padding == "same" else (0, 0))
         sizes.append((size + sum(pads[-1]) - extent) // step + 1)
     require(min(sizes) > 0, f"its window {kernel} does not fit the input {x}")
+    padded = x[0] * (x[1] + sum(pads[0])) * (x[2] + sum(pads[1])) * x[3]
+    require(padded <= MAX_ELEMENTS, "its padded input would have more than 2**28 elements")
     return Window(stride, dilation, (pads[0], pads[1])), tuple(sizes)
+
+
+def accumulator_bits(rule: Arithmetic, dtype: str) -> int:
+    """How many bits of an accumulator of this type the rule takes in whole."""
+    return rule.accumulator_bits or ({"reduced": 48, "float64": 64}.get(rule.rounding, 32) if dtype == "int64" else 32)
+
+
+def product_sums(rows: np.ndarray, span: tuple[int, int], bias: np.ndarray | int = 0) -> tuple[int, int]:
+    """The extremes of `row @ x + bias` over the rows, for any x inside `span`."""
+    up, down = rows.clip(min=0).sum(-1, dtype=np.int64), rows.clip(max=0).sum(-1, dtype=np.int64)
+    low, high, bias = up * span[0] + down * span[1], up * span[1] + down * span[0], np.asarray(bias).astype(object)
+    return int(np.min(low.astype(object) + bias)), int(np.max(high.astype(object) + bias))
+
+
+def accumulate(terms: Sequence[tuple[Array, int]], bias: Array | Wide) -> Array | Wide:
+    """The sum of `x * 2**n` over the pairs (x, n) and the bias, wrapping at the width of the bias."""
+    if isinstance(bias, Wide):
+        return shifted_sum([*terms, (bias, 0)])
+    return sum((x << n for x, n in terms), bias)
 
 
 @dataclasses.dataclass(frozen=True)
 class Weighted(Op):
-    """rescale(sum of (x - zero point) * w + bias). The inputs are x, int8 weights and an int32 bias."""
+    """rescale(sum of (x - zero point) * (w - zero point) + bias). The inputs are x, the weights and the bias.
 
-    fuses_activation = True
+    The accumulator is as wide as the bias. Where the file has none, zeros stand in and `biased` is False.
+    """
+
+    typed, biases = (0, 1), (2,)
+    fuses_activation = accumulates = True
     channel_axis: ClassVar[int] = 0  # The weights' axis of output channels.
+    biased: bool = dataclasses.field(default=True, kw_only=True)
+    declares_int32: bool = dataclasses.field(default=False, kw_only=True)  # For a 16-bit input, in its options.
 
     def positions(self, x: Shape, w: Shape) -> Shape:
         """The output's shape without its channels."""
@@ -41,7 +72,12 @@ class Weighted(Op):
         raise NotImplementedError
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
+        """The int32 sums of `(x - zero_point) * w`, for int8 `x` and `w`."""
         raise NotImplementedError
+
+    def ones(self, x: Array, w: Array) -> Array:
+        """The smallest weights whose product gives each output's sum of inputs."""
+        return jnp.ones_like(w[:1])
 
     def shape(self, *inputs: Shape) -> Shape:
         x, w, bias = inputs
@@ -49,22 +85,66 @@ class Weighted(Op):
         require(bias == (w[self.channel_axis],), f"its bias {bias} does not match its weights {w}")
         return (*positions, *bias)
 
+    def traits(self, site: Site) -> Mapping[str, bool]:
+        x, _, bias = site.operands
+        return {
+            "per tensor": np.ndim(site.inputs[1].scale) == 0,
+            "per channel": np.ndim(site.inputs[1].scale) > 0,
+            "no bias": not self.biased,
+            "int32 bias": (x.dtype, bias.dtype) == ("int16", "int32"),
+            "undeclared": self.declares_int32 != ((x.dtype, bias.dtype) == ("int16", "int32")),
+        }
+
     def real(self, *inputs: Array) -> Array:
         x, w, bias = inputs
         return self.product(x, w) + bias
 
-    def ratios(self, inputs: Sequence[Quant], output: Quant) -> Sequence[Ratio]:
-        return [(inputs[0].scale, inputs[1].scale, output.scale)]
+    def ratios(self, site: Site) -> Sequence[Ratio]:
+        return [(site.inputs[0].scale, site.inputs[1].scale, site.output.scale)]
+
+    def suits(self, site: Site, multipliers: Sequence[Multiplier]) -> Array:
+        return (site.inputs[1].scale >= 2.0**-126).all()
 
     def exact(self, call: Call) -> Result:
-        x, w, bias = call.codes
-        total = self.exact_product(x, w, call.inputs[0].zero_point) + bias
-        real = total.astype(jnp.float32) * (call.inputs[0].scale * call.inputs[1].scale)
-        return Result(call.multipliers[0](total) + call.output.zero_point, real)
+        (x, weights, bias), terms = call.codes, []
+        ((w, w_zero, _),) = kernels.limbs(weights, call.inputs[1].zero_point)
+        for codes, zero_point, shift in kernels.limbs(x, call.inputs[0].zero_point):
+            part = self.exact_product(codes, w, zero_point)
+            if weights.dtype == jnp.uint8:  # Other weights have zero point 0.
+                part -= w_zero * self.exact_product(codes, self.ones(x, w), zero_point)
+            terms.append((part, shift))
+        total = accumulate(terms, bias)
+        if call.rule.accumulator_bits and not isinstance(total, Wide):
+            total = total << (32 - call.rule.accumulator_bits) >> (32 - call.rule.accumulator_bits)
+        real = to_float(total) if isinstance(total, Wide) else total.astype(jnp.float32)
+        real *= call.inputs[0].scale * call.inputs[1].scale
+        codes = call.multipliers[0](total)
+        if call.rule.lanes:  # They run along the channels, or for uint8 the whole output. The second tie goes up.
+            lanes = in_lanes(codes.shape, codes.size if x.dtype == jnp.uint8 else bias.size, call.rule.lanes)
+            codes = jnp.where(lanes, call.multipliers[0].by("double_up")(total), codes)
+        return Result(codes + call.output.zero_point, real, total)
+
+    def check(self, site: Site) -> None:
+        (x, w, bias), quant = site.operands, site.inputs[1]
+        require(bias.dtype == "int32" or (x.dtype, bias.dtype) == ("int16", "int64"), f"its bias is {bias.dtype}")
+        shapes = [()] if w.dtype == "uint8" else [(), bias.shape]
+        require(quant.scale.shape in shapes, f"its weights have {quant.scale.size} scales for {bias.size} channels")
+        require(np.all((quant.scale >= 0) & (quant.scale < np.inf)), "a weight scale is negative or not finite")
+        require(0 <= quant.zero_point <= 255 * (w.dtype == "uint8"), f"its weights' zero point is {quant.zero_point}")
+        # Each byte of an int16 is summed in 32 bits.
+        require(x.dtype != "int16" or w.size // bias.size <= 2**16, "it sums more than 65,536 products of an int16")
+
+    def sums(self, site: Site, constants: Constants) -> Sums:
+        rows = np.moveaxis(constants[1], self.channel_axis, 0).reshape(len(constants[2]), -1)
+        extremes = product_sums(rows.astype(np.int16) - int(site.inputs[1].zero_point), site.span(), constants[2])
+        return Sums(*extremes, accumulator_bits(site.rule, site.operands[2].dtype))
+
+    def macs(self, site: Site) -> int:
+        return site.result.size * site.operands[1].size // site.operands[2].size
 
     def least_output_scale(self, *scales: Array) -> Array | float:
         # Past this multiplier, one unit of the sum spans the whole output range.
-        return scales[0] * scales[1].max() * 2.0**-8
+        return scales[0] * scales[1].max() * (1 / 255)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +170,12 @@ class Conv(Weighted):
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
         return kernels.exact_conv(x, w, zero_point, self._slide(x.shape, w.shape)[0])
+
+    def traits(self, site: Site) -> Mapping[str, bool]:
+        return {**super().traits(site), "grouped": site.operands[0].shape[3:] != site.operands[1].shape[3:]}
+
+    def ones(self, x: Array, w: Array) -> Array:
+        return jnp.ones_like(w[:1] if x.shape[3] == w.shape[3] and not self.channel_axis else w)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +215,18 @@ class TransposedConv(Weighted):
     def positions(self, x: Shape, w: Shape) -> Shape:
         require(len(x) == len(w) == 4 and x[3] == w[3], f"its weights {w} do not match its input {x}")
         self._window(x, w)
+        spread = x[0] * math.prod((x[1 + i] - 1) * self.stride[i] + w[1 + i] for i in (0, 1)) * x[3]
+        require(spread <= MAX_ELEMENTS, "its spread input would have more than 2**28 elements")
         return (x[0], *self.size)
+
+    def traits(self, site: Site) -> Mapping[str, bool]:
+        x, w = (tensor.shape[1:3] for tensor in site.operands[:2])
+        regular = slide((1, *self.size, 1), w, self.stride, (1, 1), self.padding)[1] == x
+        gaps = self.padding == "same" and any(taps < step for taps, step in zip(w, self.stride, strict=True))
+        return {**super().traits(site), "irregular": gaps or not regular}
+
+    def macs(self, site: Site) -> int:
+        return math.prod(site.operands[0].shape[:3]) * site.operands[1].size
 
     def product(self, x: Array, w: Array) -> Array:
         return kernels.conv(x, jnp.flip(w, (1, 2)), self._window(x.shape, w.shape))
@@ -149,6 +246,9 @@ class FullyConnected(Weighted):
         fits = len(w) == 2 and (x[-1:] == w[1:] if self.keep_dims else math.prod(x) % w[1] == 0)
         require(fits, f"its weights {w} do not match its input {x}")
         return x[:-1] if self.keep_dims else (math.prod(x) // w[1],)
+
+    def traits(self, site: Site) -> Mapping[str, bool]:
+        return {**super().traits(site), "odd depth": site.operands[1].shape[1] % 2 == 1}
 
     def product(self, x: Array, w: Array) -> Array:
         return kernels.matmul(x.reshape(*self.positions(x.shape, w.shape), -1), w)

@@ -12,8 +12,8 @@ from jqsim.capture.expressions import evaluate
 from jqsim.capture.source import Source
 from jqsim.capture.verification import verify
 from jqsim.errors import Error
+from jqsim.graph.execution import chunk_rows
 from jqsim.graph.interpreter import evaluate_float
-from jqsim.graph.model import chunk_rows
 from jqsim.numerics.arrays import as_array, is_traced
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.ops.base import Shape

@@ -1,7 +1,7 @@
 """The trainable model."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,18 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax import Array
+from jax import Array, lax
 
-from jqsim.capture.source import Source
+from jqsim.capture.expressions import Path
 from jqsim.errors import Error
 from jqsim.graph.checks import check
 from jqsim.graph.interpreter import Value, clamp, evaluate
-from jqsim.graph.model import IntegerModel, as_rows, join_rows
+from jqsim.graph.model import IntegerModel
+from jqsim.graph.ports import as_rows, input_rule
+from jqsim.graph.setup import set_up
 from jqsim.graph.table import layer_table
-from jqsim.numerics.affine import steps
 from jqsim.numerics.arrays import is_traced
 from jqsim.numerics.dtypes import INT_TYPES
-from jqsim.ops.base import Result
+from jqsim.numerics.ste import ste
+from jqsim.ops.base import Quant, Result
+from jqsim.ops.conversions import to_codes
 from jqsim.qat import quantizers
 from jqsim.qat.plan import Plan
 from jqsim.qat.quantizers import State
@@ -38,24 +41,29 @@ class TrainableModel(nnx.Module):
     model changes no state, so training and evaluation mode are the same.
     """
 
-    def __init__(self, plan: Plan, source: Source, scales: np.ndarray, zero_points: np.ndarray) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        variables: Mapping[Path, Any],
+        trainable: Collection[Path],
+        scales: np.ndarray,
+        zero_points: np.ndarray,
+        bases: np.ndarray | None = None,
+    ) -> None:
         used = {path for constant in plan.constants.values() for path in constant.paths}
-        variables = {path: value for path, value in source.variables.items() if path in used}
-        bases = quantizers.weight_bases(plan, variables)
+        variables = {path: jnp.asarray(value) for path, value in variables.items() if path in used}
         factor = nnx.Param if plan.learn_scales else Fixed
         self._plan = plan
         self.weights = nnx.data(
-            unflatten_dict(
-                {path: (nnx.Param if path in source.trainable else Fixed)(v) for path, v in variables.items()}
-            )
+            unflatten_dict({path: (nnx.Param if path in trainable else Fixed)(v) for path, v in variables.items()})
         )
         self.activation_scales = Fixed(jnp.asarray(scales))
         self.zero_points = Fixed(jnp.asarray(zero_points))
-        self.weight_scales = Fixed(bases)
+        self.weight_scales = Fixed(quantizers.weight_bases(plan, variables) if bases is None else jnp.asarray(bases))
         # Learned scales are kept as logarithms of a factor: no step can make one negative, and weight
         # decay pulls it back to its calibrated value, not to zero.
         self.activation_log_factors = factor(jnp.zeros(len(scales), jnp.float32))
-        self.weight_log_factors = factor(jnp.zeros_like(bases))
+        self.weight_log_factors = factor(jnp.zeros_like(self.weight_scales[...]))
 
     @property
     def target(self) -> Target:
@@ -86,8 +94,8 @@ class TrainableModel(nnx.Module):
                         f"{graph.tensors[index].name!r} or its scale is not finite, so training has diverged. "
                         "Go back to an earlier state and lower the learning rate."
                     )
-            check(graph, settled.quants, settled.codes)
-        return IntegerModel(graph, self.target, settled.quants, settled.codes)
+            check(graph, self.target, settled.quants, settled.codes)
+        return IntegerModel(graph, self.target, settled.quants, settled.codes, self._plan.origin.source)
 
     def __repr__(self) -> str:
         state = self._state()
@@ -99,24 +107,38 @@ class TrainableModel(nnx.Module):
 
 def run(model: TrainableModel, inputs: Sequence[Any], wanted: tuple[int, ...]) -> list[Value]:
     """The tensors `wanted`, as the training forward pass computes them."""
-    rows = [x.astype(np.float32) for x in as_rows(model._plan.graph, inputs)]
-    return _forward(model._plan, model._state(), rows, wanted)
+    graph = model._plan.graph
+    rows, join = as_rows(graph, inputs)
+    types = [np.float32 if graph.tensors[i].scaled else graph.tensors[i].storage for i in graph.inputs]
+    rows = [x.astype(dtype) for x, dtype in zip(rows, types, strict=True)]
+    return jax.tree.map(join, _forward(model._plan, model._state(), rows, wanted))
+
+
+def _enter(plan: Plan, index: int, quant: Quant, x: Array) -> Value:
+    tensor = plan.graph.tensors[index]
+    if not tensor.scaled:
+        return Value(x, x if tensor.dtype == "float32" else None)
+    codes = to_codes(x, lax.stop_gradient(quant), input_rule(plan.target, tensor.dtype).kernel == "reciprocal")
+    return clamp(Result(codes), (None, None), quant, INT_TYPES[tensor.dtype], x)
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "wanted"))
 def _forward(plan: Plan, state: State, rows: list[Array], wanted: tuple[int, ...]) -> list[Value]:
     graph, settled = plan.graph, quantizers.settle(plan, state)
     quants, constants = quantizers.with_gradients(plan, state, settled)
-    inputs, sound = [], jnp.array([True, *settled.finite.values()]).all()
-    for index, x in zip(graph.inputs, rows, strict=True):
-        quant, dtype = quants[index], INT_TYPES[graph.tensors[index].dtype]
-        codes = steps(x, quant.scale).clip(-(2.0**24), 2.0**24).astype(jnp.int32) + quant.zero_point
-        inputs.append(clamp(Result(codes), "none", quant, dtype, x))
-        sound &= ~jnp.isnan(x).any(tuple(range(1, x.ndim)))
+    feeds = {index: _enter(plan, index, quants[index], x) for index, x in zip(graph.inputs, rows, strict=True)}
+    outcome = evaluate(graph, set_up(graph, plan.target, settled.quants), quants, constants, feeds, wanted)
+    # Integers have no NaN, so without this a diverged model would go on giving a finite loss.
+    sound = jnp.array([True, *settled.finite.values()]).all()
+    for unsound in [*(jnp.isnan(x).any(tuple(range(1, x.ndim))) for x in rows), *outcome.failures.values()]:
+        sound &= ~unsound
     results = []
-    for codes, real in evaluate(graph, plan.target, quants, constants, inputs, wanted):
-        # Integers have no NaN, so without this a diverged model would go on giving a finite loss.
-        assert real is not None
-        real = jnp.where(sound.reshape(-1, *[1] * (real.ndim - 1)), real, jnp.nan)
-        results.append(Value(join_rows(codes), join_rows(real)))
+    for index, (codes, real) in zip(wanted, outcome.values, strict=True):
+        value = codes.astype(jnp.float32)
+        if graph.tensors[index].scaled:  # In a foreign file, codes can pass from one scale to another unchanged.
+            value = (codes.astype(jnp.int32) - quants[index].zero_point).astype(jnp.float32) * settled.quants[
+                index
+            ].scale
+        value = value if real is None else ste(value, real)
+        results.append(Value(codes, jnp.where(sound.reshape(-1, *[1] * (value.ndim - 1)), value, jnp.nan)))
     return results

@@ -6,7 +6,10 @@ from typing import Any
 
 from jqsim.capture import Captured
 from jqsim.capture.expressions import Expr
+from jqsim.graph.interpreter import Value
 from jqsim.graph.structure import Graph
+from jqsim.numerics.dtypes import IntType
+from jqsim.ops.base import Quant
 from jqsim.ops.weighted import Weighted
 from jqsim.targets import Target
 
@@ -25,6 +28,29 @@ class Group:
     # The members whose values matter, each with the magnitude past which they stop mattering.
     observed: dict[int, float] = dataclasses.field(default_factory=dict)
 
+    def narrow(self, bounds: tuple[float, float]) -> None:
+        self.bounds = max(self.bounds[0], bounds[0]), min(self.bounds[1], bounds[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """For a model that was quantized already: what it takes to start from its very integers. Keys are tensors."""
+
+    source: bytes | None = None
+    quants: dict[int, Quant] = dataclasses.field(default_factory=dict)  # As they were.
+    kept: dict[int, Value] = dataclasses.field(default_factory=dict)  # Constants that do not train.
+    types: dict[int, IntType] = dataclasses.field(default_factory=dict)  # The ranges of the others, biases aside.
+    offsets: dict[int, Any] = dataclasses.field(default_factory=dict)  # What float32 loses of their codes.
+    dead: dict[int, Any] = dataclasses.field(default_factory=dict)  # Channels with a scale of 0, which stay so.
+    # A floor under a scale never starts above it. These are the sizes of the biases, and factors on other floors.
+    bias_sizes: dict[int, Any] = dataclasses.field(default_factory=dict)
+    slack: dict[int, float] = dataclasses.field(default_factory=dict)
+
+
+def along(x: Any, rank: int, axis: int | None) -> Any:
+    """Values for each channel, shaped to broadcast along that axis."""
+    return x if axis is None or not x.ndim else x.reshape(-1, *[1] * (rank - 1 - axis))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
@@ -33,8 +59,9 @@ class Plan:
     output_tree: Any
     target: Target
     groups: list[Group]
-    channel_axes: dict[int, int | None]  # For each constant that has symmetric scales of its own.
+    channel_axes: dict[int, int | None]  # For each constant that has scales of its own.
     learn_scales: bool
+    origin: Origin = dataclasses.field(default_factory=Origin)  # Empty for a captured model.
 
     def __deepcopy__(self, _: Any) -> "Plan":
         return self  # It never changes, and copies that share it share compiled code too.
@@ -63,10 +90,7 @@ def make_plan(captured: Captured, target: Target, learn_scales: bool) -> Plan:
         for index in group_of.keys() & node.inputs:
             group = group_of[index]
             if op.input_scales:
-                group.bounds = (
-                    max(group.bounds[0], op.input_scales[0]),
-                    min(group.bounds[1], op.input_scales[1]),
-                )
+                group.narrow(op.input_scales)
             # Saturation commutes with selection, so only what is selected has to fit the range.
             if not op.selects:
                 group.observed[index] = max(group.observed.get(index, 0), op.saturates_at)

@@ -13,16 +13,19 @@ from jax import Array, lax
 
 from jqsim.capture.expressions import Path, evaluate
 from jqsim.graph.interpreter import Value, clamp
+from jqsim.numerics.affine import steps
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.ste import ste
+from jqsim.numerics.wide import Wide, from_float, shifted_sum, wide
 from jqsim.ops.base import Quant, Result
 from jqsim.ops.weighted import Weighted
-from jqsim.qat.plan import LEAST_WEIGHT_SCALE, Plan
+from jqsim.qat.plan import LEAST_WEIGHT_SCALE, Plan, along
 
 _INT8 = INT_TYPES["int8"]
 _WEIGHT = dataclasses.replace(_INT8, symmetric=True)
 # Stands in for infinite padding and bounds: it saturates as they would, and keeps gradients free of NaN.
 _HUGE = 2.0**80
+INT32_FLOATS = (-(2.0**31), 2.0**31 - 128)
 _MAX_LOG_FACTOR = 12.0  # How far training can take a scale from its calibrated value.
 
 
@@ -33,19 +36,22 @@ class State(NamedTuple):
     activation_bases: Array  # One for each group.
     zero_points: Array  # Floats, so that `jax.grad` takes the model as a whole.
     activation_factors: Array
-    weight_bases: Array  # One for each channel of each weight. Read only where scales are fixed.
+    weight_bases: Array  # One for each channel of each weight. Read only where scales are fixed, or came from a file.
     weight_factors: Array
 
 
 class Settled(NamedTuple):
     quants: dict[int, Quant]
-    codes: dict[int, Array]  # Before the clamp.
+    codes: dict[int, Any]  # Before the clamp.
     finite: dict[int, Array]  # For each constant: whether training has left it and its scale finite.
 
 
 def real_constants(plan: Plan, variables: Mapping[Path, Array]) -> dict[int, Array]:
     values = evaluate(plan.constants.values(), variables)
-    return {i: jnp.asarray(v, jnp.float32).clip(-_HUGE, _HUGE) for i, v in zip(plan.constants, values, strict=True)}
+    reals = {i: jnp.asarray(v, jnp.float32).clip(-_HUGE, _HUGE) for i, v in zip(plan.constants, values, strict=True)}
+    for i in plan.origin.dead.keys() & reals.keys():
+        reals[i] = jnp.where(along(plan.origin.dead[i], reals[i].ndim, plan.channel_axes.get(i)), 0, reals[i])
+    return reals
 
 
 def _base(w: Array, axis: int | None) -> Array:
@@ -68,63 +74,86 @@ def _by_weight(plan: Plan, vector: Array) -> dict[int, Array]:
     return dict(zip(plan.channel_axes, jnp.split(vector, ends[:-1]), strict=False))
 
 
-def _along(scale: Array, rank: int, axis: int | None) -> Array:
-    return scale if axis is None else scale.reshape(-1, *[1] * (rank - 1 - axis))
-
-
 def _round(x: Array) -> Array:
-    return jnp.round(x).clip(-(2.0**31), 2.0**31 - 128).astype(jnp.int32)
+    return jnp.round(x).clip(*INT32_FLOATS).astype(jnp.int32)
 
 
-def _least_weight_scale(w: Array, bias: Array, input_scale: Array) -> Array:
-    """The scale at which the bias leaves room in int32 for any sum of products."""
+def _least_weight_scale(w: Array, bias: Array, input_scale: Array, size: Any) -> Array:
+    """The scale at which the bias leaves room in int32 for any sum of products, or is no larger than `size`."""
     products = w.size // bias.size * (_INT8.max - _INT8.min) * _WEIGHT.max
-    return jnp.abs(bias) / (input_scale * float(min(2**30, max(2**31 - 2**10 - products, 2**24))))
+    room = np.float32(min(2**30, max(2**31 - 2**10 - products, 2**24)))
+    return jnp.abs(bias) / (input_scale * np.maximum(room, size))
 
 
-def _settle(plan: Plan, state: State) -> Settled:
-    reals = real_constants(plan, state.variables)
+def _scales(plan: Plan, state: State, reals: Mapping[int, Array]) -> dict[int, Quant]:
+    origin = plan.origin
     activation_factors, weight_factors = (
         jnp.exp(logs.clip(-_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))
         for logs in (state.activation_factors, state.weight_factors)
     )
-    low, high = np.array([group.bounds for group in plan.groups], np.float32).T
+    low, high = np.array([group.bounds for group in plan.groups], np.float32).reshape(-1, 2).T
     group_scales = list(jnp.unstack((state.activation_bases * activation_factors).clip(low, high)))
     group_of = {index: number for number, group in enumerate(plan.groups) for index in group.members}
-    zero_points = list(jnp.unstack(_round(state.zero_points).clip(_INT8.min, _INT8.max)))
+    zero_points = list(jnp.unstack(_round(state.zero_points)))
     for number, group in enumerate(plan.groups):
         if group.fixed:
             group_scales[number], zero_points[number] = jnp.float32(group.fixed[0]), jnp.int32(group.fixed[1])
 
-    own: dict[int, Array] = {}
+    own = {index: jnp.asarray(quant.scale) for index, quant in origin.quants.items() if index not in group_of}
     bases, factors = _by_weight(plan, state.weight_bases), _by_weight(plan, weight_factors)
     for index, axis in plan.channel_axes.items():
-        base = _base(reals[index], axis) if plan.learn_scales else bases[index]
+        base = _base(reals[index], axis) if plan.learn_scales and not origin.quants else bases[index]
         own[index] = jnp.maximum(base * factors[index], LEAST_WEIGHT_SCALE).reshape(() if axis is None else -1)
+
+    def scale(index: int) -> Array:
+        return own[index] if index in own else group_scales[group_of[index]]
 
     # In running order, a group's scale is final before any layer outside the group reads it.
     for node in plan.graph.nodes:
-        if node.op.shares_quant or node.op.fixed_output:
-            continue
         if isinstance(node.op, Weighted):
             x, w, bias = node.inputs
-            own[w] = jnp.maximum(own[w], _least_weight_scale(reals[w], reals[bias], group_scales[group_of[x]]))
-            own[bias] = own[w] * group_scales[group_of[x]]
-        least = node.op.least_output_scale(*(own[i] if i in own else group_scales[group_of[i]] for i in node.inputs))
-        group_scales[group_of[node.output]] = jnp.maximum(group_scales[group_of[node.output]], least)
+            if w in reals and bias in reals and plan.graph.tensors[bias].dtype == "int32":
+                least = _least_weight_scale(reals[w], reals[bias], scale(x), origin.bias_sizes.get(bias, np.float32(0)))
+                own[w] = jnp.maximum(own[w], least if own[w].ndim else least.max())
+            if w in origin.dead:
+                own[w] = jnp.where(origin.dead[w], origin.quants[w].scale, own[w])
+            if bias in reals or not node.op.biased:
+                own[bias] = own[w] * scale(x)
+        if node.output in group_of and not node.op.shares_quant and not plan.groups[group_of[node.output]].fixed:
+            floor = node.op.least_output_scale(*map(scale, node.inputs)) * origin.slack.get(node.output, 1.0)
+            group_scales[group_of[node.output]] = jnp.maximum(scale(node.output), floor)
 
     quants = {index: Quant(group_scales[number], zero_points[number]) for index, number in group_of.items()}
-    quants |= {index: Quant(scale, jnp.int32(0)) for index, scale in own.items()}
-    codes = {}
-    for index, real in reals.items():
-        scale, zero_point = quants[index]
-        ratio = real / _along(scale, real.ndim, plan.channel_axes.get(index))
-        codes[index] = _round(ratio + zero_point.astype(jnp.float32))
+    own_zero_points = {index: quant.zero_point for index, quant in origin.quants.items()}
+    return quants | {index: Quant(value, jnp.int32(own_zero_points.get(index, 0))) for index, value in own.items()}
+
+
+def _divisor(plan: Plan, index: int, scale: Array, rank: int) -> Array:
+    alive = jnp.where(plan.origin.dead[index], 1, scale) if index in plan.origin.dead else scale
+    return along(alive, rank, plan.channel_axes.get(index))
+
+
+def _codes(plan: Plan, index: int, quant: Quant, real: Array) -> Array | Wide:
+    scale, offsets = _divisor(plan, index, quant.scale, real.ndim), plan.origin.offsets.get(index, np.int64(0))
+    if index not in plan.origin.bias_sizes:
+        return _round(real / scale + quant.zero_point.astype(jnp.float32)) + offsets.astype(np.int32)
+    whole = steps(real, scale, "half_even")  # So large that the last bit of the division counts.
+    if plan.graph.tensors[index].dtype == "int64":
+        return shifted_sum([(from_float(whole), 0), (wide(offsets), 0)])
+    low, high = (np.int32(bound) for bound in (-(2**31) - offsets.clip(max=0), 2**31 - 1 - offsets.clip(min=0)))
+    return _round(whole).clip(low, high) + offsets.astype(np.int32)
+
+
+def _settle(plan: Plan, state: State) -> Settled:
+    reals = real_constants(plan, state.variables)
+    quants = _scales(plan, state, reals)
+    grouped = {index for group in plan.groups for index in group.members}
     finite = {
-        index: jnp.isfinite(quants[index].scale).all() & (jnp.abs(real) < (_HUGE if index in own else math.inf)).all()
+        index: jnp.isfinite(quants[index].scale).all()
+        & (jnp.abs(real) < (math.inf if index in grouped else _HUGE)).all()
         for index, real in reals.items()
     }
-    return Settled(quants, codes, finite)
+    return Settled(quants, {index: _codes(plan, index, quants[index], real) for index, real in reals.items()}, finite)
 
 
 def settle(plan: Plan, state: State) -> Settled:
@@ -157,14 +186,17 @@ def with_gradients(plan: Plan, state: State, settled: Settled) -> tuple[dict[int
                 quants.update(dict.fromkeys(group.members, learn(group.members[0], log_factor)))
         quants |= {index: learn(index, logs) for index, logs in _by_weight(plan, state.weight_factors).items()}
     reals = real_constants(plan, state.variables)
-    return quants, {index: _constant(plan, index, quants[index], settled.codes[index], reals[index]) for index in reals}
+    trained = {index: _constant(plan, index, quants[index], settled.codes[index], reals[index]) for index in reals}
+    return quants, jax.tree.map(jnp.asarray, plan.origin.kept) | trained
 
 
-def _constant(plan: Plan, index: int, quant: Quant, codes: Array, real: Array | None) -> Value:
-    if plan.graph.tensors[index].dtype == "int32":
+def _constant(plan: Plan, index: int, quant: Quant, codes: Any, real: Array | None) -> Value:
+    if plan.graph.tensors[index].dtype in ("int32", "int64"):
         return Value(codes, real)
-    quant = quant._replace(scale=_along(quant.scale, codes.ndim, plan.channel_axes.get(index)))
-    return clamp(Result(codes), "none", quant, _WEIGHT if index in plan.channel_axes else _INT8, real)
+    scale = along(quant.scale, codes.ndim, plan.channel_axes.get(index))
+    scale = jnp.maximum(scale, LEAST_WEIGHT_SCALE) if index in plan.origin.dead else scale
+    dtype = plan.origin.types.get(index, _WEIGHT if index in plan.channel_axes else _INT8)
+    return clamp(Result(codes), (None, None), quant._replace(scale=scale), dtype, real)
 
 
 @functools.partial(jax.jit, static_argnames="plan")
@@ -172,4 +204,4 @@ def frozen(plan: Plan, state: State) -> Settled:
     """`settle`, with the codes clamped to their types."""
     settled = settle(plan, state)
     codes = {i: _constant(plan, i, settled.quants[i], codes, None).codes for i, codes in settled.codes.items()}
-    return settled._replace(codes=codes)
+    return settled._replace(codes={i: value.codes for i, value in plan.origin.kept.items()} | codes)

@@ -1,10 +1,13 @@
 """What each runtime computes, as data. No operator asks for a target's name."""
 
 import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Collection
 
-from jqsim.errors import Error, choose
-from jqsim.targets import tflm
-from jqsim.targets.arithmetic import Arithmetic
+from jqsim.errors import choose
+from jqsim.targets import litert, tflm, xnnpack
+from jqsim.targets.arithmetic import Arithmetic, Row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,11 +15,27 @@ class Target:
     """The arithmetic of one release of one runtime. Get one from `jq.target`; `name` is its pinned name."""
 
     name: str
-    _rules: tuple[tuple[tuple[str, str], Arithmetic], ...] = dataclasses.field(repr=False)
+    _rows: tuple[Row, ...] = dataclasses.field(repr=False, hash=False)
+
+    @functools.cached_property
+    def _index(self) -> dict[tuple[str, str], list[Row]]:
+        index = defaultdict(list)
+        for row in self._rows:
+            index[row.kind, row.types].append(row)
+        return dict(index)
 
 
-_TARGETS = {name: Target(name, tuple(rules.items())) for name, rules in {"tflm@2026-10-23": tflm.RULES}.items()}
-_ALIASES = {"tflm": "tflm@2026-10-23"}
+TARGETS = {
+    name: Target(name, rows)
+    for name, rows in {
+        "tflm@2026-10-23": tflm.ROWS,
+        "tflm@2026-10-09": tflm.OLDER_ROWS,
+        "litert-ref@2.4": litert.ROWS,
+        "litert-ref@2.3": litert.OLDER_ROWS,
+        "litert-xnnpack@2.4": xnnpack.ROWS,
+    }.items()
+}
+ALIASES = {"tflm": "tflm@2026-10-23", "litert-ref": "litert-ref@2.4", "litert-xnnpack": "litert-xnnpack@2.4"}
 
 
 def target(name: str | Target | None = "tflm") -> Target:
@@ -28,13 +47,16 @@ def target(name: str | Target | None = "tflm") -> Target:
     """
     if isinstance(name, Target):
         return name
-    name = choose("target", "tflm" if name is None else name, [*_ALIASES, *_TARGETS])
-    return _TARGETS[_ALIASES.get(name, name)]
+    name = choose("target", "tflm" if name is None else name, [*ALIASES, *TARGETS])
+    return TARGETS[ALIASES.get(name, name)]
 
 
-def arithmetic(target: Target, kind: str, dtype: str) -> Arithmetic:
-    """How `target` rescales in an operator of this kind on activations of this type."""
-    rule = dict(target._rules).get((kind, dtype))
-    if rule is None:
-        raise Error(f"The target {target.name} has no {dtype} {kind}. Choose another type or target.")
-    return rule
+def find_row(target: Target, kind: str, types: str, traits: Collection[str]) -> Row | None:
+    """The row that governs an operator: the last one whose traits it all has."""
+    matches = (row for row in reversed(target._index.get((kind, types), ())) if set(row.traits) <= set(traits))
+    return next(matches, None)
+
+
+def arithmetic(target: Target, kind: str, types: str, traits: Collection[str]) -> Arithmetic | None:
+    row = find_row(target, kind, types, traits)
+    return row.arithmetic if row else None

@@ -44,14 +44,17 @@ class Section(BaseModel):
 class Model(Section):
     name: Literal["mlp", "resnet", "ds_cnn"] | None = None
     source: Annotated[str, AfterValidator(_source)] | None = None
+    file: File | None = None
     width: Count | None = None
     depth: Count | None = None
 
     @model_validator(mode="after")
     def _one_model(self) -> Self:
-        if (self.name is None) == (self.source is None):
-            raise ValueError('give either name = "mlp", "resnet" or "ds_cnn", or source = "model.py:build"')
-        if self.source and (self.width or self.depth):
+        if [self.name, self.source, self.file].count(None) != 2:
+            raise ValueError(
+                'give either name = "mlp", "resnet" or "ds_cnn", or source = "model.py:build", or file = "model.tflite"'
+            )
+        if not self.name and (self.width or self.depth):
             raise ValueError("width and depth are for the built-in networks; leave them out")
         return self
 

@@ -18,6 +18,7 @@ FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 class Split(NamedTuple):
     x: np.ndarray  # float32, rows first.
     y: np.ndarray  # Class indices.
+    stored_as: str = "float32"  # The type that x had in its file.
 
 
 class Dataset(NamedTuple):
@@ -55,6 +56,7 @@ def _split(x: np.ndarray, y: np.ndarray, source: Path) -> Split:
         raise Error(
             f"{source}: y is {y.dtype} of shape {y.shape}. It must hold one class index for each of {len(x)} rows."
         )
+    stored_as = x.dtype.name
     with np.errstate(over="ignore"):
         x, labels = x.astype(np.float32), y.astype(np.float64)
     if (bad := ~np.isfinite(x).reshape(len(x), -1).all(1)).any():
@@ -63,7 +65,7 @@ def _split(x: np.ndarray, y: np.ndarray, source: Path) -> Split:
         raise Error(
             f"{source}: row {bad.argmax()} of y is {y[bad.argmax()]}. Labels must be class indices from 0 to 65535."
         )
-    return Split(x, labels.astype(np.int32))
+    return Split(x, labels.astype(np.int32), stored_as)
 
 
 def _npz_split(path: Path) -> Split:

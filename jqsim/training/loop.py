@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from flax import nnx
 from rich.progress import Progress
 
 from jqsim.errors import Error
-from jqsim.graph.model import pad_rows
+from jqsim.graph.ports import pad_rows
 from jqsim.training import config
 from jqsim.training.data import Split
 
@@ -21,7 +22,14 @@ _EVALUATION_ROWS = 128
 _LOSS_INTERVAL = 20  # Steps between looks at the loss, each of which waits for the device.
 
 
-def fit(model: nnx.Module, data: Split, train: config.Train, phase: str, progress: Progress) -> list[float]:
+def fit(
+    model: nnx.Module,
+    data: Split,
+    train: config.Train,
+    phase: str,
+    progress: Progress,
+    logits: Callable[..., jax.Array] = operator.call,
+) -> list[float]:
     """Train in place for the "float" or "qat" phase, and return each epoch's mean loss.
 
     AdamW, with a short warm-up and a cosine decay to zero. Only kernels decay.
@@ -39,7 +47,7 @@ def fit(model: nnx.Module, data: Split, train: config.Train, phase: str, progres
 
     def loss(params: Any, rest: Any, x: jax.Array, y: jax.Array) -> tuple[jax.Array, Any]:
         model = nnx.merge(definition, params, rest, copy=True)
-        value = optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
+        value = optax.softmax_cross_entropy_with_integer_labels(logits(model, x), y).mean()
         return value, nnx.state(model, nnx.Not(nnx.Param))
 
     @jax.jit
@@ -87,4 +95,4 @@ def float_outputs(model: nnx.Module, x: np.ndarray) -> np.ndarray:
 
 
 def accuracy(outputs: np.ndarray, labels: np.ndarray) -> float:
-    return float((outputs.argmax(-1) == labels).mean())
+    return float((outputs.reshape(len(outputs), -1).argmax(-1) == labels).mean())

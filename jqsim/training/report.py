@@ -55,7 +55,7 @@ def page(name: str, metrics: dict[str, Any], layers: str, config: str) -> str:
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>jqsim: {html.escape(name)}</title><style>{_STYLE}</style>
 <h1>{html.escape(name)}</h1>
-<p>Accuracy is on {metrics["test_rows"]:,} test rows. {html.escape(verdict(metrics["tflite_micro"]))}</p>
+<p>Accuracy is on {metrics["test_rows"]:,} test rows. {html.escape(verdict(metrics["runtime"]))}</p>
 <table>{rows}</table>
 {curves}
 <h2>Layers</h2><pre>{html.escape(layers)}</pre>

@@ -1,10 +1,11 @@
 """A whole run: float training, calibration, exact training, export and the check on the runtime."""
 
 import contextlib
+import operator
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -17,12 +18,12 @@ from jqsim.capture.source import as_source
 from jqsim.errors import Error
 from jqsim.qat import module
 from jqsim.qat.prepare import prepare
-from jqsim.training import loop, report
+from jqsim.training import fine_tuning, loop, report
 from jqsim.training.config import Config
 from jqsim.training.data import Dataset, load_data
 from jqsim.training.folder import RunFolder
 from jqsim.training.models import build_model
-from jqsim.training.runtime import check_on_tflite_micro
+from jqsim.training.runtime import check_on_runtime
 
 
 @contextlib.contextmanager
@@ -30,6 +31,17 @@ def _stage(progress: Progress, label: str) -> Iterator[None]:
     task = progress.add_task(label, total=None, note="")
     yield
     progress.update(task, total=1, completed=1)
+
+
+class _Start(NamedTuple):
+    """Where exact training starts from."""
+
+    config: Config
+    data: Dataset
+    qat: module.TrainableModel
+    logits: Callable[..., Any]  # logits(qat, x)
+    float_outputs: np.ndarray  # On the test set.
+    float_losses: list[float]
 
 
 def _check_model(net: nnx.Module, data: Dataset) -> None:
@@ -47,24 +59,36 @@ def _output_codes(qat: module.TrainableModel, x: np.ndarray) -> np.ndarray:
     return loop.in_batches(lambda rows: module.run(qat, [rows], qat._plan.graph.outputs)[0].codes, x)
 
 
-def train(config: Config, folder: RunFolder, progress: Progress) -> dict[str, Any]:
-    """Fill `folder`, and return the metrics."""
-    start, quantization = time.perf_counter(), config.quantization
-    with _stage(progress, "Loading"):
-        data = load_data(config.data)
-        net = build_model(config.model, data, config.train.seed)
+def _from_float(config: Config, data: Dataset, folder: RunFolder, progress: Progress) -> _Start:
+    with _stage(progress, "Building"):
+        net, quantization = build_model(config.model, data, config.train.seed), config.quantization
         _check_model(net, data)
         folder.create(config.to_toml())
-
-    losses = {"float": loop.fit(net, data.train, config.train, "float", progress)}
+    losses = loop.fit(net, data.train, config.train, "float", progress)
     with _stage(progress, "Calibration"):
         folder.write_checkpoint("float", net)
-        float_accuracy = loop.accuracy(loop.float_outputs(net, data.test.x), data.test.y)
         rows = np.random.default_rng(config.train.seed).permutation(len(data.train.x))[: quantization.calibration_rows]
         qat = prepare(net, data.train.x[rows], **quantization.model_dump(exclude={"calibration_rows"}))
-        ptq_accuracy = loop.accuracy(_output_codes(qat, data.test.x), data.test.y)
+        return _Start(config, data, qat, operator.call, loop.float_outputs(net, data.test.x), losses)
 
-    losses["qat"] = loop.fit(qat, data.train, config.train, "qat", progress)
+
+def _from_file(config: Config, data: Dataset, folder: RunFolder, progress: Progress) -> _Start:
+    with _stage(progress, "Opening"):
+        model, config, data = fine_tuning.open_file(config, data)
+        qat = prepare(model, learn_scales=config.quantization.learn_scales)
+        model.inputs[0].quantize(np.concatenate([data.train.x[:1], data.test.x]))  # An unscaled input can refuse.
+        folder.create(config.to_toml())
+        return _Start(config, data, qat, fine_tuning.logits, fine_tuning.float_outputs(qat, data.test.x), [])
+
+
+def train(config: Config, folder: RunFolder, progress: Progress) -> dict[str, Any]:
+    """Fill `folder`, and return the metrics."""
+    start, begin = time.perf_counter(), _from_file if config.model.file else _from_float
+    with _stage(progress, "Loading"):
+        data = load_data(config.data)
+    config, data, qat, logits, float_outputs, float_losses = begin(config, data, folder, progress)
+    ptq_accuracy = loop.accuracy(_output_codes(qat, data.test.x), data.test.y)
+    losses = {"float": float_losses, "qat": loop.fit(qat, data.train, config.train, "qat", progress, logits)}
     with _stage(progress, "Export"):
         folder.write_checkpoint("qat", qat)
         model, outputs = qat.freeze(), _output_codes(qat, data.test.x)
@@ -74,16 +98,21 @@ def train(config: Config, folder: RunFolder, progress: Progress) -> dict[str, An
     with _stage(progress, "Checking"):
         # Room for every tensor at once, and for an int32 accumulator of each.
         arena = 2**20 + sum(5 * tensor.size + 1024 for tensor in model._graph.tensors)
-        checked = check_on_tflite_micro(folder.model, folder.test, arena)
+        checked = check_on_runtime(model.target.name, folder.model, folder.test, arena)
     metrics = {
-        "float_accuracy": float_accuracy,
+        "float_accuracy": loop.accuracy(float_outputs, data.test.y),
         "ptq_accuracy": ptq_accuracy,
         "qat_accuracy": loop.accuracy(outputs, data.test.y),
         "test_rows": len(outputs),
-        "weights": sum(constant.size for constant in model._constants.values()),
+        "weights": sum(model._graph.tensors[index].size for index in model._constants),
         "file_bytes": folder.model.stat().st_size,
         "target": model.target.name,
-        "tflite_micro": checked,
+        "runtime": checked,
+        "tflite_micro": (
+            {key: value for key, value in checked.items() if key != "name"}
+            if model.target.name.startswith("tflm") and "skipped" not in checked
+            else None
+        ),
         "losses": losses,
         "seconds": round(time.perf_counter() - start, 1),
         "versions": {

@@ -1,24 +1,35 @@
-"""Run an exported file on TFLite Micro, in a child process: a failed check inside it aborts.
+"""Run an exported file on its target's runtime, in a child process: a failed check inside it aborts.
 
 The child is this file as a script, so that it does not import JAX.
 """
 
 import importlib.metadata
 import importlib.util
+import re
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+# For each family of targets: its title, its package, and the last release of that with the older rules.
+_TFLM = "TFLite Micro", "tflite-micro", (0, 20261009205824), "2026-10-09"
+_LITERT = "LiteRT", "ai-edge-litert", (2, 3, 999), "2.3"
 
-def check_on_tflite_micro(model: Path, test: Path, arena: int) -> dict[str, Any] | None:
-    """How many of the outputs in `test` the runtime gives differently; None where it is not installed."""
-    if importlib.util.find_spec("tflite_micro") is None:
-        return None
-    child = subprocess.run([sys.executable, "-P", __file__, model, test, str(arena)], capture_output=True, text=True)
-    result: dict[str, Any] = {"version": importlib.metadata.version("tflite-micro")}
+
+def check_on_runtime(target: str, model: Path, test: Path, arena: int) -> dict[str, Any]:
+    """How many of the outputs in `test` the runtime gives differently, or why it was "skipped", or its "failure"."""
+    family, _, release = target.partition("@")
+    title, package, last_older, older = _TFLM if family == "tflm" else _LITERT
+    if importlib.util.find_spec(package.replace("-", "_")) is None:
+        return {"name": title, "skipped": f"{package} is not installed. The `verify` extra has it"}
+    result: dict[str, Any] = {"name": title, "version": importlib.metadata.version(package)}
+    if (tuple(map(int, re.findall(r"\d+", result["version"]))) <= last_older) != (release == older):
+        return result | {"skipped": f"the installed {package} {result['version']} has other rules than {target}"}
+    command: list[Any] = [sys.executable, "-P", __file__, family, model, test, str(arena)]
+    child = subprocess.run(command, capture_output=True, text=True)
     if child.returncode:
         reason = (child.stderr.strip().splitlines() or [f"it ended with status {child.returncode}"])[-1]
         return result | {"failure": reason}
@@ -26,26 +37,47 @@ def check_on_tflite_micro(model: Path, test: Path, arena: int) -> dict[str, Any]
     return result | {"differing": differing, "outputs": outputs}
 
 
-def verdict(result: dict[str, Any] | None) -> str:
-    if result is None:
-        return "The file was not run on TFLite Micro: tflite-micro is not installed. The `verify` extra has it."
+def verdict(result: dict[str, Any]) -> str:
+    if "skipped" in result:
+        return f"The file was not run on {result['name']}: {result['skipped']}."
     if "failure" in result:
-        return f"TFLite Micro {result['version']} could not run the file: {result['failure']}"
-    return f"TFLite Micro {result['version']}: {result['differing']:,} of {result['outputs']:,} outputs differ."
+        return f"{result['name']} {result['version']} could not run the file: {result['failure']}"
+    return f"{result['name']} {result['version']}: {result['differing']:,} of {result['outputs']:,} outputs differ."
 
 
-def _main(model: str, test: str, arena: str) -> None:
+def _tflm(model: str, arena: int) -> Callable[[np.ndarray], np.ndarray]:
     from tflite_micro import runtime
 
-    interpreter = runtime.Interpreter.from_file(model, arena_size=int(arena))
+    interpreter = runtime.Interpreter.from_file(model, arena_size=arena)
+
+    def call(x: np.ndarray) -> np.ndarray:
+        interpreter.set_input(x, 0)
+        interpreter.invoke()
+        return interpreter.get_output(0)
+
+    return call
+
+
+def _litert(model: str, reference: bool) -> Callable[[np.ndarray], np.ndarray]:
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    resolver = OpResolverType.BUILTIN_REF if reference else OpResolverType.AUTO
+    interpreter = Interpreter(model, experimental_op_resolver_type=resolver)
+    interpreter.allocate_tensors()
+
+    def call(x: np.ndarray) -> np.ndarray:
+        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x)
+        interpreter.invoke()
+        return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+
+    return call
+
+
+def _main(family: str, model: str, test: str, arena: str) -> None:
+    call = _tflm(model, int(arena)) if family == "tflm" else _litert(model, family == "litert-ref")
     with np.load(test) as arrays:
         inputs, outputs = arrays["inputs"], arrays["outputs"]
-    differing = 0
-    for x, expected in zip(inputs, outputs, strict=True):
-        interpreter.set_input(x[None], 0)
-        interpreter.invoke()
-        differing += int((interpreter.get_output(0)[0] != expected).sum())
-    print(differing, outputs.size)
+    print(sum(int((call(x[None])[0] != y).sum()) for x, y in zip(inputs, outputs, strict=True)), outputs.size)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def train(path: Path, out: Path | None, settings: Sequence[str]) -> int:
     for row in report.summary(metrics):
         table.add_row(*row)
     console.print(table)
-    checked = metrics["tflite_micro"]
+    checked = metrics["runtime"]
     print(runtime.verdict(checked))
     print(f"Wrote {folder.model} and {folder.report}.")
-    return 0 if checked is None or checked.get("differing") == 0 else 1
+    return 0 if "skipped" in checked or checked.get("differing") == 0 else 1

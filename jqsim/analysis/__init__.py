@@ -1,0 +1,1 @@
+"""What a model computes, layer by layer, and where two runtimes part."""

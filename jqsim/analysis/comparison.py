@@ -1,0 +1,192 @@
+"""Where two targets part on one model, and which target explains a device's outputs."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jqsim import targets
+from jqsim.analysis.inspection import FORMAT_VERSION, arithmetic
+from jqsim.errors import Error
+from jqsim.graph.checks import check
+from jqsim.graph.execution import Feeds, Request, chunk_rows, execute
+from jqsim.graph.model import IntegerModel, find_accumulators, numbers, reset_state
+from jqsim.graph.setup import set_up
+from jqsim.graph.structure import Node
+from jqsim.numerics.multiplier import shorten
+
+Advance = Callable[[int], Any]
+
+
+def retarget(model: IntegerModel, target: str | targets.Target) -> IntegerModel:
+    model = dataclasses.replace(model, target=targets.target(target))
+    check(model._graph, model.target, model._quants, model._constants)
+    return model
+
+
+def _traces(model: IntegerModel, feeds: Feeds, sequence: bool) -> Iterator[dict[int, np.ndarray]]:
+    """Every tensor and state, for a chunk of rows at a time."""
+    graph = model._graph
+    wanted = (*graph.activations, *(now for now, _ in graph.states))
+    size, state = chunk_rows(graph), reset_state(model) if sequence else None
+    for start in range(0, len(feeds[graph.inputs[0]]), size):
+        chunk = {index: x[start : start + size] for index, x in feeds.items()}
+        values, state = execute(Request(graph, wanted), numbers(model), chunk, state)
+        yield {i: y.astype(graph.tensors[i].storage) for i, y in zip(wanted, values, strict=True)}
+
+
+@dataclasses.dataclass
+class _Tally:
+    differing: int = 0
+    largest: float = 0
+
+    def add(self, a: np.ndarray, b: np.ndarray) -> tuple[int, ...] | None:
+        """Count the differences, and give the position of the first."""
+        unequal = (a != b) & ((a == a) | (b == b))  # Two NaNs agree.
+        if not unequal.any():
+            return None
+        gap = np.nan_to_num(np.abs(a[unequal].astype(np.float64) - b[unequal]), nan=np.inf).max()
+        self.differing += int(unequal.sum())
+        self.largest = max(self.largest, float(min(gap, 1e300)) if a.dtype.kind == "f" else int(gap))
+        return tuple(map(int, np.unravel_index(unequal.argmax(), unequal.shape)))
+
+
+def compare(a: IntegerModel, b: IntegerModel, feeds: Feeds, sequence: bool, advance: Advance) -> dict[str, Any]:
+    """A layer's own difference is what remains when `b` computes it from the operands that it had under `a`."""
+    graph, rows = a._graph, 0
+    outputs = tuple(node.output for node in graph.nodes)
+    total, own = ({index: _Tally() for index in outputs} for _ in range(2))
+    inherited, examples = dict.fromkeys(outputs, 0), dict[int, Any]()
+    for first, second in zip(_traces(a, feeds, sequence), _traces(b, feeds, sequence), strict=True):
+        alone, _ = execute(Request(graph, outputs), numbers(b), first)
+        for index, y in zip(outputs, alone, strict=True):
+            total[index].add(first[index], second[index])
+            inherited[index] += int(((first[index] != second[index]) & (first[index] == y)).sum())
+            if (place := own[index].add(first[index], y)) and index not in examples:
+                examples = _keep_first(outputs, examples, index, (_row(first, place[0]), rows + place[0], place[1:]))
+        rows += len(first[graph.inputs[0]])
+        advance(len(first[graph.inputs[0]]))
+    layers = [
+        {
+            "name": graph.name(node),
+            "operator": node.op.kind,
+            "elements": rows * graph.tensors[node.output].size,
+            **vars(total[node.output]),
+            "own_differing": own[node.output].differing,
+            "own_largest": own[node.output].largest,
+            "inherited_differing": inherited[node.output],
+        }
+        for node in graph.nodes
+    ]
+    node = next((node for node in graph.nodes if node.output in examples), None)
+    by_output = dict(zip(outputs, layers, strict=True))
+    return {
+        "format_version": FORMAT_VERSION,
+        "targets": [a.target.name, b.target.name],
+        "rows": rows,
+        "first_layer": next((layer["name"] for layer in layers if layer["differing"]), None),
+        "layers": layers,
+        "outputs": [by_output[index] for index in graph.outputs if index in by_output],
+        "example": node and _worked([a, b], node, *examples[node.output]),
+    }
+
+
+def _keep_first(order: Sequence[int], examples: dict[int, Any], index: int, example: Any) -> dict[int, Any]:
+    return examples if any(order.index(other) < order.index(index) for other in examples) else {index: example}
+
+
+def _row(trace: Mapping[int, np.ndarray], row: int) -> dict[int, np.ndarray]:
+    return {index: x[row : row + 1].copy() for index, x in trace.items()}
+
+
+def _worked(
+    models: Sequence[IntegerModel], node: Node, trace: Feeds, row: int, place: tuple[int, ...]
+) -> dict[str, Any]:
+    """One element of a layer's output, from the same operands under each model."""
+    graph, results = models[0]._graph, []
+    summed = (node.output,) if node.output in find_accumulators(graph, None) else ()
+    for model in models:
+        (codes, *sums), _ = execute(Request(graph, (node.output,), summed), numbers(model), trace)
+        (setup,) = set_up(dataclasses.replace(graph, nodes=(node,)), model.target, model._quants)[node.output]
+        result = {"target": model.target.name, **arithmetic(setup), "result": codes[0][place].item()}
+        result |= dict.fromkeys(("accumulator", "multiplier", "shift", "unrounded"))
+        if sums:
+            result["accumulator"] = int(sums[0][0][place])
+        if sums and setup.multipliers:
+            scale = jax.tree.map(lambda x: x[place[-1]] if x.ndim else x, setup.multipliers[-1])
+            multiplier, shift = int(scale.multiplier), int(scale.shift)
+            if scale.rule == "reduced":
+                multiplier, shift = int(shorten(scale.multiplier)), shift - 16
+            if scale.ratio:  # All 53 bits of the float64.
+                multiplier = (int(scale.ratio.high) << 32 | int(scale.ratio.low)) >> 11
+                shift = 53 - int(scale.ratio.exponent)
+            unrounded = result["accumulator"] * multiplier * 2.0**-shift
+            result |= {"multiplier": multiplier, "shift": shift, "unrounded": unrounded}
+        results.append(result)
+    tensor = graph.tensors[node.output]
+    alike = [i for i in node.inputs if i in trace and graph.tensors[i].shape == tensor.shape]
+    return {
+        "layer": tensor.name,
+        "operator": node.op.kind,
+        "row": row,
+        "index": list(place),
+        "inputs": []
+        if node.op.macs(graph.site(node, models[0]._quants))
+        else [trace[i][0][place].item() for i in alike],
+        "zero_point": int(models[0]._quants[node.output].zero_point),
+        "results": results,
+    }
+
+
+def explain(
+    model: IntegerModel, feeds: Feeds, observed: Mapping[int, np.ndarray], sequence: bool, advance: Advance
+) -> dict[str, Any]:
+    """Try every target on tensors that were dumped from a device."""
+    graph, candidates, refused, departures = model._graph, [], {}, {}
+    order = [index for index in dict.fromkeys((*graph.activations, *graph.outputs)) if index in observed]
+    for name in sorted(targets.TARGETS, key=lambda name: name != model.target.name):
+        try:
+            candidate = retarget(model, name)
+        except Error as error:
+            refused[name] = str(error)
+            advance(len(feeds[graph.inputs[0]]))
+            continue
+        tally, rows, examples = _Tally(), 0, dict[int, Any]()
+        for trace in _traces(candidate, feeds, sequence):
+            count = len(trace[graph.inputs[0]])
+            for index in (i for i in order if i in trace):
+                seen = observed[index][rows : rows + count]
+                if (place := tally.add(trace[index], seen)) and index not in examples:
+                    example = _row(trace, place[0]), rows + place[0], place[1:], seen[place].item()
+                    examples = _keep_first(order, examples, index, example)
+            rows += count
+            advance(count)
+        candidates.append({"target": name, **vars(tally)})
+        departures[name] = candidate, examples
+    if not candidates:
+        raise Error(f"No target runs this model. {refused[model.target.name]}")
+    nearest = min(candidates, key=lambda candidate: candidate["differing"])["target"]
+    return {
+        "format_version": FORMAT_VERSION,
+        "tensors": [graph.tensors[index].name for index in order],
+        "elements": sum(y.size for y in observed.values()),
+        "candidates": candidates,
+        "refused": refused,
+        "explained_by": [candidate["target"] for candidate in candidates if not candidate["differing"]],
+        "nearest": nearest,
+        "example": _departure(*departures[nearest]),
+    }
+
+
+def _departure(model: IntegerModel, examples: Mapping[int, Any]) -> dict[str, Any] | None:
+    for index, (trace, row, place, seen) in examples.items():
+        for node in model._graph.nodes:
+            if node.output == index:
+                return {**_worked([model], node, trace, row, place), "observed": seen}
+        raise Error(
+            f"The observed {model._graph.tensors[index].name!r} differs from that input in row {row}. "
+            f"Give the inputs that the device had."
+        )
+    return None

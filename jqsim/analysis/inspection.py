@@ -1,0 +1,79 @@
+"""A model's layers and findings, as plain data."""
+
+from typing import Any
+
+import numpy as np
+
+from jqsim.graph.hazards import Layer, examine, width
+from jqsim.graph.model import IntegerModel
+from jqsim.graph.setup import Setup
+from jqsim.ops.base import Quant, Tensor
+
+FORMAT_VERSION = 1  # Of the JSON that `inspect` and `diff` print.
+
+
+def inspect(model: IntegerModel) -> dict[str, Any]:
+    graph = model._graph
+    layers, findings = examine(graph, model.target, model._quants, model._constants)
+    described = [*map(_layer, layers)]
+    weights = {node.inputs[position] for node, _, constants, *_ in layers for position in _stored(node.op, constants)}
+    return {
+        "format_version": FORMAT_VERSION,
+        "target": model.target.name,
+        "inputs": [_tensor(graph.tensors[i], model._quants[i]) for i in graph.inputs],
+        "outputs": [_tensor(graph.tensors[i], model._quants[i]) for i in graph.outputs],
+        "layers": described,
+        "macs": sum(layer["macs"] for layer in described),
+        "weight_bytes": sum(graph.tensors[i].bytes for i in weights),
+        "state_bytes": sum(graph.tensors[i].bytes for i, _ in graph.states),
+        "findings": [finding._asdict() for finding in findings],
+    }
+
+
+def _stored(op: Any, constants: Any) -> list[int]:
+    """The positions of the constants that the file holds: not the zeros that stand in for a bias."""
+    return [position for position in constants if position not in op.biases or getattr(op, "biased", True)]
+
+
+def _tensor(tensor: Tensor, quant: Quant) -> dict[str, Any]:
+    scale = np.ma.masked_invalid(np.asarray(quant.scale))  # JSON has no NaN, so that becomes null.
+    numbers = (scale.tolist(), int(quant.zero_point)) if tensor.scaled else (None, None)
+    return {
+        "name": tensor.name,
+        "shape": list(tensor.shape),
+        "dtype": tensor.dtype,
+        "scale": numbers[0],
+        "zero_point": numbers[1],
+    }
+
+
+def arithmetic(setup: Setup) -> dict[str, Any]:
+    """The kernel, and the rounding and the derivation of its last multiplier."""
+    rule, last = setup.rule, setup.multipliers[-1] if setup.multipliers else None
+    derivation = rule.quotient if rule.product == rule.quotient else f"{rule.product} product"
+    return {
+        "kernel": rule.kernel + (f", {rule.lanes} lanes" if rule.lanes else ""),
+        "rounding": last and {"short": "single"}.get(last.rule, last.rule),
+        "derivation": last and derivation,
+    }
+
+
+def _layer(layer: Layer) -> dict[str, Any]:
+    node, site, constants, setup, sums = layer
+    multipliers = setup.multipliers if setup else ()
+    return {
+        "name": site.result.name,
+        "operator": node.op.kind,
+        "activation": node.op.activation,
+        "inputs": [*map(_tensor, site.operands, site.inputs)],
+        "output": _tensor(site.result, site.output),
+        **(arithmetic(setup) if setup else dict.fromkeys(("kernel", "rounding", "derivation"))),
+        "multipliers": [value for m in multipliers for value in np.ravel(m.multiplier).tolist()],
+        "shifts": [value for m in multipliers for value in np.ravel(m.shift).tolist()],
+        "macs": node.op.macs(site) if setup else 0,
+        "weight_bytes": sum(site.operands[i].bytes for i in _stored(node.op, constants)) if setup else 0,
+        "output_bytes": site.result.bytes if setup else 0,
+        "accumulator_bits": sums and width(sums),
+        "accumulator_range": sums and [sums.low, sums.high],
+        "accumulator_limit": sums and sums.bits,
+    }

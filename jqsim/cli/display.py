@@ -1,0 +1,49 @@
+"""Tables and progress bars for the commands."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+_PATIENCE = 1.0  # Seconds of work before a bar appears.
+_NAME_WIDTH = 32
+
+
+@contextlib.contextmanager
+def progress(label: str, rows: int) -> Iterator[Callable[[int], None]]:
+    """A function to call with each batch's count of rows. Long work gets a bar on stderr."""
+    bar = Progress(label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), console=Console(stderr=True))
+    task, start = bar.add_task(label, total=rows), time.monotonic()
+
+    def advance(count: int) -> None:
+        bar.advance(task, count)
+        if not bar.finished and time.monotonic() - start > _PATIENCE:
+            bar.start()
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def shorten(name: str) -> str:
+    """A converter's long name by its end, which differs most."""
+    return name if len(name) <= _NAME_WIDTH else "..." + name[3 - _NAME_WIDTH :]
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], left: int) -> None:
+    """The first `left` columns are text, and the rest numbers. No cell is ever cut or wrapped."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for position, heading in enumerate(headings):
+        table.add_column(Text(heading), justify="left" if position < left else "right", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
+    console = Console(width=1000, highlight=False, file=sys.stdout)
+    console.print(table)

@@ -1,0 +1,82 @@
+"""`jqsim inspect`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jqsim import formats
+from jqsim.analysis import inspection
+from jqsim.cli.display import print_table, shorten
+
+_HEADINGS = (
+    "layer",
+    "operator",
+    "output",
+    "rule",
+    "scale",
+    "zero",
+    "multiplier",
+    "shift",
+    "MACs",
+    "weight B",
+    "output B",
+    "acc bits",
+)
+
+
+def inspect(path: Path, target: str | None, as_json: bool) -> int:
+    """Print, and return the exit status."""
+    report = inspection.inspect(formats.load_unchecked(path, target))
+    problems = [finding for finding in report["findings"] if finding["level"] != "note"]
+    if as_json:
+        print(json.dumps(report))
+        return int(bool(problems))
+    print(f"{path} on {report['target']}")
+    for role in ("input", "output"):
+        for port in report[f"{role}s"]:
+            scale = (
+                ""
+                if port["scale"] is None
+                else f", scale {_span(port['scale'], '.6g')}, zero point {port['zero_point']}"
+            )
+            print(f"{role} {port['name']!r}: {_shape(port)}{scale}")
+    print()
+    print_table(_HEADINGS, map(_row, report["layers"]), left=4)
+    state = f", {report['state_bytes']:,} bytes of state" if report["state_bytes"] else ""
+    print(
+        f"\n{len(report['layers'])} layers, {report['macs']:,} MACs, "
+        f"{report['weight_bytes']:,} bytes of weights{state}."
+    )
+    for finding in report["findings"]:
+        print(f"{finding['level']} ({finding['code']}): Layer {finding['layer']!r} {finding['message']}")
+    print(f"{len(problems) or 'No'} problem{'s' * (len(problems) != 1)} found.")
+    return int(bool(problems))
+
+
+def _shape(tensor: dict[str, Any]) -> str:
+    return f"{tensor['dtype']} {'x'.join(map(str, tensor['shape']))}".strip()
+
+
+def _span(values: Any, form: str = "") -> str:
+    """One number, or the least and the greatest of several."""
+    values = [value for value in np.ravel(np.array(values, object)) if value is not None]
+    return "..".join(dict.fromkeys(format(pick(values), form) for pick in (min, max))) if values else ""
+
+
+def _row(layer: dict[str, Any]) -> list[Any]:
+    output, fused = layer["output"], layer["activation"] not in ("none", layer["operator"])
+    rule = layer["rounding"] if (layer["kernel"] or "").startswith("standard") else layer["kernel"]
+    return [
+        shorten(layer["name"]),
+        layer["operator"] + (f"+{layer['activation']}" if fused else ""),
+        _shape(output),
+        None if rule == "plain" else rule,
+        _span(output["scale"], ".4g"),
+        output["zero_point"],
+        _span(layer["multipliers"]),
+        _span(layer["shifts"]),
+        *(f"{layer[key]:,}" if layer[key] else None for key in ("macs", "weight_bytes", "output_bytes")),
+        layer["accumulator_bits"] and f"{layer['accumulator_bits']}/{layer['accumulator_limit']}",
+    ]

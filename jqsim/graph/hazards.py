@@ -1,0 +1,118 @@
+"""What a runtime accepts and may then get wrong without a word."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jqsim.graph.checks import Finding, refusals
+from jqsim.graph.setup import Setup, set_up
+from jqsim.graph.structure import Graph, Node
+from jqsim.ops import activations, movement, softmax, weighted
+from jqsim.ops.base import Constants, Op, Quant, Site, Sums, same_quant
+from jqsim.targets import Target
+
+
+class Layer(NamedTuple):
+    """A node with its numbers on the host. One that the target refuses has no setup and no sums."""
+
+    node: Node
+    site: Site
+    constants: Constants
+    setup: Setup | None
+    sums: Sums | None
+
+
+def width(sums: Sums) -> int:
+    """The bits, the sign included, that hold every value from `low` to `high`."""
+    return max(max(sums.high, 0).bit_length(), max(-sums.low - 1, 0).bit_length()) + 1
+
+
+def examine(
+    graph: Graph, target: Target, quants: Mapping[int, Quant], constants: Mapping[int, Any]
+) -> tuple[list[Layer], list[Finding]]:
+    """The layers of a well-formed graph, and all that is wrong with them on `target`."""
+    found = refusals(graph, target, quants, constants)
+    layers = _layers(graph, target, jax.device_get(dict(quants)), constants, {finding.layer for finding in found})
+    for layer in layers:
+        name = graph.name(layer.node)
+        found += faults(layer.node.op, layer.site)
+        found += [Finding(level, code, name, message) for level, code, message in _hazards(layer)]
+    return layers, found
+
+
+def _layers(
+    graph: Graph, target: Target, quants: Mapping[int, Quant], constants: Mapping[int, Any], refused: Collection[str]
+) -> list[Layer]:
+    sound = dataclasses.replace(graph, nodes=tuple(node for node in graph.nodes if graph.name(node) not in refused))
+    setups, layers = set_up(sound, target, quants, tables=False), []
+    for node in graph.nodes:
+        site, weights = graph.site(node, quants), graph.weights(node)
+        known = {position: np.asarray(constants[i]) for position, i in enumerate(node.inputs) if i in weights}
+        setup = sums = None
+        if node.output in setups:
+            (setup,) = setups[node.output]
+            site = dataclasses.replace(site, rule=setup.rule)
+            sums = node.op.sums(site, known) if site.result.scaled else None
+        layers.append(Layer(node, site, known, setup, sums))
+    return layers
+
+
+def faults(op: Op, site: Site) -> list[Finding]:
+    """The forms that some runtime is known to compute wrongly, whatever the target."""
+    types, traits, found = op.types(site), op.traits(site), []
+    if isinstance(op, weighted.DepthwiseConv | weighted.TransposedConv) and traits["int32 bias"] and op.biased:
+        found.append(
+            ("int32_bias", "has a 16-bit input and an int32 bias, which TFLite Micro misreads", "an int64 bias")
+        )
+    if isinstance(op, weighted.DepthwiseConv) and types == "int16*int4":
+        found.append(("int4_depthwise", "has a 16-bit input and int4 weights, which LiteRT misreads", "int8 weights"))
+    if isinstance(op, activations.RescaledRelu6):
+        found.append(("relu6_scales", "is a RELU6 that changes scale, which TFLite Micro ignores", "one scale there"))
+    if isinstance(op, movement.Concatenate) and types == "int16" and not same_quant(*site.inputs, site.output):
+        found.append(
+            (
+                "concatenation_scales",
+                "is an int16 concatenation of unequal scales, which no runtime converts",
+                "one scale there",
+            )
+        )
+    findings = [Finding("fault", code, site.result.name, f"{what}. Export it with {fix}.") for code, what, fix in found]
+    if isinstance(op, weighted.FullyConnected) and types.startswith("int16") and not op.biased:
+        message = "is a 16x8 fully connected with no bias, on which LiteRT's default kernels can overflow."
+        findings.append(Finding("fault", MENDED_ON_SAVE, site.result.name, f"{message} jq.save adds a bias of zeros."))
+    return findings
+
+
+MENDED_ON_SAVE = "no_bias"
+
+
+def _hazards(layer: Layer) -> Iterator[tuple[str, str, str]]:
+    op, site, sums = layer.node.op, layer.site, layer.sums
+    if sums and width(sums) > sums.bits:
+        message = f"can overflow: its accumulator needs {width(sums)} bits in the worst case, and has {sums.bits}."
+        yield "warning", "overflow", f"{message} Give its weights a larger scale."
+    elif (
+        sums
+        and layer.setup
+        and len(layer.setup.multipliers) == 1
+        and layer.setup.multipliers[0].rule.startswith("double")
+    ):
+        left = 31 - int(np.min(layer.setup.multipliers[0].shift))
+        if left > 0 and width(sums) + left > 32:
+            message = f"can overflow: its multiplier shifts a {width(sums)}-bit accumulator left by {left}."
+            yield "warning", "overflow", f"{message} Give its output a larger scale."
+    for position in set(op.biases) & layer.constants.keys():
+        bias = layer.constants[position]
+        if count := int((np.abs(bias.astype(np.float64)) >= np.iinfo(bias.dtype).max - 128).sum()):
+            message = f"has a saturated bias: {count} of its {bias.size} values are at the limit of {bias.dtype}."
+            yield "warning", "saturated_bias", f"{message} Give those channels' weights a larger scale."
+    copies = op.shares_quant and site.rule.kernel != "rescaling" and not isinstance(op, movement.Concatenate)
+    if copies and site.result.scaled and not same_quant(*op.data(site.inputs), site.output):
+        yield "warning", "unequal_scales", "passes codes on unchanged, but its inputs and output differ in scale."
+    if site.result.dtype == "float32" and not op.selects and op.kind not in ("dequantize", "cast"):
+        yield "note", "float", "computes in float32. That is exact on a CPU only, and denormals become zero."
+    if isinstance(op, softmax.Softmax) and site.rule.kernel == "standard" and site.result.shape[-1] >= 512:
+        yield "note", "wide_softmax", "makes the runtime abort if 512 or more of a row's inputs are nearly the largest."

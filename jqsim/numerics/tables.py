@@ -1,0 +1,73 @@
+"""Functions of an int16 by interpolation in a table, as the runtimes compute them."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqsim.numerics.casts import round_float
+from jqsim.numerics.fusion import once
+
+
+def look_up(table: Array | np.ndarray, index: Array) -> Array:
+    return once(jnp.asarray(table)).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def sample(
+    function: Callable[[np.ndarray], np.ndarray], input_scale: np.floating, zero_point: int, output_scale: np.floating
+) -> np.ndarray:
+    """513 knots of `function`, worked out in the float type of the scales.
+
+    Each knot moves by half the error that the straight line from it makes at the middle of its segment.
+    """
+    real = type(input_scale)
+    first, last = (input_scale * real(code - zero_point) for code in (-32768, 32767))
+    step, gain = (last - first) / real(512), real(65536) / (output_scale * real(32767) - output_scale * real(-32768))
+    knots = first + np.arange(513, dtype=real) * step
+
+    def nearest(x: np.ndarray) -> np.ndarray:
+        return round_float(x, "half_away")
+
+    values, middles = function(knots) * gain, nearest(function(knots[:-1] + step / real(2)) * gain)
+    errors = nearest((values[1:] + nearest(values[:-1])) / real(2)) - middles
+    table = np.append(nearest(values[:-1]) - nearest(errors / real(2)), nearest(function(np.array([last])) * gain))
+    return np.nan_to_num(table).clip(-32768, 32767).astype(np.int32)
+
+
+def interpolate(table: Array | np.ndarray, x: Array) -> Array:
+    """A table from `sample`, at int16 codes held in int32."""
+    index = (x >> 7) + 256
+    base = look_up(table, index)
+    slope = (look_up(table, index + 1) - base) << 16 >> 16  # The runtimes keep it in an int16.
+    return (base + ((slope * (x & 127) + 64) >> 7)) << 16 >> 16
+
+
+# The runtimes' knots of 65536 * logistic(i / 24) are the nearest integers, but for 44 that are one more.
+# Their int16 tanh gives each knot away, and these were read from its outputs.
+_ONE_MORE = (
+    "4 8 12 14 15 16 17 19 20 21 22 25 27 28 29 30 31 33 34 35 37 39 40 41 43 44 45 46 49 50 54 62 63 64 66 82 86 93 "
+    "100 103 112 116 135 255"
+)
+_LOGISTIC = np.rint(65536 / (1 + np.exp(-np.arange(256) / 24))).astype(np.int32)
+_LOGISTIC[[*map(int, _ONE_MORE.split())]] += 1
+
+
+def _upper_logistic(size: Array, bits: int, limit: int) -> Array:
+    """The knots interpolated at `size / 2**bits`, times 2**bits."""
+    index = jnp.minimum(size >> bits, 254)
+    base = look_up(_LOGISTIC, index)
+    line = (base << bits) + (size & ((1 << bits) - 1)) * (look_up(_LOGISTIC, index + 1) - base)
+    return jnp.where(size >> bits >= 255, limit, line)
+
+
+def logistic16(x: Array) -> Array:
+    """From steps of 1 / (3 * 4096) to Q0.15."""
+    upper = _upper_logistic(jnp.abs(x), 9, 32767 << 10)
+    return jnp.where(x >= 0, upper + 512, (1 << 25) - upper + 511) >> 10
+
+
+def tanh16(x: Array) -> Array:
+    """From steps of 1 / (3 * 4096) to Q0.15, as 2 * logistic(2x) - 1."""
+    size = _upper_logistic(jnp.abs(x), 8, 65535 << 8) - (1 << 23)
+    return jnp.where(x >= 0, size + 128, 127 - size) >> 8

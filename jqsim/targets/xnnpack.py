@@ -1,0 +1,56 @@
+"""LiteRT's default on x86-64: XNNPACK, and LiteRT's optimised kernels for what XNNPACK declines."""
+
+from jqsim.targets import litert
+from jqsim.targets.arithmetic import CONVOLUTIONS, DERIVED32, DOUBLE, DOUBLE_UP, PLAIN, rows
+
+BYTES = "int8 uint8"
+FLOAT32 = DERIVED32.but(rounding="float32", ties="half_even")
+# XNNPACK declines weights with a scale of 0, and a right-hand matrix whose zero point is not 0.
+PRODUCTS = FLOAT32.but(limit=256, otherwise=DOUBLE_UP)
+EIGHT_LANES, SIXTEEN_LANES = DOUBLE.but(lanes=8), DOUBLE.but(lanes=16)
+DIRECT = FLOAT32.but(kernel="direct", span=(2**-10, 256), otherwise=DOUBLE)
+IN_256THS = FLOAT32.but(kernel="256ths", span=(2**-8, 128 + 2**-16), otherwise=DOUBLE)
+
+ROWS = (
+    *litert.ROWS,
+    *rows(f"{CONVOLUTIONS} fully_connected", BYTES, PRODUCTS),
+    *rows("depthwise_conv transposed_conv", "int8", PRODUCTS.but(otherwise=EIGHT_LANES)),
+    *rows("depthwise_conv transposed_conv", "uint8", PRODUCTS.but(otherwise=DOUBLE)),
+    *rows("depthwise_conv", "int8*int4", EIGHT_LANES),
+    *rows("transposed_conv", "int8", EIGHT_LANES, "irregular"),
+    *rows("transposed_conv", "uint8", SIXTEEN_LANES, "irregular"),
+    *rows("transposed_conv", "int16*int8", EIGHT_LANES, "int32 bias"),
+    *rows("conv", BYTES, PRODUCTS.but(otherwise=DOUBLE), "grouped"),
+    *rows("conv", "int8*int4", DOUBLE_UP),
+    *rows("conv", "int16*int8 int16*int4", DOUBLE_UP, "int32 bias"),
+    *rows("conv", "int8*int4", DOUBLE, "grouped"),
+    *rows("conv", "int16*int8 int16*int4", DOUBLE, "grouped", "int32 bias"),
+    *rows("conv depthwise_conv", f"{BYTES} int8*int4", None, "no bias"),
+    # Its int4 kernel sums 16 times each product, in 32 bits.
+    *rows("fully_connected", "int8*int4", PRODUCTS.but(accumulator_bits=28)),
+    *rows("fully_connected", "int8*int4", DOUBLE_UP, "odd depth"),
+    *rows("fully_connected", "int16*int8 int16*int4", DOUBLE_UP, "int32 bias"),
+    *rows("fully_connected", "int16*int8 int16*int4", DOUBLE_UP, "no bias"),
+    *rows("batch_matmul", "int8", PRODUCTS.but(otherwise=DOUBLE)),
+    *rows("add", "int8", DIRECT.but(otherwise=SIXTEEN_LANES)),
+    *rows("add", "uint8", DIRECT.but(otherwise=EIGHT_LANES)),
+    *rows("add", "int16", SIXTEEN_LANES),
+    *rows("add", "int16", DOUBLE.but(kernel="shift", otherwise=SIXTEEN_LANES), "may shift"),
+    *rows("sub", BYTES, DIRECT),
+    *rows("mul", BYTES, FLOAT32.but(span=(2**-16, 256), otherwise=DOUBLE)),
+    *rows("mean sum", BYTES, FLOAT32.but(kernel="float")),
+    *rows("sum", "int16", FLOAT32.but(kernel="float", ties="half_away")),
+    *rows("leaky_relu", BYTES, IN_256THS),
+    *rows("leaky_relu", "int16", DOUBLE.but(kernel="signed")),
+    *rows("requantize", BYTES, IN_256THS.but(otherwise=SIXTEEN_LANES)),
+    *rows("requantize", "int8>uint8 uint8>int8", SIXTEEN_LANES),
+    *rows("quantize", "float32>int8 float32>uint8", DOUBLE.but(kernel="reciprocal")),
+    *rows("quantize", "float32>int16", DOUBLE.but(kernel="reciprocal", lanes=8)),
+    *rows("softmax", f"{BYTES} int8>int16", DOUBLE.but(kernel="float_table")),
+    *rows("logistic tanh", BYTES, DOUBLE.but(kernel="double_table")),
+    *rows("logistic tanh", "int16", DOUBLE.but(kernel="sixteen_bits", otherwise=DOUBLE.but(kernel="interpolated"))),
+    *rows("resize_bilinear", BYTES, DOUBLE.but(kernel="eleven_bits")),
+    *rows("max_pool", BYTES, PLAIN.but(ties="half_even")),
+    *rows("max_pool", BYTES, PLAIN, "gaps"),
+    *rows("sqrt", "float32", PLAIN.but(kernel="estimate")),
+)
