@@ -22,13 +22,13 @@ def limits(dtype):
 
 
 class Trial(File):
-    def __init__(self, name, types, seed):
+    def __init__(self, name, types, seed, fill=None):
         super().__init__()
         self.random, self.seed = np.random.RandomState([zlib.crc32(name.encode()), seed]), seed
         operands, _, result = types.partition(">")
         self.x, self.w = operands.split("*")[0], operands.split("*")[-1]
         self.y = result or self.x
-        CASES[name][1](self)
+        (fill or CASES[name][1])(self)
         if types == "float32" and name != "sqrt":  # A model must have something quantized.
             outputs = self.outputs
             self.add("RELU", [self.fed((1, 1), "int8", (1, 0))], self.tensor((1, 1), "int8", (1, 0)))
@@ -71,6 +71,12 @@ class Trial(File):
         values[self.random.randint(size, size=2)] = low, high
         return values.reshape(shape)
 
+    def output(self, shape, scale, options):
+        """One seed in ten puts the bound of a fused activation on a tie."""
+        bound = {"RELU6": 6, "RELU_N1_TO_1": 1}.get(options.get("FusedActivationFunction"))
+        scale = bound / (self.random.randint(1, 99) + 0.5) if bound and self.seed % 10 == 4 else scale
+        return self.tensor(shape, self.y, self.quant(self.y, scale))
+
     def fed(self, shape, dtype, quant):
         return self.input(self.codes((ROWS, *shape), dtype), dtype, quant)
 
@@ -86,13 +92,16 @@ def case(kind, **variants):
     return register
 
 
-def weighted(t, builtin, x, w, y, axis=0, per_channel=True, bias="widest", **options):
+def weighted(t, builtin, x, w, y, axis=0, per_channel=True, bias="widest", general=False, computed=False, **options):
     channels, terms, wide = w[axis], math.prod(w) // w[axis], t.x == "int16"
     x_quant, step, spread = t.quant(t.x), t.scale(), 2 if t.seed % 2 else limits(t.w.removeprefix("u"))[1] + 1
     scales = np.float32(step / 2.0 ** t.random.randint(0, 3, channels if per_channel and t.w != "uint8" else ()))
     zero_point = t.random.randint(256) if t.w == "uint8" else 0
     values = (t.random.randint(-spread, spread, w) * (t.random.rand(*w) < 8 / terms) + zero_point).clip(*limits(t.w))
     operands = [t.fed(x, t.x, x_quant), t.constant(values, t.w, (scales, zero_point), axis), -1]
+    if general:  # The weights are an input, and have a zero point.
+        zero_point = t.random.randint(-99, 99)
+        operands[1] = t.input([(values + zero_point).clip(-128, 127)] * ROWS, t.w, (scales, zero_point))
     if bias:
         dtype = "int64" if wide and bias == "widest" else "int32"
         values = t.random.randint(-300, 300, channels).astype(np.int64)
@@ -103,11 +112,16 @@ def weighted(t, builtin, x, w, y, axis=0, per_channel=True, bias="widest", **opt
     if t.seed % 10 == 7 and scales.ndim and builtin != "FULLY_CONNECTED":  # Pruned. XNNPACK rejects such a dense.
         t.main["Tensors"][operands[1]]["Quantization"]["Scale"][-1] = 0
     if builtin == "TRANSPOSE_CONV":
-        operands = [t.constant(y), operands[1], operands[0], *operands[2:] * bool(bias)]
+        operands = [
+            t.input([y] * ROWS, "int32") if computed else t.constant(y),
+            operands[1],
+            operands[0],
+            *operands[2:] * bool(bias),
+        ]
     elif builtin == "DEPTHWISE_CONV_2D" and not bias:
         operands.pop()
     ratio = t.ratio(-9, 3) / (2**22 if t.seed % 10 == 0 else 1 if spread == 2 else spread)
-    t.add(builtin, operands, t.tensor(y, t.y, t.quant(t.y, float(x_quant[0]) * float(step) / ratio)), **options)
+    t.add(builtin, operands, t.output(y, float(x_quant[0]) * float(step) / ratio, options), **options)
 
 
 def sliding(stride, padding, activation="NONE", dilation=None):
@@ -121,13 +135,10 @@ BIASES = {
     "int32 bias": {"bias": "int32"},
     "undeclared": {"bias": "undeclared"},
 }
-CONV = {
-    "builtin": "CONV_2D",
-    "x": IMAGE,
-    "w": (7, 3, 2, 5),
-    "y": (1, 4, 6, 7),
-    **sliding((2, 1), "SAME", "NONE", (1, 2)),
-}
+CONV = {"builtin": "CONV_2D", "x": IMAGE, "w": (7, 3, 2, 5), "y": (1, 4, 6, 7)} | sliding(
+    (2, 1), "SAME", "NONE", (1, 2)
+)
+GROUPED = {"x": (1, 7, 6, 15), "w": (9, 3, 2, 5), "y": (1, 4, 6, 9)}
 DEPTHWISE = CONV | {
     "builtin": "DEPTHWISE_CONV_2D",
     "w": (1, 3, 2, 15),
@@ -135,97 +146,98 @@ DEPTHWISE = CONV | {
     "axis": 3,
     "DepthMultiplier": 3,
 }
-TRANSPOSED = {
-    "builtin": "TRANSPOSE_CONV",
-    "x": IMAGE,
-    "w": (11, 3, 4, 5),
-    "y": (1, 14, 18, 11),
-    **sliding((2, 3), "SAME"),
-}
+SINGLE = {"w": (1, 3, 3, 5), "y": IMAGE, "DepthMultiplier": 1} | sliding((1, 1), "SAME", "RELU_N1_TO_1", (1, 1))
+TRANSPOSED = {"builtin": "TRANSPOSE_CONV", "x": IMAGE, "w": (11, 3, 4, 5), "y": (1, 14, 18, 11)} | sliding(
+    (2, 3), "SAME"
+)
 DENSE = {"builtin": "FULLY_CONNECTED", "x": (1, 9, 10), "w": (33, 10), "y": (9, 33), "KeepNumDims": False}
-
-
-def with_biases(base, **others):
-    return {"": base, **{name: base | change for name, change in (BIASES | others).items()}}
-
-
-case(
-    "conv",
-    **with_biases(
+ODD = {"x": (1, 9, 11), "w": (33, 11), "y": (1, 9, 33), "KeepNumDims": True}
+RELU6, PER_TENSOR = {"FusedActivationFunction": "RELU6"}, {"per_channel": False}
+COMMON = {
+    "": {},
+    "per tensor": PER_TENSOR | {"FusedActivationFunction": "RELU_N1_TO_1"},
+    "no bias": {"bias": None},
+    "int32 bias": {"bias": "int32"},
+    "undeclared": {"bias": "undeclared"},
+}
+for name, base, more in [
+    (
+        "conv",
         CONV,
-        grouped={"x": (1, 7, 6, 15), "w": (9, 3, 2, 5), "y": (1, 4, 6, 9)},
-        relu6={"FusedActivationFunction": "RELU6"},
+        {
+            "relu6": RELU6,
+            "grouped": GROUPED | {"FusedActivationFunction": "RELU_N1_TO_1"},
+            "grouped int32 bias": GROUPED | {"bias": "int32"},
+        },
     ),
-)(weighted)
-case(
-    "depthwise_conv",
-    **with_biases(
-        DEPTHWISE,
-        single={"w": (1, 3, 3, 5), "y": IMAGE, "DepthMultiplier": 1, **sliding((1, 1), "SAME", "RELU_N1_TO_1", (1, 1))},
+    ("depthwise_conv", DEPTHWISE, {"single": SINGLE}),
+    (
+        "transposed_conv",
+        TRANSPOSED,
+        {
+            "valid": {"y": (1, 21, 14, 11)} | sliding((3, 2), "VALID", "RELU6"),
+            "gaps": {"w": (11, 1, 2, 5)},
+            "computed": {"computed": True},
+        },
     ),
-)(weighted)
-case(
-    "transposed_conv",
-    **with_biases(
-        TRANSPOSED, valid={"y": (1, 21, 14, 11), **sliding((3, 2), "VALID", "RELU")}, gaps={"w": (11, 1, 2, 5)}
-    ),
-)(weighted)
-case(
-    "fully_connected",
-    **with_biases(
+    (
+        "fully_connected",
         DENSE,
-        odd={
-            "x": (1, 9, 11),
-            "w": (33, 11),
-            "y": (1, 9, 33),
-            "KeepNumDims": True,
-            "per_channel": False,
-            "FusedActivationFunction": "RELU6",
-        },
-        **{
-            "int32 bias per tensor": {"bias": "int32", "per_channel": False},
-            "no bias per tensor": {"bias": None, "per_channel": False},
+        {
+            "general": PER_TENSOR | {"general": True},
+            "odd": ODD | PER_TENSOR,
+            "per tensor int32 bias": PER_TENSOR | {"bias": "int32"},
         },
     ),
-)(weighted)
+]:
+    case(name, **{variant: base | change for variant, change in (COMMON | more).items()})(weighted)
 
 
 @case(
     "batch_matmul",
     **{
         "": {},
-        "transposed": {"a": (1, 2, 5, 9), "b": (1, 1, 7, 5), "adjoint": True},
+        "transposed": {"a": (1, 2, 5, 9), "b": (1, 1, 7, 5), "adjoint": (True, True)},
         "constant": {"b": (5, 7), "fixed": True},
     },
 )
-def batch_matmul(t, a=(1, 2, 9, 5), b=(1, 1, 5, 7), adjoint=False, fixed=False):
+def batch_matmul(t, a=(1, 2, 9, 5), b=(1, 1, 5, 7), adjoint=(False, False), fixed=False):
     left, right, small = t.quant(t.x), t.quant(t.w), t.seed % 2
     right = (right[0], 0) if t.seed % 3 or t.x == "int16" else right
     values = t.codes(b if fixed else (ROWS, *b), t.w)
     values = (values % 3 - 1 + right[1]).clip(*limits(t.w)) if small else values
     operands = [t.fed(a, t.x, left), t.constant(values, t.w, right) if fixed else t.input(values, t.w, right)]
     step = float(left[0]) * float(right[0]) * (1 if small else limits(t.w)[1] + 1) / t.ratio()
-    y = t.tensor((1, 2, 9, 7), t.y, t.quant(t.y, step, "int8 int16 int32"))
-    t.add("BATCH_MATMUL", operands, y, AdjX=adjoint, AdjY=adjoint)
+    y = (*np.broadcast_shapes(a[:-2], b[:-2]), a[adjoint[0] - 2], b[-1 - adjoint[1]])
+    t.add("BATCH_MATMUL", operands, t.tensor(y, t.y, t.quant(t.y, step)), AdjX=adjoint[0], AdjY=adjoint[1])
 
 
 def binary(t, builtin, a=(1, 17, 19), b=(1, 17, 19), **options):
-    first, wide = t.quant(t.x), t.x == "int16"
-    second = output = first
-    if first and builtin not in ("MAXIMUM", "MINIMUM"):
-        step = float(first[0])
-        second = t.quant(t.w, step * t.ratio(-13) if builtin != "MUL" and builtin != "PRELU" else t.scale() / 8)
-        larger = max(step, float(second[0]))
-        natural = {"MUL": step * float(second[0]) * 16, "SQUARED_DIFFERENCE": larger**2 * 64}.get(builtin, step)
-        if t.seed % 5 == 3 and builtin in ("ADD", "SUB"):  # One operand is far finer than the output.
-            second = np.float32(second[0] * 2.0 ** -t.random.randint(8, 22)), second[1]
-        output = t.quant(
-            t.y, larger if options.get("PotScaleInt16") and t.seed % 5 == 1 else natural / t.ratio(-13 * wide - 7)
-        )
+    first = second = t.quant(t.x)
+    shape, rescales = np.broadcast_shapes(a, b), first and builtin not in ("MAXIMUM", "MINIMUM")
+    if rescales:
+        step, finer = float(first[0]), t.seed % 5 == 3 and builtin in ("ADD", "SUB")
+        ratio = t.ratio(-13) / 2.0 ** (t.random.randint(8, 22) * finer)
+        second = t.quant(t.w, t.scale() / 8 if builtin in ("MUL", "PRELU") else step * ratio)
     operands = [t.fed(a, t.x, first), t.fed(b, t.w, second)]
     if builtin in ("DIV", "FLOOR_DIV"):
         t.rows[1][np.isin(t.rows[1], (0, -1))] = 7
-    t.add(builtin, operands, t.tensor(np.broadcast_shapes(a, b), t.y, output), **options)
+    if not rescales:
+        t.add(builtin, operands, t.tensor(shape, t.y, first), **options)
+        return
+    larger, product = max(step, float(second[0])), step * float(second[0])
+    scale = {"MUL": product * 16, "SQUARED_DIFFERENCE": larger**2 * 64}.get(builtin, step) / t.ratio(
+        -20 if t.x == "int16" else -7
+    )
+    if options.get("PotScaleInt16") and t.seed % 5 == 1:
+        scale = larger
+    if builtin == "MUL" and t.seed % 10 == 8 and a == b:  # The largest product falls just short of half a step.
+        scale = (
+            product
+            * max(np.abs((t.rows[0] - np.int64(first[1])) * (t.rows[1] - np.int64(second[1]))).max(), 1)
+            * 2.000004
+        )
+    t.add(builtin, operands, t.output(shape, scale, options), **options)
 
 
 BROADCAST = {"a": (1, 21, 1, 3), "b": (1, 1, 19, 3)}
@@ -299,6 +311,8 @@ def quantize(t):
     halves = (
         t.codes((ROWS, 1, 263), t.y) - quant[1] + t.random.choice([0.5, -0.5, 0.3, 300.5], (ROWS, 1, 263))
     ) * quant[0]
+    if t.y != "int16":
+        halves[0, 0, :4] = np.inf, -np.inf, 3e9 * quant[0], -2e9 * quant[0]
     t.add("QUANTIZE", [t.input(halves, "float32")], t.tensor((1, 263), t.y, quant))
 
 
@@ -307,6 +321,14 @@ def curve(t, builtin, shape=(1, 263), **options):
     source = t.quant(t.x, t.scale(*((-18, -6) if wide else (-9, 1) if t.seed % 4 else (-22, 8))))
     if wide and t.seed % 10 == 1:
         source = np.float32(t.pick(2**-12, 2**-11) * t.pick(1, 1.0005)), 0
+    if not wide and builtin != "SOFTMAX" and t.seed % 5 > 1:  # One code's result is a tie, but for float rounding.
+        share = (t.random.randint(128, 255) + 0.5) / 256
+        source = (
+            np.float32(math.log(share / (1 - share)) / t.random.randint(1, 128) / (1 + (builtin == "TANH"))),
+            source[1],
+        )
+    if wide and builtin == "SOFTMAX" and t.seed % 5 > 1:
+        source = np.float32(t.ratio() * 10 / 65535 / options["Beta"]), 0
     if builtin == "TANH":
         output = 2 / (high - low + 1), (high + low + 1) // 2
     else:
@@ -319,8 +341,8 @@ case("tanh", **{"": {"builtin": "TANH"}})(curve)
 case(
     "softmax",
     **{
-        "": {"builtin": "SOFTMAX", "shape": (1, 100, 7), "Beta": 1.0},
-        "beta": {"builtin": "SOFTMAX", "shape": (1, 3, 211), "Beta": 0.3},
+        "": {"builtin": "SOFTMAX", "shape": (1, 3, 211), "Beta": 1.0},
+        "beta": {"builtin": "SOFTMAX", "shape": (1, 1000, 3), "Beta": 0.3},
     },
 )(curve)
 
@@ -329,6 +351,9 @@ case(
 def rsqrt(t):
     source = t.quant(t.x)
     step = 1 / math.sqrt(source[0]) / (limits(t.y)[1] + 1) / t.ratio() if source else None
+    if t.seed % 5 > 2:  # One code's result is where double rounding turns, but for float rounding.
+        root, tie = round(2**20 / math.sqrt(t.random.randint(1, 99))), t.random.randint(99) + 0.5
+        step = root / 2**20 / math.sqrt(source[0]) / (tie - 2.0 ** (math.frexp(tie / root)[1] - 1))
     x = t.fed((1, 263), t.x, source)
     t.rows[0] = np.where(t.rows[0] < (source or (0, 0))[1], (source or (0, 1))[1], t.rows[0]).astype(t.x)
     t.add("RSQRT", [x], t.tensor((1, 263), t.y, t.quant(t.y, step)))
@@ -352,11 +377,11 @@ def cast(t):
     t.add("CAST", [x], t.tensor((1, 263), t.y))
 
 
-def pool(t, builtin, window=(3, 2), y=(1, 4, 6, 5), **options):
+def pool(t, builtin, x=IMAGE, window=(3, 2), y=(1, 4, 6, 5), **options):
     quant = t.quant(t.x, 6 / (t.random.randint(300) + 0.5))
     t.add(
         builtin,
-        [t.fed(IMAGE, t.x, quant)],
+        [t.fed(x, t.x, quant)],
         t.tensor(y, t.y, quant),
         FilterHeight=window[0],
         FilterWidth=window[1],
@@ -395,10 +420,10 @@ def arg_max(t, axis, y):
     t.add("ARG_MAX", [x, t.constant(axis)], t.tensor(y, t.y), OutputType=t.y.upper())
 
 
-def resize(t, builtin, size, corners=False, half=False):
+def resize(t, builtin, size, x=IMAGE, corners=False, half=False):
     quant = t.quant(t.x)
-    y = t.tensor((1, *size, 5), t.y, quant)
-    t.add(builtin, [t.fed(IMAGE, t.x, quant), t.constant(size)], y, AlignCorners=corners, HalfPixelCenters=half)
+    y = t.tensor((1, *size, x[3]), t.y, quant)
+    t.add(builtin, [t.fed(x, t.x, quant), t.constant(size)], y, AlignCorners=corners, HalfPixelCenters=half)
 
 
 RESIZES = {
@@ -502,6 +527,7 @@ def computed_shape(t):
     **{
         "": {},
         "time major": {"x": (4, 3, 7), "power": -9, "clip": 0.7, "time_major": True},
+        "long": {"x": (1, 200, 7), "power": -10},
         "fine cell": {"power": -14, "clip": 0.0},
     },
 )

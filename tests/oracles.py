@@ -4,11 +4,14 @@ import jax
 import numpy as np
 import optax
 import pytest
+import runtimes
 from flax import nnx
 
 import jqsim as jq
 from jqsim.formats import tflite_writer
+from jqsim.formats.flatbuffer import pack, unpack
 from jqsim.graph import model as frozen
+from jqsim.graph.ports import join_rows
 from jqsim.qat import module
 
 
@@ -39,13 +42,19 @@ def litert(data, kernels="AUTO"):
     return interpreter
 
 
+def with_outputs(data, indices):
+    root = unpack(data)
+    root["Subgraphs"][0]["Outputs"], root["SignatureDefs"] = np.int32(indices), None
+    return pack(root)
+
+
 def assert_same(found, expected, what=""):
     np.testing.assert_array_equal(np.asarray(found), np.asarray(expected), err_msg=what, strict=True)
 
 
 def train_and_compare(qat, *inputs, steps=2, optimizer=None):
     """Train, then require the same integers at every layer from the forward pass of a training step,
-    the frozen model, the file read back and TFLite Micro. Returns the frozen model."""
+    the frozen model, the file read back and the runtime. Returns the frozen model."""
     graph, optimizer = qat._plan.graph, optimizer or optax.adamw(1e-2, weight_decay=0.1)
     definition, params, rest = nnx.split(qat, nnx.Param, ...)
 
@@ -70,8 +79,16 @@ def train_and_compare(qat, *inputs, steps=2, optimizer=None):
     for name, a, b in zip(names, frozen.run(model, codes, graph.activations), trained, strict=True):
         assert_same(a, b, f"frozen model at {name}")
     data = tflite_writer.write(model)
-    for name, a, b in zip(names, tflm(data, codes, graph.activations), trained, strict=True):
-        assert_same(a, b, f"TFLite Micro at {name}")
+    if model.target == jq.target("tflm"):
+        found = tflm(data, codes, graph.activations)
+    else:
+        calls = [[x[i : i + 1] for x in codes] for i in range(len(codes[0]))]
+        layers = runtimes.run(model.target.name, with_outputs(data, graph.activations[len(codes) :]), calls)
+        found = [*codes, *map(join_rows, layers)]
+        for index, y in zip(graph.outputs, runtimes.run(model.target.name, data, calls), strict=True):
+            assert_same(join_rows(y), trained[graph.activations.index(index)])  # With whatever XNNPACK fuses.
+    for name, a, b in zip(names, found, trained, strict=True):
+        assert_same(a, b, f"the runtime at {name}")
     assert describe(jq.formats.tflite_reader.read(data, None)) == describe(model)
     for kernels in ("AUTO", "BUILTIN_REF"):
         litert(data, kernels).invoke()

@@ -104,5 +104,6 @@ def test_no_integer_differs_at_any_layer(seed):
         layers.append(random_layer(random, shape, rngs))
         shape = nnx.eval_shape(lambda layer=layers[-1], shape=shape: nnx.clone(layer)(jnp.zeros((1, *shape)))).shape[1:]
     net = nnx.Sequential(*layers, lambda x: x.mean(1), lambda x: x.reshape(len(x), -1))
-    qat = jq.prepare(net, x[:12], method=["minmax", "percentile", "mse"][seed % 3], learn_scales=seed % 4 > 0)
+    target = ["tflm", "litert-xnnpack", "tflm", "litert-xnnpack", "litert-ref"][seed % 5]
+    qat = jq.prepare(net, x[:12], target, method=["minmax", "percentile", "mse"][seed % 3], learn_scales=seed % 4 > 0)
     train_and_compare(qat, x, steps=4)

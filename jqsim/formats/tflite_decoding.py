@@ -110,12 +110,17 @@ def _conv(kind: type[weighted.Conv]) -> Decoder:
 
 def _transposed_conv(f: Found) -> Decoded:
     require(len(f.result) == 4, "its output needs 4 axes")
-    return weighted.TransposedConv((f.result[1], f.result[2]), **f.sliding(), **f.bias_type(2)), f.operands(2, 1, 3)
+    options = {"computed_size": f.values(f.inputs[0]) is None, **f.sliding(), **f.bias_type(2)}
+    return weighted.TransposedConv((f.result[1], f.result[2]), **options), f.operands(2, 1, 3)
 
 
 def _fully_connected(f: Found) -> Decoded:
     require(f.options["WeightsFormat"] == 0, "its weights are shuffled")
-    return weighted.FullyConnected(bool(f.options["KeepNumDims"]), **f.fused(), **f.bias_type()), f.operands(0, 1, 2)
+    int8, index = f.tensor(0).dtype == f.tensor(1).dtype == "int8", f.inputs[1]
+    general = int8 and not np.ndim(f.quant(index).scale) and bool(f.quant(index).zero_point or f.values(index) is None)
+    return weighted.FullyConnected(bool(f.options["KeepNumDims"]), general, **f.fused(), **f.bias_type()), f.operands(
+        0, 1, 2
+    )
 
 
 def _add(kind: type[binary.Add]) -> Decoder:

@@ -16,7 +16,7 @@ from jqsim.numerics.wide import Wide
 from jqsim.ops.base import MAX_ELEMENTS, Quant, Site, Tensor, require
 from jqsim.ops.conversions import Dequantize, Quantize
 from jqsim.ops.recurrent import Lstm
-from jqsim.ops.weighted import Weighted
+from jqsim.ops.weighted import FullyConnected, Weighted
 from jqsim.targets import Target
 from jqsim.targets.arithmetic import PLAIN
 
@@ -68,8 +68,9 @@ def check_structure(graph: Graph, constants: Collection[int]) -> None:
             require(node.output not in known, "it writes a tensor that already has a value")
             shape = op.shape(*(graph.tensors[i].shape for i in node.inputs))
             require(shape == declared, f"it gives shape {shape}, but its output is declared as {declared}")
-            fixed = not isinstance(op, Weighted) or set(node.inputs[1:]) <= set(graph.weights(node))
-            require(fixed, "its weights and bias must be constants")
+            if isinstance(op, Weighted):
+                fixed = node.inputs[2 if isinstance(op, FullyConnected) and op.general else 1 :]
+                require(set(fixed) <= set(graph.weights(node)), "its weights and bias must be constants")
         except Error as error:
             raise Error(
                 f"Layer {graph.name(node)!r} ({op.kind}) cannot run: {error}. Export the model again."

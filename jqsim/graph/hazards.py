@@ -109,6 +109,13 @@ def _hazards(layer: Layer) -> Iterator[tuple[str, str, str]]:
         if count := int((np.abs(bias.astype(np.float64)) >= np.iinfo(bias.dtype).max - 128).sum()):
             message = f"has a saturated bias: {count} of its {bias.size} values are at the limit of {bias.dtype}."
             yield "warning", "saturated_bias", f"{message} Give those channels' weights a larger scale."
+    if isinstance(op, weighted.FullyConnected) and layer.setup:
+        x, weights, bias = (quant.scale.astype(np.float64) for quant in site.inputs)
+        if weights.ndim and site.rule.rounding == "float32" and not weights.all():
+            yield "warning", "zero_scale", "has a channel with weight scale 0, which XNNPACK fails to load."
+        if not weights.ndim and not abs(x * weights - bias.flat[0]) <= 0.02 * site.output.scale:
+            message = "has a bias whose scale is not the input's times the weights', which reference kernels reject."
+            yield "warning", "bias_scale", message
     copies = op.shares_quant and site.rule.kernel != "rescaling" and not isinstance(op, movement.Concatenate)
     if copies and site.result.scaled and not same_quant(*op.data(site.inputs), site.output):
         yield "warning", "unequal_scales", "passes codes on unchanged, but its inputs and output differ in scale."

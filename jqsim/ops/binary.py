@@ -14,6 +14,7 @@ from jqsim.errors import Error
 from jqsim.numerics.fixedpoint import product, shift_round
 from jqsim.numerics.multiplier import Multiplier, short
 from jqsim.ops.base import Call, Constants, Op, Ratio, Result, Shape, Site, Sums, in_lanes, near_power_of_two, require
+from jqsim.ops.weighted import corner_sums
 
 
 def broadcast(*shapes: Shape) -> Shape:
@@ -200,8 +201,7 @@ class Mul(Binary):
         return scales[0] * scales[1] * 2.0**-14
 
     def sums(self, site: Site, constants: Constants) -> Sums:
-        corners = [a * b for a in site.span(0) for b in site.span(1)]
-        return Sums(min(corners), max(corners))
+        return Sums(*corner_sums(site, 1))
 
 
 @dataclasses.dataclass(frozen=True)

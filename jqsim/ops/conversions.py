@@ -21,17 +21,23 @@ def to_codes(x: Array, quant: Quant, reciprocal: bool) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Quantize(Op):
+    """Beyond int32, the standard kernel does as x86-64 does: it takes the lowest int32, and the zero point may wrap it."""
+
     kind = "quantize"
     int16_offsets = True
-    failure = "it quantizes NaN, or a value over 2**30 steps from zero, for which runtimes give no defined code"
+    failure = "it quantizes NaN, or a value too large for a defined code"
 
     def real(self, *inputs: Array) -> Array:
         return inputs[0]
 
     def exact(self, call: Call) -> Result:
         (x,) = call.codes
-        codes = to_codes(x, call.output, call.rule.kernel == "reciprocal")
-        fails = (jnp.isnan(x) | (jnp.abs(codes - call.output.zero_point) >= 2**30)).any()
+        if call.rule.kernel != "reciprocal":
+            whole = steps(x, call.output.scale)
+            codes = jnp.where(jnp.abs(whole) < 2.0**31, whole, -(2.0**31)).astype(jnp.int32)
+            return Result(codes + call.output.zero_point, fails=jnp.isnan(x).any())
+        codes = to_codes(x, call.output, reciprocal=True)
+        fails = (jnp.isnan(x) | (jnp.abs(codes - call.output.zero_point) >= 2**30) & bool(call.rule.lanes)).any()
         if call.rule.lanes and (count := x.size % call.rule.lanes):  # The scalar loop divides in float64.
             rest = x.ravel()[-count:]
             quotient = softfloat.divide(softfloat.unpack(rest), softfloat.unpack(call.output.scale), 53)

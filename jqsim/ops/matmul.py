@@ -12,7 +12,7 @@ from jqsim.numerics.wide import wide
 from jqsim.ops.base import Call, Constants, Op, Ratio, Result, Shape, Site, Sums, require
 from jqsim.ops.binary import broadcast
 from jqsim.ops.kernels import limbs
-from jqsim.ops.weighted import accumulate, accumulator_bits, product_sums
+from jqsim.ops.weighted import accumulate, accumulator_bits, corner_sums, product_sums
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +67,7 @@ class BatchMatmul(Op):
             rows = values if self.transposed[index] == bool(index) else values.swapaxes(-1, -2)
             centred = rows.astype(np.int32) - int(site.inputs[index].zero_point)
             return Sums(*product_sums(centred, site.span(1 - index)), bits)
-        corners = [a * b * self._depth(site) for a in site.span(0) for b in site.span(1)]
-        return Sums(min(corners), max(corners), bits)
+        return Sums(*corner_sums(site, self._depth(site)), bits)
 
     def macs(self, site: Site) -> int:
         return site.result.size * self._depth(site)

@@ -166,6 +166,7 @@ class Svdf(Op):
     def check(self, site: Site) -> None:
         _, feature, time, bias, memory = (tensor.dtype for tensor in site.operands)
         require((feature, bias, memory) == ("int8", "int32", time), "its weights, bias and state have unfit types")
+        require(memory == "int8" or site.inputs[4].zero_point == 0, "its int16 state's zero point must be 0")
 
     def sums(self, site: Site, constants: Constants) -> Sums | None:
         if not constants.keys() >= {1, 2, 3}:

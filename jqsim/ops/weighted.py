@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.multiplier import Multiplier
 from jqsim.numerics.wide import Wide, shifted_sum, to_float
 from jqsim.ops import kernels
@@ -44,6 +45,12 @@ def product_sums(rows: np.ndarray, span: tuple[int, int], bias: np.ndarray | int
     return int(np.min(low.astype(object) + bias)), int(np.max(high.astype(object) + bias))
 
 
+def corner_sums(site: Site, count: int) -> tuple[int, int]:
+    """The extremes of a sum of `count` products of the first two operands, whatever they hold."""
+    corners = [a * b * count for a in site.span(0) for b in site.span(1)]
+    return min(corners), max(corners)
+
+
 def accumulate(terms: Sequence[tuple[Array, int]], bias: Array | Wide) -> Array | Wide:
     """The sum of `x * 2**n` over the pairs (x, n) and the bias, wrapping at the width of the bias."""
     if isinstance(bias, Wide):
@@ -75,6 +82,10 @@ class Weighted(Op):
         """The int32 sums of `(x - zero_point) * w`, for int8 `x` and `w`."""
         raise NotImplementedError
 
+    def has_weight_offset(self, site: Site) -> bool:
+        """Whether the weights may have a zero point other than 0."""
+        return site.operands[1].dtype == "uint8"
+
     def ones(self, x: Array, w: Array) -> Array:
         """The smallest weights whose product gives each output's sum of inputs."""
         return jnp.ones_like(w[:1])
@@ -91,6 +102,7 @@ class Weighted(Op):
             "per tensor": np.ndim(site.inputs[1].scale) == 0,
             "per channel": np.ndim(site.inputs[1].scale) > 0,
             "no bias": not self.biased,
+            "unscaled bias": not bias.scaled,
             "int32 bias": (x.dtype, bias.dtype) == ("int16", "int32"),
             "undeclared": self.declares_int32 != ((x.dtype, bias.dtype) == ("int16", "int32")),
         }
@@ -110,7 +122,7 @@ class Weighted(Op):
         ((w, w_zero, _),) = kernels.limbs(weights, call.inputs[1].zero_point)
         for codes, zero_point, shift in kernels.limbs(x, call.inputs[0].zero_point):
             part = self.exact_product(codes, w, zero_point)
-            if weights.dtype == jnp.uint8:  # Other weights have zero point 0.
+            if self.has_weight_offset(call):
                 part -= w_zero * self.exact_product(codes, self.ones(x, w), zero_point)
             terms.append((part, shift))
         total = accumulate(terms, bias)
@@ -130,14 +142,18 @@ class Weighted(Op):
         shapes = [()] if w.dtype == "uint8" else [(), bias.shape]
         require(quant.scale.shape in shapes, f"its weights have {quant.scale.size} scales for {bias.size} channels")
         require(np.all((quant.scale >= 0) & (quant.scale < np.inf)), "a weight scale is negative or not finite")
-        require(0 <= quant.zero_point <= 255 * (w.dtype == "uint8"), f"its weights' zero point is {quant.zero_point}")
+        low, high = (INT_TYPES[w.dtype].min, INT_TYPES[w.dtype].max) if self.has_weight_offset(site) else (0, 0)
+        require(low <= quant.zero_point <= high, f"its weights' zero point is {quant.zero_point}")
         # Each byte of an int16 is summed in 32 bits.
         require(x.dtype != "int16" or w.size // bias.size <= 2**16, "it sums more than 65,536 products of an int16")
 
     def sums(self, site: Site, constants: Constants) -> Sums:
-        rows = np.moveaxis(constants[1], self.channel_axis, 0).reshape(len(constants[2]), -1)
-        extremes = product_sums(rows.astype(np.int16) - int(site.inputs[1].zero_point), site.span(), constants[2])
-        return Sums(*extremes, accumulator_bits(site.rule, site.operands[2].dtype))
+        bias, bits = constants[2], accumulator_bits(site.rule, site.operands[2].dtype)
+        if 1 not in constants:
+            low, high = corner_sums(site, site.operands[1].size // len(bias))
+            return Sums(low + int(bias.min()), high + int(bias.max()), bits)
+        rows = np.moveaxis(constants[1], self.channel_axis, 0).reshape(len(bias), -1)
+        return Sums(*product_sums(rows.astype(np.int16) - int(site.inputs[1].zero_point), site.span(), bias), bits)
 
     def macs(self, site: Site) -> int:
         return site.result.size * site.operands[1].size // site.operands[2].size
@@ -205,6 +221,7 @@ class TransposedConv(Weighted):
     size: Pair
     stride: Pair = (1, 1)
     padding: str = "valid"
+    computed_size: bool = False  # The file works the size out when it runs.
 
     def _window(self, x: Shape, w: Shape) -> Window:
         forward, _ = slide((1, *self.size, 1), w[1:3], self.stride, (1, 1), self.padding)
@@ -223,7 +240,7 @@ class TransposedConv(Weighted):
         x, w = (tensor.shape[1:3] for tensor in site.operands[:2])
         regular = slide((1, *self.size, 1), w, self.stride, (1, 1), self.padding)[1] == x
         gaps = self.padding == "same" and any(taps < step for taps, step in zip(w, self.stride, strict=True))
-        return {**super().traits(site), "irregular": gaps or not regular}
+        return {**super().traits(site), "irregular": gaps or not regular or self.computed_size}
 
     def macs(self, site: Site) -> int:
         return math.prod(site.operands[0].shape[:3]) * site.operands[1].size
@@ -241,6 +258,10 @@ class FullyConnected(Weighted):
 
     kind = "fully_connected"
     keep_dims: bool = False
+    general: bool = False  # Its int8 weights are computed, or have a zero point: a product of any two matrices.
+
+    def has_weight_offset(self, site: Site) -> bool:
+        return self.general or super().has_weight_offset(site)
 
     def positions(self, x: Shape, w: Shape) -> Shape:
         fits = len(w) == 2 and (x[-1:] == w[1:] if self.keep_dims else math.prod(x) % w[1] == 0)
@@ -248,7 +269,7 @@ class FullyConnected(Weighted):
         return x[:-1] if self.keep_dims else (math.prod(x) // w[1],)
 
     def traits(self, site: Site) -> Mapping[str, bool]:
-        return {**super().traits(site), "odd depth": site.operands[1].shape[1] % 2 == 1}
+        return {**super().traits(site), "odd depth": site.operands[1].shape[1] % 2 == 1, "general": self.general}
 
     def product(self, x: Array, w: Array) -> Array:
         return kernels.matmul(x.reshape(*self.positions(x.shape, w.shape), -1), w)

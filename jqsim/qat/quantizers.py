@@ -115,10 +115,10 @@ def _scales(plan: Plan, state: State, reals: Mapping[int, Array]) -> dict[int, Q
             if w in reals and bias in reals and plan.graph.tensors[bias].dtype == "int32":
                 least = _least_weight_scale(reals[w], reals[bias], scale(x), origin.bias_sizes.get(bias, np.float32(0)))
                 own[w] = jnp.maximum(own[w], least if own[w].ndim else least.max())
-            if w in origin.dead:
+            if w in origin.dead and w in own:
                 own[w] = jnp.where(origin.dead[w], origin.quants[w].scale, own[w])
             if bias in reals or not node.op.biased:
-                own[bias] = own[w] * scale(x)
+                own[bias] = scale(w) * scale(x)
         if node.output in group_of and not node.op.shares_quant and not plan.groups[group_of[node.output]].fixed:
             floor = node.op.least_output_scale(*map(scale, node.inputs)) * origin.slack.get(node.output, 1.0)
             group_scales[group_of[node.output]] = jnp.maximum(scale(node.output), floor)

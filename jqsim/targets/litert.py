@@ -40,7 +40,7 @@ ROWS = (
     *rows("hard_swish", "int8 uint8", DERIVED32),
     *rows("logistic tanh", "int8 uint8", DOUBLE.but(kernel="float_table")),
     *rows("softmax", "int8 uint8 int8>int16", DOUBLE),
-    *rows("softmax", "int16", PRODUCT32.but(kernel="float64_knots")),
+    *rows("softmax", "int16", DOUBLE.but(kernel="float64_knots")),
     *rows("requantize", conversions("int8 uint8", QUANTIZED), DOUBLE),
     *rows("requantize", f"{conversions('int16 int32', 'int8 int16')} int16>int32", DOUBLE),
     *rows("quantize", conversions("float32", QUANTIZED), DOUBLE),
@@ -75,5 +75,6 @@ OLDER_ROWS = (
     *rows("relu6", QUANTIZED, DERIVED32, "rescaled"),
     *rows("prelu", "int8 uint8 int16*int8", DERIVED32),
     *rows("rsqrt", "int8", PRODUCT32),
+    *rows("softmax", "int16", PRODUCT32.but(kernel="float64_knots")),
     *rows("sum", "int8 int16", None),  # It reads the codes as uint8.
 )

@@ -4,33 +4,36 @@ from jqsim.targets import litert
 from jqsim.targets.arithmetic import CONVOLUTIONS, DERIVED32, DOUBLE, DOUBLE_UP, PLAIN, rows
 
 BYTES = "int8 uint8"
-FLOAT32 = DERIVED32.but(rounding="float32", ties="half_even")
-# XNNPACK declines weights with a scale of 0, and a right-hand matrix whose zero point is not 0.
-PRODUCTS = FLOAT32.but(limit=256, otherwise=DOUBLE_UP)
 EIGHT_LANES, SIXTEEN_LANES = DOUBLE.but(lanes=8), DOUBLE.but(lanes=16)
-DIRECT = FLOAT32.but(kernel="direct", span=(2**-10, 256), otherwise=DOUBLE)
-IN_256THS = FLOAT32.but(kernel="256ths", span=(2**-8, 128 + 2**-16), otherwise=DOUBLE)
+FLOAT32 = DERIVED32.but(rounding="float32", ties="half_even")
+PRODUCTS = FLOAT32.but(limit=256)
+DIRECT = FLOAT32.but(rounding="single", kernel="direct", span=(2**-10, 256), otherwise=DOUBLE)
+IN_256THS = DERIVED32.but(rounding="single", kernel="256ths", span=(2**-8, 128 + 2**-16), otherwise=DOUBLE)
 
 ROWS = (
     *litert.ROWS,
     *rows(f"{CONVOLUTIONS} fully_connected", BYTES, PRODUCTS),
-    *rows("depthwise_conv transposed_conv", "int8", PRODUCTS.but(otherwise=EIGHT_LANES)),
-    *rows("depthwise_conv transposed_conv", "uint8", PRODUCTS.but(otherwise=DOUBLE)),
+    # It declines a convolution in which a channel's weights have a scale of 0.
+    *rows("conv", "int8", PRODUCTS.but(otherwise=DOUBLE_UP), "per channel"),
+    *rows("conv", "int8", PRODUCTS.but(otherwise=DOUBLE), "per channel", "grouped"),
+    *rows("depthwise_conv transposed_conv", "int8", PRODUCTS.but(otherwise=EIGHT_LANES), "per channel"),
+    *rows("conv", "int8*int4", DOUBLE_UP),
+    *rows("conv", "int8*int4", DOUBLE, "grouped"),
+    *rows("conv", "int16*int8 int16*int4", DOUBLE_UP, "int32 bias"),
+    *rows("conv", "int16*int8 int16*int4", DOUBLE, "grouped", "int32 bias"),
     *rows("depthwise_conv", "int8*int4", EIGHT_LANES),
+    *rows("conv depthwise_conv", f"{BYTES} int8*int4", None, "no bias"),
     *rows("transposed_conv", "int8", EIGHT_LANES, "irregular"),
     *rows("transposed_conv", "uint8", SIXTEEN_LANES, "irregular"),
     *rows("transposed_conv", "int16*int8", EIGHT_LANES, "int32 bias"),
-    *rows("conv", BYTES, PRODUCTS.but(otherwise=DOUBLE), "grouped"),
-    *rows("conv", "int8*int4", DOUBLE_UP),
-    *rows("conv", "int16*int8 int16*int4", DOUBLE_UP, "int32 bias"),
-    *rows("conv", "int8*int4", DOUBLE, "grouped"),
-    *rows("conv", "int16*int8 int16*int4", DOUBLE, "grouped", "int32 bias"),
-    *rows("conv depthwise_conv", f"{BYTES} int8*int4", None, "no bias"),
     # Its int4 kernel sums 16 times each product, in 32 bits.
     *rows("fully_connected", "int8*int4", PRODUCTS.but(accumulator_bits=28)),
     *rows("fully_connected", "int8*int4", DOUBLE_UP, "odd depth"),
     *rows("fully_connected", "int16*int8 int16*int4", DOUBLE_UP, "int32 bias"),
     *rows("fully_connected", "int16*int8 int16*int4", DOUBLE_UP, "no bias"),
+    *rows("fully_connected", "int8", DOUBLE_UP, "general"),
+    *rows(f"{CONVOLUTIONS} fully_connected", f"{BYTES} int8*int4", None, "unscaled bias"),
+    # It declines a right-hand matrix whose zero point is not 0.
     *rows("batch_matmul", "int8", PRODUCTS.but(otherwise=DOUBLE)),
     *rows("add", "int8", DIRECT.but(otherwise=SIXTEEN_LANES)),
     *rows("add", "uint8", DIRECT.but(otherwise=EIGHT_LANES)),
