@@ -92,7 +92,20 @@ def case(kind, **variants):
     return register
 
 
-def weighted(t, builtin, x, w, y, axis=0, per_channel=True, bias="widest", general=False, computed=False, **options):
+def weighted(
+    t,
+    builtin,
+    x,
+    w,
+    y,
+    axis=0,
+    per_channel=True,
+    bias="widest",
+    declared=False,
+    general=False,
+    computed=False,
+    **options,
+):
     channels, terms, wide = w[axis], math.prod(w) // w[axis], t.x == "int16"
     x_quant, step, spread = t.quant(t.x), t.scale(), 2 if t.seed % 2 else limits(t.w.removeprefix("u"))[1] + 1
     scales = np.float32(step / 2.0 ** t.random.randint(0, 3, channels if per_channel and t.w != "uint8" else ()))
@@ -107,7 +120,7 @@ def weighted(t, builtin, x, w, y, axis=0, per_channel=True, bias="widest", gener
         values = t.random.randint(-300, 300, channels).astype(np.int64)
         values[0] <<= (27 if dtype == "int64" else 22) * (t.seed % 10 == 0)
         operands[2] = t.constant(values, dtype, (x_quant[0] * scales, 0))
-    if bias == "int32" and builtin != "DEPTHWISE_CONV_2D":
+    if (bias == "int32" or declared) and builtin != "DEPTHWISE_CONV_2D":
         options["QuantizedBiasType"] = "INT32"
     if t.seed % 10 == 7 and scales.ndim and builtin != "FULLY_CONNECTED":  # Pruned. XNNPACK rejects such a dense.
         t.main["Tensors"][operands[1]]["Quantization"]["Scale"][-1] = 0
@@ -134,6 +147,7 @@ BIASES = {
     "no bias": {"bias": None},
     "int32 bias": {"bias": "int32"},
     "undeclared": {"bias": "undeclared"},
+    "absent int32 bias": {"bias": None, "declared": True},
 }
 CONV = {"builtin": "CONV_2D", "x": IMAGE, "w": (7, 3, 2, 5), "y": (1, 4, 6, 7)} | sliding(
     (2, 1), "SAME", "NONE", (1, 2)

@@ -6,6 +6,7 @@ import pkgutil
 import re
 from pathlib import Path
 
+import operator_table
 import pytest
 
 import jqsim as jq
@@ -51,3 +52,7 @@ def test_every_public_name_loads_and_is_documented():
     for name in jq.__all__:
         assert getattr(jq, name).__doc__
         assert re.search(rf"`(jq\.)?{name}\b", "".join(PAGES.values())), name
+
+
+def test_the_operator_table_is_up_to_date():
+    assert PAGES["operators.md"] == operator_table.page(), "Run: python tests/operator_table.py"

@@ -29,15 +29,14 @@ pytestmark = [
 
 
 def content(data):
-    """All of a file, with each buffer in place of its index, but for jqsim's metadata and the scales of biases."""
+    """All of a file, with each buffer in place of its index, but for jqsim's metadata."""
     root = unpack(data)
     buffers = [buffer_data(buffer, data).tobytes() for buffer in root.pop("Buffers")]
     root["Metadata"] = [entry for entry in root["Metadata"] or () if entry["Name"] != b"jqsim"]
 
     def plain(value):
         if isinstance(value, Table):
-            skipped = "Quantization" if value.name == "Tensor" and value["Type"] in (2, 4) else None
-            return {k: buffers[v] if k == "Buffer" else plain(v) for k, v in value.items() if k != skipped}
+            return {k: buffers[v] if k == "Buffer" else plain(v) for k, v in value.items()}
         return [*map(plain, value)] if isinstance(value, list) else value.tolist() if hasattr(value, "dtype") else value
 
     return plain(root)
@@ -95,6 +94,7 @@ EXTREMES = {
     "no bias": Trial("transposed_conv no bias", "int8", 5),
     "a constant matrix": Trial("batch_matmul constant", "int8", 3),
     "int16 to int32": Trial("requantize", "int16>int32", 0),
+    "int32 to int16": Trial("requantize", "int32>int16", 8),
     "a fill value": Trial("pad fill", "int16", 0),
 }
 
@@ -161,7 +161,10 @@ def test_the_older_targets_serve_training(target, name, tmp_path):
     """On the seed where their recorded outputs differ from today's rule."""
     witnesses = json.loads(Path(__file__).with_name("recorded.json").read_text())["witnesses"]
     file = Trial(*witnesses[f"{target} | {name} | int8 | derived in float64"])
-    model, codes = jq.load(file.save(tmp_path / "m.tflite"), target), [*map(join_rows, file.rows)]
+    model, codes = (
+        jq.load(file.save(tmp_path / "m.tflite"), target),
+        [x[:, 0] if x.shape[1] == 1 else x for x in file.rows],
+    )
     reals = [port.dequantize(x) for port, x in zip(model.inputs, codes, strict=True)]
     older, newer = (jq.prepare(model, target=name)(*reals) for name in (None, target.partition("@")[0]))
     assert_same(older, model.outputs[0].dequantize(model(*codes)))

@@ -54,9 +54,10 @@ def test_every_row_is_reached_and_every_wrong_rule_is_exposed(kind):
     """The test above holds the right rule to the runtime on these very seeds, so it would fail on the wrong one."""
     reached = trials.rows_reached(kind)
     for target in targets.TARGETS.values():
+        here = {trials.row_of(target, *use) for use in trials.uses(kind)}
         for row in target._rows:
             if row.kind == kind and row.arithmetic and targets.find_row(target, kind, row.types, row.traits) == row:
-                assert row in reached
+                assert row in here, target
     for row, (target, _) in reached.items():
         for swap, rule in trials.swaps(row).items():
             if not trials.has_no_effect(row, swap):

@@ -9,7 +9,7 @@ import numpy as np
 
 from jqsim.errors import Error
 from jqsim.formats import tflite_tables as tables
-from jqsim.formats.flatbuffer import Table, pack, unpack
+from jqsim.formats.flatbuffer import Table, enum_value, pack, unpack
 from jqsim.formats.tflite_encoding import encode
 from jqsim.formats.tflite_names import options_name
 from jqsim.graph.model import IntegerModel
@@ -57,32 +57,39 @@ def _new(model: IntegerModel) -> Table:
 
 def _revised(model: IntegerModel, source: bytes) -> Table:
     root, graph = unpack(source), model._graph
-    root["Buffers"] = [
-        Table("Buffer", Data=d if (d := tables.buffer_data(b, source)).size else None) for b in root["Buffers"]
-    ]
-    main = root["Subgraphs"][0]
-    for index, stored in enumerate(main["Tensors"]):
-        if index in model._quants and graph.tensors[index].scaled:
-            scales, quantization = np.ravel(model._quants[index].scale), stored["Quantization"]
-            if not np.array_equal(scales, quantization["Scale"], equal_nan=True):
-                zero_points = np.full(scales.size, model._quants[index].zero_point, np.int64)
-                quantization.update(Scale=scales, ZeroPoint=zero_points, Min=None, Max=None)
+    contents = (tables.buffer_data(buffer, source) for buffer in root["Buffers"])
+    root["Buffers"] = [Table("Buffer", Data=data if data.size else None) for data in contents]
+    tensors = root["Subgraphs"][0]["Tensors"]
+    scales = {i: np.ravel(q.scale) for i, q in model._quants.items() if i < len(tensors) and graph.tensors[i].scaled}
+    moved = {i for i in scales if not np.array_equal(scales[i], tensors[i]["Quantization"]["Scale"], equal_nan=True)}
+    # Training derives a bias's scale from two others. While those stand, so does whatever the file declared.
+    moved -= {n.inputs[2] for n in graph.nodes if isinstance(n.op, Weighted) and moved.isdisjoint(n.inputs[:2])}
+    for index in moved:
+        zero_points = np.full(scales[index].size, model._quants[index].zero_point, np.int64)
+        tensors[index]["Quantization"].update(Scale=scales[index], ZeroPoint=zero_points, Min=None, Max=None)
+    for index, stored in enumerate(tensors):
         if index in model._constants and not stored["IsVariable"]:
             data = tables.encode_values(model._constants[index], graph.tensors[index].dtype)
             if not np.array_equal(data, root["Buffers"][stored["Buffer"]]["Data"]):
                 stored["Buffer"] = tables.add_buffer(root, data)  # Other tensors may share the old one.
-    operators = {tables.integers(o["Outputs"])[0]: o for o in main["Operators"] or () if tables.integers(o["Outputs"])}
-    for node in graph.nodes:
-        if (
-            isinstance(node.op, FullyConnected)
-            and not node.op.biased
-            and graph.tensors[node.inputs[2]].dtype == "int64"
-        ):
-            x, weights, bias = node.inputs
-            added = tables.add_tensor(root, graph.tensors[bias], model._quants[bias], model._constants[bias])
-            operators[node.output]["Inputs"] = tables.int32s([x, weights, added])
-            root["Metadata"] = [entry for entry in root["Metadata"] or () if entry["Name"] != _MEMORY_PLAN]
+    _add_missing_biases(root, model)
     return root
+
+
+def _add_missing_biases(root: Table, model: IntegerModel) -> None:
+    """With no bias, LiteRT's default kernels sum a 16x8 fully connected layer in 32 bits."""
+    graph, operators = model._graph, root["Subgraphs"][0]["Operators"] or ()
+    for node in graph.nodes:
+        if isinstance(node.op, FullyConnected) and not node.op.biased and graph.tensors[node.output].dtype == "int16":
+            (x, weights, bias), operator = (
+                node.inputs,
+                next(o for o in operators if node.output in tables.integers(o["Outputs"])),
+            )
+            added = tables.add_tensor(root, graph.tensors[bias], model._quants[bias], model._constants[bias])
+            operator["Inputs"] = tables.int32s([x, weights, added])
+            if node.op.declares_int32:
+                operator["BuiltinOptions"]["QuantizedBiasType"] = enum_value("TensorType", "INT64")
+            root["Metadata"] = [entry for entry in root["Metadata"] or () if entry["Name"] != _MEMORY_PLAN]
 
 
 def _drop_unused_data(root: Table) -> None:

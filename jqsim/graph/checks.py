@@ -15,7 +15,7 @@ from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.wide import Wide
 from jqsim.ops.base import MAX_ELEMENTS, Quant, Site, Tensor, require
 from jqsim.ops.conversions import Dequantize, Quantize
-from jqsim.ops.recurrent import Lstm
+from jqsim.ops.recurrent import Lstm, Svdf
 from jqsim.ops.weighted import FullyConnected, Weighted
 from jqsim.targets import Target
 from jqsim.targets.arithmetic import PLAIN
@@ -157,7 +157,7 @@ def _check_tensors(
             require(tensor.scaled or tensor.dtype == "float32", f"{tensor.name!r} has no scale")
             symmetric = tensor.dtype != "int16" or op.int16_offsets or quant.zero_point == 0
             require(symmetric, f"{tensor.name!r} is int16, so its zero point must be 0")
-    if isinstance(op, Weighted | Lstm):  # Their scales are checked before any multiplier is derived from them.
+    if isinstance(op, Weighted | Lstm | Svdf):  # Their scales are checked before any multiplier is derived from them.
         op.check(site)
 
 

@@ -14,6 +14,8 @@ from jqsim.ops import activations, movement, softmax, weighted
 from jqsim.ops.base import Constants, Op, Quant, Site, Sums, same_quant
 from jqsim.targets import Target
 
+MENDED_ON_SAVE = "no_bias"  # The one fault that the writer takes away.
+
 
 class Layer(NamedTuple):
     """A node with its numbers on the host. One that the target refuses has no setup and no sums."""
@@ -39,7 +41,8 @@ def examine(
     for layer in layers:
         name = graph.name(layer.node)
         found += faults(layer.node.op, layer.site)
-        found += [Finding(level, code, name, message) for level, code, message in _hazards(layer)]
+        if layer.setup:
+            found += [Finding(level, code, name, message) for level, code, message in _hazards(layer, layer.setup)]
     return layers, found
 
 
@@ -86,21 +89,13 @@ def faults(op: Op, site: Site) -> list[Finding]:
     return findings
 
 
-MENDED_ON_SAVE = "no_bias"
-
-
-def _hazards(layer: Layer) -> Iterator[tuple[str, str, str]]:
+def _hazards(layer: Layer, setup: Setup) -> Iterator[tuple[str, str, str]]:
     op, site, sums = layer.node.op, layer.site, layer.sums
     if sums and width(sums) > sums.bits:
         message = f"can overflow: its accumulator needs {width(sums)} bits in the worst case, and has {sums.bits}."
         yield "warning", "overflow", f"{message} Give its weights a larger scale."
-    elif (
-        sums
-        and layer.setup
-        and len(layer.setup.multipliers) == 1
-        and layer.setup.multipliers[0].rule.startswith("double")
-    ):
-        left = 31 - int(np.min(layer.setup.multipliers[0].shift))
+    elif sums and len(setup.multipliers) == 1 and setup.multipliers[0].rule.startswith("double"):
+        left = 31 - int(np.min(setup.multipliers[0].shift))
         if left > 0 and width(sums) + left > 32:
             message = f"can overflow: its multiplier shifts a {width(sums)}-bit accumulator left by {left}."
             yield "warning", "overflow", f"{message} Give its output a larger scale."
@@ -109,7 +104,7 @@ def _hazards(layer: Layer) -> Iterator[tuple[str, str, str]]:
         if count := int((np.abs(bias.astype(np.float64)) >= np.iinfo(bias.dtype).max - 128).sum()):
             message = f"has a saturated bias: {count} of its {bias.size} values are at the limit of {bias.dtype}."
             yield "warning", "saturated_bias", f"{message} Give those channels' weights a larger scale."
-    if isinstance(op, weighted.FullyConnected) and layer.setup:
+    if isinstance(op, weighted.FullyConnected):
         x, weights, bias = (quant.scale.astype(np.float64) for quant in site.inputs)
         if weights.ndim and site.rule.rounding == "float32" and not weights.all():
             yield "warning", "zero_scale", "has a channel with weight scale 0, which XNNPACK fails to load."

@@ -115,6 +115,7 @@ class Lstm(Op):
         expected = ["int64" if x == "int16" else "int32"] * 4 + [x, "int16"]
         require(dtypes == expected, f"its biases and states must be {', '.join(expected)}")
         require(all(quant.zero_point == 0 for quant in site.inputs[1:9]), "its weights' zero points must be 0")
+        require(site.operands[_HIDDEN].scaled and site.operands[_CELL].scaled, "its states have no scales")
         power = log2_if_whole(site.inputs[_CELL].scale)
         require(power is not None and -15 <= power <= -9, "its cell's scale must be a power of two, 2**-15 to 2**-9")
 
@@ -166,6 +167,7 @@ class Svdf(Op):
     def check(self, site: Site) -> None:
         _, feature, time, bias, memory = (tensor.dtype for tensor in site.operands)
         require((feature, bias, memory) == ("int8", "int32", time), "its weights, bias and state have unfit types")
+        require(site.operands[4].scaled, "its state has no scale")
         require(memory == "int8" or site.inputs[4].zero_point == 0, "its int16 state's zero point must be 0")
 
     def sums(self, site: Site, constants: Constants) -> Sums | None:

@@ -98,13 +98,15 @@ class Weighted(Op):
 
     def traits(self, site: Site) -> Mapping[str, bool]:
         x, _, bias = site.operands
+        narrow = (x.dtype, bias.dtype) == ("int16", "int32")
         return {
             "per tensor": np.ndim(site.inputs[1].scale) == 0,
             "per channel": np.ndim(site.inputs[1].scale) > 0,
             "no bias": not self.biased,
             "unscaled bias": not bias.scaled,
-            "int32 bias": (x.dtype, bias.dtype) == ("int16", "int32"),
-            "undeclared": self.declares_int32 != ((x.dtype, bias.dtype) == ("int16", "int32")),
+            "int32 bias": narrow,
+            "undeclared": narrow and not self.declares_int32,
+            "declares int32": self.declares_int32 and not self.biased,
         }
 
     def real(self, *inputs: Array) -> Array:
@@ -139,6 +141,7 @@ class Weighted(Op):
     def check(self, site: Site) -> None:
         (x, w, bias), quant = site.operands, site.inputs[1]
         require(bias.dtype == "int32" or (x.dtype, bias.dtype) == ("int16", "int64"), f"its bias is {bias.dtype}")
+        require(not (self.declares_int32 and self.biased and bias.dtype == "int64"), "it declares its int64 bias int32")
         shapes = [()] if w.dtype == "uint8" else [(), bias.shape]
         require(quant.scale.shape in shapes, f"its weights have {quant.scale.size} scales for {bias.size} channels")
         require(np.all((quant.scale >= 0) & (quant.scale < np.inf)), "a weight scale is negative or not finite")

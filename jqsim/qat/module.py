@@ -19,7 +19,9 @@ from jqsim.graph.model import IntegerModel
 from jqsim.graph.ports import as_rows, input_rule
 from jqsim.graph.setup import set_up
 from jqsim.graph.table import layer_table
+from jqsim.numerics.affine import quantize
 from jqsim.numerics.arrays import is_traced
+from jqsim.numerics.casts import cast
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.ste import ste
 from jqsim.ops.base import Quant, Result
@@ -119,6 +121,8 @@ def _enter(plan: Plan, index: int, quant: Quant, x: Array) -> Value:
     if not tensor.scaled:
         return Value(x, x if tensor.dtype == "float32" else None)
     codes = to_codes(x, lax.stop_gradient(quant), input_rule(plan.target, tensor.dtype).kernel == "reciprocal")
+    if tensor.dtype == "int32":  # Its codes can pass the bounds of `to_codes`.
+        codes = cast(quantize(*lax.stop_gradient((x, quant.scale, quant.zero_point)), "int32"), "int32")
     return clamp(Result(codes), (None, None), quant, INT_TYPES[tensor.dtype], x)
 
 

@@ -23,6 +23,7 @@ ROWS = (
     *rows("conv", "int16*int4", REDUCED),
     *rows("conv", "int16*int8 int16*int4", DOUBLE, "int32 bias"),
     *rows("transposed_conv", "int16*int8", DOUBLE, "int32 bias"),
+    *rows("transposed_conv", "int16*int8", DOUBLE, "declares int32"),
     *rows("depthwise_conv", "int16*int8", None, "int32 bias"),
     *rows("conv", "int8 uint8 int8*int4 int16*int8 int16*int4", None, "no bias"),
     *rows("fully_connected", "int8 uint8 int8*int4 int16*int8 int16*int4", FLOAT64),
@@ -69,7 +70,7 @@ OLDER_ROWS = (
     *rows(CONVOLUTIONS, "uint8", PRODUCT32),
     *rows("conv", "uint8", None, "no bias"),
     # It goes by the bias type that the options declare.
-    *rows("conv transposed_conv fully_connected", "int16*int8 int16*int4", None, "undeclared"),
+    *rows("conv transposed_conv fully_connected", "int16*int8 int16*int4", None, "int32 bias", "undeclared"),
     *rows("svdf", "int8*int16", DERIVED32),
     *rows("mul relu leaky_relu", QUANTIZED, DERIVED32),
     *rows("relu6", QUANTIZED, DERIVED32, "rescaled"),

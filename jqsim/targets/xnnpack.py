@@ -26,6 +26,7 @@ ROWS = (
     *rows("transposed_conv", "int8", EIGHT_LANES, "irregular"),
     *rows("transposed_conv", "uint8", SIXTEEN_LANES, "irregular"),
     *rows("transposed_conv", "int16*int8", EIGHT_LANES, "int32 bias"),
+    *rows("transposed_conv", "int16*int8", EIGHT_LANES, "declares int32"),
     # Its int4 kernel sums 16 times each product, in 32 bits.
     *rows("fully_connected", "int8*int4", PRODUCTS.but(accumulator_bits=28)),
     *rows("fully_connected", "int8*int4", DOUBLE_UP, "odd depth"),

@@ -1,0 +1,98 @@
+"""Rewrite docs/operators.md from the targets' tables: python tests/operator_table.py"""
+
+import itertools
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import trials
+
+from jqsim import targets
+from jqsim.formats.tflite_names import builtin_name
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs/operators.md"
+NAMES = {"pad": "PAD, PADV2", "read_variable": "READ_VARIABLE and the other resource operators", "expect_shape": None}
+
+INTRODUCTION = """# Operators
+
+Generated from the targets' tables by `python tests/operator_table.py`. [Runtimes](runtimes.md) explains the rules.
+
+Types are spelt `int16*int8` for unlike operands, such as activations and weights, and `int8>float32` for another
+output type. A line with a condition overrides those above it. A cell gives the rounding rule, or the kernel where that
+is not the standard one. `yes` is an operator with no multiplier, and `f32` a multiplier derived in float32. After
+`else` comes the rule for the scales that the first kernel declines. A dash is refused: the runtime lacks it, or
+misreads it, or jqsim has no exact form of it.
+
+| condition | the operator |
+|---|---|
+| per tensor, per channel | has one weight scale, or several |
+| int32 bias; undeclared | has a 16-bit input and an int32 bias; its `quantized_bias_type` does not say so |
+| declares int32 | has no bias, and a `quantized_bias_type` of int32 |
+| general | has computed weights, or int8 weights with a zero point |
+| irregular | computes its output's size, has a kernel smaller than its stride with SAME padding, or has no matching convolution |
+| may shift | has `pot_scale_int16` set |
+| rescaled | has another scale for its output |
+
+`tests/test_targets.py` checks every rule of a column, on each of its types, against that column's oracle, on random
+files of one operator:
+"""
+
+
+def oracle(name):
+    if name in trials.OLDER:
+        return f"outputs recorded from {trials.OLDER[name]}"
+    package = "tflite-micro" if name.startswith("tflm") else "ai-edge-litert"
+    pin = re.search(rf"{package}==([\w.]+)", (ROOT / "pyproject.toml").read_text())
+    return f"{package} {pin[1]}" + {"litert-ref": ", `BUILTIN_REF`", "litert-xnnpack": ", default"}.get(
+        name.split("@")[0], ""
+    )
+
+
+def describe(row, rule):
+    if rule is None:
+        return "-"
+    words = [rule.kernel.replace("_", " ")] if rule.kernel not in ("standard", "plain") else []
+    if rule.kernel != "plain" and not trials.has_no_effect(row._replace(arithmetic=rule), "rounding single"):
+        words += [rule.rounding] * (rule.rounding != "double" or not words)
+    elif rule.kernel == "standard" and row.kind in ("softmax", "logistic", "tanh", "hard_swish", "resize_bilinear"):
+        words.append("fixed point")
+    if rule.product == "float32" and rule.rounding != "float32" and rule.kernel not in ("direct", "256ths"):
+        words.append("f32" if rule.quotient == "float32" else "f32 product")
+    words += [f"{rule.lanes} lanes"] * bool(rule.lanes) + [f"{rule.accumulator_bits} bits"] * bool(
+        rule.accumulator_bits
+    )
+    return (", ".join(words) or "yes") + (f"; else {describe(row, rule.otherwise)}" if rule.otherwise else "")
+
+
+def lines(kind):
+    rows = [row for target in targets.TARGETS.values() for row in target._rows if row.kind == kind]
+    merged, usual = defaultdict(list), {}
+    for row in {row[:3]: row for row in sorted(rows, key=lambda row: len(row.traits))}.values():
+        cells = tuple(describe(row, targets.arithmetic(target, *row[:3])) for target in targets.TARGETS.values())
+        if not row.traits or cells != usual.get(row.types, ("-",) * len(cells)):
+            merged[row.traits, cells].append(f"`{row.types}`")
+        usual.setdefault(row.types, cells)
+    for (traits, cells), types in merged.items():
+        yield [" ".join(types), ", ".join(traits), *cells]
+
+
+def page():
+    def table(rows):
+        header, *body = ("| " + " | ".join(row) + " |" for row in rows)
+        return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
+
+    named = sorted((NAMES.get(kind, builtin_name(kind)), kind) for kind in trials.KINDS if NAMES.get(kind, kind))
+    body = [
+        [name if first else "", *line]
+        for name, kinds in itertools.groupby(named, lambda pair: pair[0])
+        for first, line in zip(
+            itertools.chain([True], itertools.repeat(False)), (x for _, k in kinds for x in lines(k)), strict=False
+        )
+    ]
+    oracles = table([["target", "oracle"], *([f"`{name}`", oracle(name)] for name in targets.TARGETS)])
+    return f"{INTRODUCTION}\n{oracles}\n\n{table([['operator', 'types', 'where', *targets.TARGETS], *body])}\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
