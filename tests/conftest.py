@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -20,6 +21,22 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+# Tracing, fusion, float rounding and the high multiply differ most between versions of JAX.
+OLDEST = re.compile(
+    r"test_(scales|rescale|casts|capture|files|edge_cases|loading)\.py::(?!test_a_changed_byte)"
+    r"|test_training\.py::(?!test_29_residual|test_gradients_point)"
+    r"|test_no_integer_differs\[(mean|softmax|quantize|resize_bilinear|div|logistic|concatenate|batch_matmul)\]"
+    r"|test_each_runtime_serves_training\[litert-xnnpack|test_a_config_fine_tunes|\[(dtln|okay_nabu)-litert-ref"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if OLDEST.search(item.nodeid):
+            item.add_marker("oldest")
 
 
 @pytest.fixture

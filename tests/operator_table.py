@@ -30,7 +30,7 @@ misreads it, or jqsim has no exact form of it.
 | int32 bias; undeclared | has a 16-bit input and an int32 bias; its `quantized_bias_type` does not say so |
 | declares int32 | has no bias, and a `quantized_bias_type` of int32 |
 | general | has computed weights, or int8 weights with a zero point |
-| irregular | computes its output's size, has a kernel smaller than its stride with SAME padding, or has no matching convolution |
+| irregular | computes its size, has SAME padding and a stride beyond its kernel, or transposes no convolution |
 | may shift | has `pot_scale_int16` set |
 | rescaled | has another scale for its output |
 

@@ -2,8 +2,9 @@
 
 import functools
 
-import cases
 import numpy as np
+from cases import elementwise, layout, products, stateful
+from cases.trial import sliding
 
 
 class Draw:
@@ -36,7 +37,7 @@ class Draw:
         extent = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
         image = [self.size(6) + (e - 1) * (padding == "VALID") for e in extent]
         out = [-(-(n - (e - 1) * (padding == "VALID")) // s) for n, e, s in zip(image, extent, stride, strict=True)]
-        return image, kernel, out, cases.sliding(stride, padding, self.activation(), dilation if dilated else None)
+        return image, kernel, out, sliding(stride, padding, self.activation(), dilation if dilated else None)
 
 
 def _weighted(d, kind):
@@ -101,13 +102,13 @@ def _lstm(d, kind):
 
 
 FAMILIES = [
-    ("conv depthwise_conv transposed_conv fully_connected", _weighted, cases.weighted),
-    ("add sub mul squared_difference prelu maximum", _binary, cases.binary),
-    ("average_pool max_pool", _pool, cases.pool),
-    ("mean sum reduce_max", _reduction, cases.reduction),
-    ("resize_bilinear resize_nearest_neighbor", _resize, cases.resize),
-    ("batch_matmul", _matmul, cases.batch_matmul),
-    ("lstm", _lstm, cases.lstm),
+    ("conv depthwise_conv transposed_conv fully_connected", _weighted, products.weighted),
+    ("add sub mul squared_difference prelu maximum", _binary, elementwise.binary),
+    ("average_pool max_pool", _pool, layout.pool),
+    ("mean sum reduce_max", _reduction, layout.reduction),
+    ("resize_bilinear resize_nearest_neighbor", _resize, layout.resize),
+    ("batch_matmul", _matmul, products.batch_matmul),
+    ("lstm", _lstm, stateful.lstm),
 ]
 KINDS = {kind: (arguments, fill) for kinds, arguments, fill in FAMILIES for kind in kinds.split()}
 

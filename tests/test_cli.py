@@ -138,7 +138,7 @@ def test_idx_files_plain_gzipped_and_cut_short(tmp_path):
         (tmp_path / f"train-{name}-ubyte.gz").write_bytes(gzip.compress(content))
         (tmp_path / f"t10k-{name}-ubyte").write_bytes(content)
     section = config.read_config(CONFIGS / "fashion-mnist.toml", [f"data.directory={tmp_path}"]).data
-    for x, y in data.load_data(section):
+    for x, y, _ in data.load_data(section):
         assert_same(x, np.float32([0, 1, 0.2, 0]).reshape(2, 1, 2, 1))
         assert y.tolist() == [7, 1]
     (tmp_path / "t10k-images-idx3-ubyte").write_bytes(images[:-1])

@@ -20,7 +20,7 @@ from jqsim.ops.base import Op, Quant, Tensor, require
 from jqsim.ops.movement import ReadVariable
 from jqsim.ops.recurrent import Lstm, Svdf
 from jqsim.ops.unscaled import ExpectShape
-from jqsim.ops.weighted import Weighted
+from jqsim.ops.weighted import TransposedConv, Weighted
 
 _NO_SCALE: Any = Quant(np.zeros((), np.float32), np.zeros((), np.int32))  # type: ignore[arg-type]
 _RESOURCES = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE")
@@ -149,7 +149,9 @@ class _Reader:
 
     def with_zero_bias(self, op: Weighted, operands: Sequence[int], output: int) -> list[int]:
         x, weights = map(self.tensor, operands[:2])
-        dtype = "int64" if self.main.tensors[x].dtype == "int16" else "int32"
+        # The runtimes disagree on whether the declared type sets a transposed convolution's accumulator.
+        narrow = op.declares_int32 and not isinstance(op, TransposedConv)
+        dtype = "int64" if self.main.tensors[x].dtype == "int16" and not narrow else "int32"
         tensor = Tensor(
             f"{self.main.tensors[output].name}:bias", (self.main.tensors[weights].shape[op.channel_axis],), dtype
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 from jqsim.errors import Error
 from jqsim.formats import tflite_tables as tables
-from jqsim.formats.flatbuffer import Table, enum_value, pack, unpack
+from jqsim.formats.flatbuffer import Table, pack, unpack
 from jqsim.formats.tflite_encoding import encode
 from jqsim.formats.tflite_names import options_name
 from jqsim.graph.model import IntegerModel
@@ -87,8 +87,6 @@ def _add_missing_biases(root: Table, model: IntegerModel) -> None:
             )
             added = tables.add_tensor(root, graph.tensors[bias], model._quants[bias], model._constants[bias])
             operator["Inputs"] = tables.int32s([x, weights, added])
-            if node.op.declares_int32:
-                operator["BuiltinOptions"]["QuantizedBiasType"] = enum_value("TensorType", "INT64")
             root["Metadata"] = [entry for entry in root["Metadata"] or () if entry["Name"] != _MEMORY_PLAN]
 
 

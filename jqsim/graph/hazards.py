@@ -94,10 +94,10 @@ def _hazards(layer: Layer, setup: Setup) -> Iterator[tuple[str, str, str]]:
     if sums and width(sums) > sums.bits:
         message = f"can overflow: its accumulator needs {width(sums)} bits in the worst case, and has {sums.bits}."
         yield "warning", "overflow", f"{message} Give its weights a larger scale."
-    elif sums and len(setup.multipliers) == 1 and setup.multipliers[0].rule.startswith("double"):
+    elif sums and len(setup.multipliers) == 1 and setup.multipliers[0].rule != "short":
         left = 31 - int(np.min(setup.multipliers[0].shift))
         if left > 0 and width(sums) + left > 32:
-            message = f"can overflow: its multiplier shifts a {width(sums)}-bit accumulator left by {left}."
+            message = f"can overflow: its {width(sums)}-bit accumulator, times up to 2**{left}, passes int32."
             yield "warning", "overflow", f"{message} Give its output a larger scale."
     for position in set(op.biases) & layer.constants.keys():
         bias = layer.constants[position]
@@ -105,10 +105,10 @@ def _hazards(layer: Layer, setup: Setup) -> Iterator[tuple[str, str, str]]:
             message = f"has a saturated bias: {count} of its {bias.size} values are at the limit of {bias.dtype}."
             yield "warning", "saturated_bias", f"{message} Give those channels' weights a larger scale."
     if isinstance(op, weighted.FullyConnected):
-        x, weights, bias = (quant.scale.astype(np.float64) for quant in site.inputs)
+        x, weights, declared = (quant.scale.astype(np.float64) for quant in site.inputs)
         if weights.ndim and site.rule.rounding == "float32" and not weights.all():
             yield "warning", "zero_scale", "has a channel with weight scale 0, which XNNPACK fails to load."
-        if not weights.ndim and not abs(x * weights - bias.flat[0]) <= 0.02 * site.output.scale:
+        if not weights.ndim and not abs(x * weights - declared.ravel()[0]) <= 0.02 * site.output.scale:
             message = "has a bias whose scale is not the input's times the weights', which reference kernels reject."
             yield "warning", "bias_scale", message
     copies = op.shares_quant and site.rule.kernel != "rescaling" and not isinstance(op, movement.Concatenate)

@@ -21,7 +21,7 @@ def to_codes(x: Array, quant: Quant, reciprocal: bool) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Quantize(Op):
-    """Beyond int32, the standard kernel does as x86-64 does: it takes the lowest int32, and the zero point may wrap it."""
+    """Beyond int32, the standard kernel takes the lowest int32, as x86-64 does, and the zero point may wrap that."""
 
     kind = "quantize"
     int16_offsets = True

@@ -134,7 +134,7 @@ class Weighted(Op):
         real *= call.inputs[0].scale * call.inputs[1].scale
         codes = call.multipliers[0](total)
         if call.rule.lanes:  # They run along the channels, or for uint8 the whole output. The second tie goes up.
-            lanes = in_lanes(codes.shape, codes.size if x.dtype == jnp.uint8 else bias.size, call.rule.lanes)
+            lanes = in_lanes(codes.shape, codes.size if x.dtype == jnp.uint8 else codes.shape[-1], call.rule.lanes)
             codes = jnp.where(lanes, call.multipliers[0].by("double_up")(total), codes)
         return Result(codes + call.output.zero_point, real, total)
 

@@ -15,12 +15,11 @@ from jqsim.targets.arithmetic import (
 _CASTS = "int8 int16 int32 float32 bool"
 
 ROWS = (
-    *rows("conv depthwise_conv fully_connected", "int8 int8*int4", DOUBLE),
-    *rows("fully_connected", "int8*int4", None, "per channel"),
-    *rows("transposed_conv batch_matmul", "int8", DOUBLE),
+    *rows(f"{CONVOLUTIONS} fully_connected batch_matmul", "int8", DOUBLE),
+    *rows("conv depthwise_conv", "int8*int4", DOUBLE),
+    *rows("fully_connected", "int8*int4", DOUBLE, "per tensor"),
     *rows(f"{CONVOLUTIONS} fully_connected", "int16*int8", REDUCED),
     *rows("conv fully_connected", "int16*int8", DOUBLE, "int32 bias"),
-    *rows("conv", "int16*int8", DOUBLE, "declares int32"),
     *rows("depthwise_conv transposed_conv", "int16*int8", None, "int32 bias"),  # It reads the bias as int64.
     *rows("batch_matmul", "int16", REDUCED),
     *rows("lstm", "int8", DOUBLE.but(kernel="interpolated")),
