@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,6 @@ from jqsim.graph.checks import check
 from jqsim.graph.execution import Feeds, Request, chunk_rows, execute
 from jqsim.graph.model import IntegerModel, find_accumulators, numbers, reset_state
 from jqsim.graph.setup import set_up
-from jqsim.graph.structure import Node
 from jqsim.numerics.multiplier import shorten
 
 Advance = Callable[[int], Any]
@@ -35,6 +34,20 @@ def _traces(model: IntegerModel, feeds: Feeds, sequence: bool) -> Iterator[dict[
         chunk = {index: x[start : start + size] for index, x in feeds.items()}
         values, state = execute(Request(graph, wanted), numbers(model), chunk, state)
         yield {i: y.astype(graph.tensors[i].storage) for i, y in zip(wanted, values, strict=True)}
+
+
+class _Spot(NamedTuple):
+    """An element that differs."""
+
+    tensor: int
+    row: int
+    place: tuple[int, ...]
+    trace: Feeds  # That row's tensors.
+
+    @classmethod
+    def at(cls, tensor: int, position: tuple[int, ...], trace: Feeds, first_row: int) -> "_Spot":
+        row = position[0]
+        return cls(tensor, first_row + row, position[1:], {i: x[row : row + 1].copy() for i, x in trace.items()})
 
 
 @dataclasses.dataclass
@@ -58,14 +71,14 @@ def compare(a: IntegerModel, b: IntegerModel, feeds: Feeds, sequence: bool, adva
     graph, rows = a._graph, 0
     outputs = tuple(node.output for node in graph.nodes)
     total, own = ({index: _Tally() for index in outputs} for _ in range(2))
-    inherited, examples = dict.fromkeys(outputs, 0), dict[int, Any]()
+    inherited, spot = dict.fromkeys(outputs, 0), None
     for first, second in zip(_traces(a, feeds, sequence), _traces(b, feeds, sequence), strict=True):
         alone, _ = execute(Request(graph, outputs), numbers(b), first)
         for index, y in zip(outputs, alone, strict=True):
             total[index].add(first[index], second[index])
             inherited[index] += int(((first[index] != second[index]) & (first[index] == y)).sum())
-            if (place := own[index].add(first[index], y)) and index not in examples:
-                examples = _keep_first(outputs, examples, index, (_row(first, place[0]), rows + place[0], place[1:]))
+            if (position := own[index].add(first[index], y)) and _is_earlier(outputs, index, spot):
+                spot = _Spot.at(index, position, first, rows)
         rows += len(first[graph.inputs[0]])
         advance(len(first[graph.inputs[0]]))
     layers = [
@@ -80,7 +93,6 @@ def compare(a: IntegerModel, b: IntegerModel, feeds: Feeds, sequence: bool, adva
         }
         for node in graph.nodes
     ]
-    node = next((node for node in graph.nodes if node.output in examples), None)
     by_output = dict(zip(outputs, layers, strict=True))
     return {
         "format_version": FORMAT_VERSION,
@@ -89,23 +101,21 @@ def compare(a: IntegerModel, b: IntegerModel, feeds: Feeds, sequence: bool, adva
         "first_layer": next((layer["name"] for layer in layers if layer["differing"]), None),
         "layers": layers,
         "outputs": [by_output[index] for index in graph.outputs if index in by_output],
-        "example": node and _worked([a, b], node, *examples[node.output]),
+        "example": spot and _worked([a, b], spot),
     }
 
 
-def _keep_first(order: Sequence[int], examples: dict[int, Any], index: int, example: Any) -> dict[int, Any]:
-    return examples if any(order.index(other) < order.index(index) for other in examples) else {index: example}
+def _is_earlier(order: Sequence[int], index: int, spot: _Spot | None) -> bool:
+    return spot is None or order.index(index) < order.index(spot.tensor)
 
 
-def _row(trace: Mapping[int, np.ndarray], row: int) -> dict[int, np.ndarray]:
-    return {index: x[row : row + 1].copy() for index, x in trace.items()}
-
-
-def _worked(
-    models: Sequence[IntegerModel], node: Node, trace: Feeds, row: int, place: tuple[int, ...]
-) -> dict[str, Any]:
+def _worked(models: Sequence[IntegerModel], spot: _Spot) -> dict[str, Any]:
     """One element of a layer's output, from the same operands under each model."""
-    graph, results = models[0]._graph, []
+    graph, (index, row, place, trace), results = models[0]._graph, spot, []
+    node = next((node for node in graph.nodes if node.output == index), None)
+    if node is None:
+        name = graph.tensors[index].name
+        raise Error(f"The observed {name!r} differs from that input in row {row}. Give the inputs that the device had.")
     summed = (node.output,) if node.output in find_accumulators(graph, None) else ()
     for model in models:
         (codes, *sums), _ = execute(Request(graph, (node.output,), summed), numbers(model), trace)
@@ -153,21 +163,22 @@ def explain(
             refused[name] = str(error)
             advance(len(feeds[graph.inputs[0]]))
             continue
-        tally, rows, examples = _Tally(), 0, dict[int, Any]()
+        tally, rows, spot = _Tally(), 0, None
         for trace in _traces(candidate, feeds, sequence):
             count = len(trace[graph.inputs[0]])
             for index in (i for i in order if i in trace):
-                seen = observed[index][rows : rows + count]
-                if (place := tally.add(trace[index], seen)) and index not in examples:
-                    example = _row(trace, place[0]), rows + place[0], place[1:], seen[place].item()
-                    examples = _keep_first(order, examples, index, example)
+                position = tally.add(trace[index], observed[index][rows : rows + count])
+                if position and _is_earlier(order, index, spot):
+                    spot = _Spot.at(index, position, trace, rows)
             rows += count
             advance(count)
         candidates.append({"target": name, **vars(tally)})
-        departures[name] = candidate, examples
+        departures[name] = candidate, spot
     if not candidates:
         raise Error(f"No target runs this model. {refused[model.target.name]}")
     nearest = min(candidates, key=lambda candidate: candidate["differing"])["target"]
+    candidate, spot = departures[nearest]
+    example = spot and _worked([candidate], spot) | {"observed": observed[spot.tensor][spot.row][spot.place].item()}
     return {
         "format_version": FORMAT_VERSION,
         "tensors": [graph.tensors[index].name for index in order],
@@ -176,17 +187,5 @@ def explain(
         "refused": refused,
         "explained_by": [candidate["target"] for candidate in candidates if not candidate["differing"]],
         "nearest": nearest,
-        "example": _departure(*departures[nearest]),
+        "example": example,
     }
-
-
-def _departure(model: IntegerModel, examples: Mapping[int, Any]) -> dict[str, Any] | None:
-    for index, (trace, row, place, seen) in examples.items():
-        for node in model._graph.nodes:
-            if node.output == index:
-                return {**_worked([model], node, trace, row, place), "observed": seen}
-        raise Error(
-            f"The observed {model._graph.tensors[index].name!r} differs from that input in row {row}. "
-            f"Give the inputs that the device had."
-        )
-    return None

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
@@ -24,6 +25,11 @@ def broadcast(*shapes: Shape) -> Shape:
         raise Error(f"its operands {' and '.join(map(str, shapes))} do not broadcast") from None
 
 
+def _paired_axes(site: Site) -> list[tuple[int, ...]]:
+    """The two operands' lengths along each axis of the output, innermost first."""
+    return list(itertools.zip_longest(*(tensor.shape[::-1] for tensor in site.operands), fillvalue=1))
+
+
 @dataclasses.dataclass(frozen=True)
 class Binary(Op):
     def shape(self, *inputs: Shape) -> Shape:
@@ -31,9 +37,7 @@ class Binary(Op):
         return broadcast(a, b)
 
     def traits(self, site: Site) -> Mapping[str, bool]:
-        a, b = (tensor.shape for tensor in site.operands)
-        rank = max(len(a), len(b))
-        return {"broadcast": (1,) * (rank - len(a)) + a != (1,) * (rank - len(b)) + b}
+        return {"broadcast": any(m != n for m, n in _paired_axes(site))}
 
 
 def _to_common_scale(site: Site) -> tuple[list[Ratio], Array]:
@@ -45,20 +49,16 @@ def _to_common_scale(site: Site) -> tuple[list[Ratio], Array]:
 
 def _vector_loop(site: Site) -> tuple[int, int]:
     """The run and the lanes of LiteRT's optimised addition. It vectorises only simple broadcasts of 8-bit types."""
-    shape, lanes = site.result.shape, site.rule.lanes
-    a, b = ((1,) * (len(shape) - len(x.shape)) + x.shape for x in site.operands)
-    if a == b:
+    axes, lanes = [pair for pair in _paired_axes(site) if pair != (1, 1)], site.rule.lanes
+    # For each axis, innermost first: whether the operands match, or which one repeats.
+    pattern = "".join("=" if m == n else "a" if m == 1 else "b" for m, n in axes)
+    if not pattern.strip("="):
         return site.result.size, lanes
-    axes = [*zip(a, b, strict=True)][::-1]
-    first = next(int(n < m) for m, n in axes if m != n)  # The operand that repeats along the innermost unlike axis.
-    sizes = []
-    for ones in (None, first, None, 1 - first, None):
-        taken = [*itertools.takewhile(lambda pair, i=ones: pair[0] == pair[1] if i is None else pair[i] == 1, axes)]  # type: ignore[misc]
-        sizes.append(math.prod(map(max, taken)))
-        axes = axes[len(taken) :]
-    if axes or site.result.dtype == "int16":
+    simple = re.fullmatch(r"(=*)(?:(a+)=*b*|(b+)=*a*)=*", pattern)
+    if not simple or site.result.dtype == "int16":
         return 1, lanes
-    return (sizes[0], lanes) if sizes[0] > 1 else (sizes[1], 8)
+    matching, repeating = simple[1], simple[2] or simple[3]
+    return math.prod(map(max, axes[: len(matching or repeating)])), lanes if matching else 8
 
 
 @dataclasses.dataclass(frozen=True)
