@@ -23,6 +23,7 @@ ROWS = (
     *rows("conv", "int16*int8 int16*int4", DOUBLE, "grouped", "int32 bias"),
     *rows("depthwise_conv", "int8*int4", EIGHT_LANES),
     *rows("conv depthwise_conv", f"{BYTES} int8*int4", None, "no bias"),
+    *rows("conv", "int16*int8 int16*int4", None, "no bias"),
     *rows("transposed_conv", "int8", EIGHT_LANES, "irregular"),
     *rows("transposed_conv", "uint8", SIXTEEN_LANES, "irregular"),
     *rows("transposed_conv", "int16*int8", EIGHT_LANES, "int32 bias"),
