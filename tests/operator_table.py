@@ -22,7 +22,8 @@ Types are spelt `int16*int8` for unlike operands, such as activations and weight
 output type. A line with a condition overrides those above it. A cell gives the rounding rule, or the kernel where that
 is not the standard one. `yes` is an operator with no multiplier, and `f32` a multiplier derived in float32. After
 `else` comes the rule for the scales that the first kernel declines. A dash is refused: the runtime lacks it, or
-misreads it, or jqsim has no exact form of it.
+misreads it, or jqsim has no exact form of it. `litert-xnnpack` also refuses an 8-bit tensor that has one scale
+and names a quantized dimension other than 0.
 
 | condition | the operator |
 |---|---|
@@ -67,6 +68,7 @@ def describe(row, rule):
 
 def lines(kind):
     rows = [row for target in targets.TARGETS.values() for row in target._rows if row.kind == kind]
+    rows = [row for row in rows if row.traits != ("stray axis",)]
     merged, usual = defaultdict(list), {}
     for row in {row[:3]: row for row in sorted(rows, key=lambda row: len(row.traits))}.values():
         cells = tuple(describe(row, targets.arithmetic(target, *row[:3])) for target in targets.TARGETS.values())

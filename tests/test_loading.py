@@ -105,6 +105,24 @@ def test_a_bare_estimated_root_is_refused(load):
         load(file, "litert-xnnpack")
 
 
+@pytest.mark.parametrize(
+    ("name", "types", "index", "change", "message"),
+    [
+        ("depthwise_conv", "uint8", 1, {"QuantizedDimension": 3}, "stray axis"),
+        ("add", "int8", 2, {"QuantizedDimension": 1}, "stray axis"),
+        ("conv per tensor", "int8", 2, {"Scale": np.float32([0])}, "bias has a scale of 0"),
+        ("conv", "int8", 2, {"Scale": None}, "unscaled bias"),
+    ],
+)
+def test_what_xnnpack_declines_for_its_form_is_refused_there(load, name, types, index, change, message):
+    file = Trial(name, types, 1)
+    expected = load(file, "litert-ref")(*file.calls[0])
+    file.main["Tensors"][index]["Quantization"].update(change)
+    assert_same(load(file, "litert-ref")(*file.calls[0]), expected)
+    with pytest.raises(jq.Error, match=message):
+        load(file, "litert-xnnpack")
+
+
 def test_unsupported_operators_are_listed_all_at_once(load):
     file = Trial("one_hot", "int8", 0)
     for builtin in ("ELU", "COS", "ELU"):

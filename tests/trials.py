@@ -16,6 +16,7 @@ from jqsim.formats import tflite_reader
 from jqsim.graph.checks import check
 from jqsim.graph.execution import Request, execute
 from jqsim.graph.model import numbers, reset_state
+from jqsim.graph.setup import row_for
 
 RECORDED = Path(__file__).with_name("recorded.json")
 OLDER = {"tflm@2026-10-09": "tflite-micro 0.dev20261009205824", "litert-ref@2.3": "ai-edge-litert 2.3.0"}
@@ -48,10 +49,7 @@ def built(name, types, seed, fill=None):
 def row_of(target, name, types):
     model, kind = built(name, types, 0)[2], CASES[name][0]
     node = next(node for node in model._graph.nodes if node.op.kind == kind)
-    site = model._graph.site(node, model._quants)
-    return targets.find_row(
-        target, kind, node.op.types(site), [t for t, holds in node.op.traits(site).items() if holds]
-    )
+    return row_for(node.op, model._graph.site(node, model._quants), target)
 
 
 def compute(target, *use):

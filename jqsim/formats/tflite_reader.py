@@ -57,7 +57,8 @@ class _Subgraph:
             )
             scales = stored["Quantization"] and stored["Quantization"]["Scale"]
             scaled = dtype in _SCALED_TYPES and scales is not None and scales.size > 0
-            self.declare(Tensor(name, tuple(integers(stored["Shape"])[:64]), dtype, scaled))
+            stray_axis = scaled and scales.size == 1 and stored["Quantization"]["QuantizedDimension"] != 0
+            self.declare(Tensor(name, tuple(integers(stored["Shape"])[:64]), dtype, scaled, stray_axis))
 
     def declare(self, tensor: Tensor) -> int:
         """Names need not be unique in a file, so a repeated or missing one gets the tensor's index."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from jqsim import targets
 from jqsim.errors import Error
-from jqsim.graph.setup import rule_for, set_up
+from jqsim.graph.setup import row_for, rule_for, set_up
 from jqsim.graph.structure import Graph, Node
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.wide import Wide
@@ -84,8 +84,7 @@ def check_structure(graph: Graph, constants: Collection[int]) -> None:
 def describe_use(graph: Graph, node: Node, target: Target, quants: Mapping[int, Quant]) -> str:
     """An operator with its types, and those of its traits by which the target's row goes."""
     site = graph.site(node, quants)
-    types, traits = node.op.types(site), [name for name, holds in node.op.traits(site).items() if holds]
-    row = targets.find_row(target, node.op.kind, types, traits)
+    types, row = node.op.types(site), row_for(node.op, site, target)
     return f"{types} {node.op.kind}" + (f" ({', '.join(row.traits)})" if row and row.traits else "")
 
 

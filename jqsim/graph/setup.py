@@ -24,8 +24,10 @@ from jqsim.numerics.fusion import once
 from jqsim.numerics.multiplier import Multiplier
 from jqsim.numerics.scales import fix, ratio
 from jqsim.ops.base import ACTIVATIONS, Op, Quant, Ratio, Site
+from jqsim.ops.matmul import BatchMatmul
+from jqsim.ops.weighted import Weighted
 from jqsim.targets import Target
-from jqsim.targets.arithmetic import Arithmetic
+from jqsim.targets.arithmetic import Arithmetic, Row
 
 Bounds = tuple[Array | None, Array | None]
 
@@ -45,9 +47,17 @@ class Setup:
 Setups = dict[int, list[Setup]]  # For each node, by its output.
 
 
+def row_for(op: Op, site: Site, target: Target) -> Row | None:
+    tensors = op.data(site.operands)
+    if isinstance(op, Weighted | BatchMatmul) and tensors[1].dtype != "uint8":  # Such weights may name any axis.
+        tensors = tensors[:1]
+    traits = {**op.traits(site), "stray axis": any(tensor.stray_axis for tensor in (*tensors, site.result))}
+    return targets.find_row(target, op.kind, op.types(site), [name for name, holds in traits.items() if holds])
+
+
 def rule_for(op: Op, site: Site, target: Target) -> Arithmetic | None:
-    traits = [name for name, holds in op.traits(site).items() if holds]
-    return targets.arithmetic(target, op.kind, op.types(site), traits)
+    row = row_for(op, site, target)
+    return row.arithmetic if row else None
 
 
 def _sites(graph: Graph, node: Node, target: Target, quants: Mapping[int, Quant]) -> list[Site]:

@@ -36,6 +36,7 @@ class Tensor:
     shape: Shape  # As in the file, which holds one row.
     dtype: str = "int8"
     scaled: bool = True  # If not, it holds floats, indices or truth values, and its scale is 0.
+    stray_axis: bool = False  # It has one scale, yet names a quantized dimension other than 0.
 
     @property
     def size(self) -> int:

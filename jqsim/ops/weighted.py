@@ -147,6 +147,8 @@ class Weighted(Op):
         require(np.all((quant.scale >= 0) & (quant.scale < np.inf)), "a weight scale is negative or not finite")
         low, high = (INT_TYPES[w.dtype].min, INT_TYPES[w.dtype].max) if self.has_weight_offset(site) else (0, 0)
         require(low <= quant.zero_point <= high, f"its weights' zero point is {quant.zero_point}")
+        if site.rule.rounding == "float32" and np.all(quant.scale >= 2.0**-126):
+            require(np.all(site.inputs[2].scale >= 2.0**-126), "its bias has a scale of 0, so XNNPACK may decline it")
         # Each byte of an int16 is summed in 32 bits.
         require(x.dtype != "int16" or w.size // bias.size <= 2**16, "it sums more than 65,536 products of an int16")
 

@@ -1,7 +1,7 @@
 """LiteRT's default on x86-64: XNNPACK, and LiteRT's optimised kernels for what XNNPACK declines."""
 
 from jqsim.targets import litert
-from jqsim.targets.arithmetic import CONVOLUTIONS, DERIVED32, DOUBLE, DOUBLE_UP, PLAIN, rows
+from jqsim.targets.arithmetic import CONVOLUTIONS, DERIVED32, DOUBLE, DOUBLE_UP, PLAIN, Row, rows
 
 BYTES = "int8 uint8"
 EIGHT_LANES, SIXTEEN_LANES = DOUBLE.but(lanes=8), DOUBLE.but(lanes=16)
@@ -10,7 +10,7 @@ PRODUCTS = FLOAT32.but(limit=256)
 DIRECT = FLOAT32.but(rounding="single", kernel="direct", span=(2**-10, 256), otherwise=DOUBLE)
 IN_256THS = DERIVED32.but(rounding="single", kernel="256ths", span=(2**-8, 128 + 2**-16), otherwise=DOUBLE)
 
-ROWS = (
+_ROWS = (
     *litert.ROWS,
     *rows(f"{CONVOLUTIONS} fully_connected", BYTES, PRODUCTS),
     # It declines a convolution in which a channel's weights have a scale of 0.
@@ -59,3 +59,11 @@ ROWS = (
     *rows("max_pool", BYTES, PLAIN, "gaps"),
     *rows("sqrt", "float32", PLAIN.but(kernel="estimate")),
 )
+
+# It declines a tensor that has one scale and names an axis for it. What then runs has not been worked out.
+_TAKEN = {
+    row[:2]: None
+    for row in _ROWS[len(litert.ROWS) :]
+    if row.arithmetic and "int16" not in row.types and row.kind not in ("softmax", "sqrt")
+}
+ROWS = (*_ROWS, *(Row(kind, types, ("stray axis",), None) for kind, types in _TAKEN))
