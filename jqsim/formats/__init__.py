@@ -10,7 +10,7 @@ from jqsim import targets
 from jqsim.errors import Error
 from jqsim.formats import tflite_reader, tflite_writer
 from jqsim.graph import hazards
-from jqsim.graph.checks import check
+from jqsim.graph.checks import check, check_structure, refuse
 from jqsim.graph.model import IntegerModel
 
 
@@ -27,8 +27,9 @@ def save(model: IntegerModel, path: str | os.PathLike[str]) -> None:
 
 def check_before_saving(model: IntegerModel) -> None:
     """Refuse what the target rejects and what any runtime is known to get wrong, and warn of the other hazards."""
-    check(model._graph, model.target, model._quants, model._constants)
+    check_structure(model._graph, model._constants)
     _, findings = hazards.examine(model._graph, model.target, model._quants, model._constants)
+    refuse(model._graph, model.target, model._quants, findings)
     for finding in findings:
         if finding.level == "fault" and finding.code != hazards.MENDED_ON_SAVE:
             raise Error(f"jqsim does not write a model that a runtime gets wrong. {finding}")

@@ -1,7 +1,7 @@
 """Refuse a graph that is malformed, that the target does not run, or that jqsim cannot compute exactly for it."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -38,7 +38,12 @@ class Finding(NamedTuple):
 
 def check(graph: Graph, target: Target, quants: Mapping[int, Quant], constants: Mapping[int, Any]) -> None:
     check_structure(graph, constants)
-    found = refusals(graph, target, quants, constants)
+    refuse(graph, target, quants, refusals(graph, target, quants, constants))
+
+
+def refuse(graph: Graph, target: Target, quants: Mapping[int, Quant], findings: Iterable[Finding]) -> None:
+    """Raise one Error for the findings that are errors, if there are any."""
+    found = [finding for finding in findings if finding.level == "error"]
     if lacking := [finding for finding in found if finding.code == "unsupported"]:
         raise Error(_lacking(graph, target, quants, {finding.layer for finding in lacking}))
     if found:

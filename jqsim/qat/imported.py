@@ -18,7 +18,7 @@ from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.ops.base import Quant, same_quant
 from jqsim.ops.weighted import Weighted
 from jqsim.qat.module import TrainableModel
-from jqsim.qat.plan import LEAST_WEIGHT_SCALE, Group, Origin, Plan, along
+from jqsim.qat.plan import LEAST_WEIGHT_SCALE, Group, Origin, Plan, along, distinct, join
 from jqsim.qat.quantizers import INT32_FLOATS
 from jqsim.targets import Target
 
@@ -112,8 +112,7 @@ def _groups(graph: Graph, quants: Mapping[int, Quant], origin: Origin) -> list[G
     for node in graph.nodes:
         ends = [index for index in (*node.op.data(node.inputs), node.output) if graph.tensors[index].scaled]
         if node.op.shares_quant and same_quant(*(quants[index] for index in ends)):
-            members = {member for index in ends for member in group_of.get(index, Group([index])).members}
-            group_of.update(dict.fromkeys(members, Group(sorted(members))))
+            join(group_of, ends)
         elif node.op.shares_quant or node.op.kind == "cast":
             pinned.update(ends)
             group_of.update({index: Group([index]) for index in ends if index not in group_of})
@@ -122,7 +121,7 @@ def _groups(graph: Graph, quants: Mapping[int, Quant], origin: Origin) -> list[G
     for node in graph.nodes:
         if node.op.input_scales and node.inputs[0] in group_of:
             group_of[node.inputs[0]].narrow(node.op.input_scales)
-    groups = [group for index, group in sorted(group_of.items()) if index == group.members[0]]
+    groups = distinct(group_of)
     for group in groups:
         scale, zero_point = quants[group.members[0]]
         group.bounds = min(group.bounds[0], float(scale)), max(group.bounds[1], float(scale))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from jqsim.capture import Captured
@@ -30,6 +31,17 @@ class Group:
 
     def narrow(self, bounds: tuple[float, float]) -> None:
         self.bounds = max(self.bounds[0], bounds[0]), min(self.bounds[1], bounds[1])
+
+
+def join(group_of: dict[int, Group], indices: Iterable[int]) -> None:
+    """Put these tensors, and all that share a scale with any of them, into one group."""
+    members = {member for index in indices for member in group_of.get(index, Group([index])).members}
+    group_of.update(dict.fromkeys(members, Group(sorted(members))))
+
+
+def distinct(group_of: dict[int, Group]) -> list[Group]:
+    """Each group once, in the order in which checkpoints hold their scales."""
+    return [group for index, group in sorted(group_of.items()) if index == group.members[0]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,8 +89,7 @@ def make_plan(captured: Captured, target: Target, learn_scales: bool) -> Plan:
     channel_axes: dict[int, int | None] = {}
     for node in graph.nodes:
         if node.op.shares_quant:
-            members = {m for i in (*node.inputs, node.output) for m in group_of.get(i, Group([i])).members}
-            group_of.update(dict.fromkeys(members, Group(sorted(members))))
+            join(group_of, (*node.inputs, node.output))
         elif isinstance(node.op, Weighted):
             channel_axes[node.inputs[1]] = node.op.channel_axis
         else:
@@ -96,5 +107,4 @@ def make_plan(captured: Captured, target: Target, learn_scales: bool) -> Plan:
                 group.observed[index] = max(group.observed.get(index, 0), op.saturates_at)
     for index in graph.outputs:
         group_of[index].observed[index] = math.inf
-    groups = [group for index, group in sorted(group_of.items()) if index == group.members[0]]
-    return Plan(graph, captured.constants, captured.output_tree, target, groups, channel_axes, learn_scales)
+    return Plan(graph, captured.constants, captured.output_tree, target, distinct(group_of), channel_axes, learn_scales)
