@@ -1,7 +1,7 @@
 """Train Flax models on the exact integer arithmetic of the device that will run them.
 
-The names in `__all__` are the whole public interface. They load on first use, so that importing
-this package does not import JAX.
+The names in `__all__`, with the modules `vela` and `tensors`, are the whole public interface. They load on
+first use, so that importing this package does not import JAX.
 """
 
 import importlib
@@ -58,6 +58,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("tensors", "vela"):
+        return importlib.import_module(f"jqsim.{name}")
     for module, names in _MODULES.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(f"jqsim.{module}"), name)
@@ -66,4 +68,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "tensors", "vela", "__version__"]

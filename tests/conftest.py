@@ -65,6 +65,12 @@ def runtimes_installed():
 
 
 @pytest.fixture
+def arm_tools_installed():
+    if not all(map(importlib.util.find_spec, ("tosa_tools", "ethosu"))):
+        pytest.skip("tosa-tools and Vela are not installed; the README's test command has them on x86-64 Linux")
+
+
+@pytest.fixture
 def strict():
     with jax.numpy_dtype_promotion("strict"):
         yield

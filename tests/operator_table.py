@@ -12,7 +12,13 @@ from jqsim.formats.tflite_names import builtin_name
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/operators.md"
-NAMES = {"pad": "PAD, PADV2", "read_variable": "READ_VARIABLE and the other resource operators", "expect_shape": None}
+ARM = [targets.target(name) for name in ("cmsis-nn", "tosa", "ethos-u55", "ethos-u85")]
+NAMES = {
+    "conv_3d": "3-D convolution",
+    "pad": "PAD, PADV2",
+    "read_variable": "READ_VARIABLE and the other resource operators",
+    "expect_shape": None,
+}
 
 INTRODUCTION = """# Operators
 
@@ -34,9 +40,18 @@ and names a quantized dimension other than 0.
 | irregular | computes its size, has SAME padding and a stride beyond its kernel, or transposes no convolution |
 | may shift | has `pot_scale_int16` set |
 | rescaled | has another scale for its output |
+| sum overflows | has rows of 4,096 or more, or for int16 of 65,536 or more |
+
+## TFLite Micro and LiteRT
 
 `tests/test_targets.py` checks every rule of a column, on each of its types, against that column's oracle, on random
 files of one operator:
+"""
+
+ARM_INTRODUCTION = """## The Arm stack
+
+[The Arm stack](arm.md) says what each column is checked against. `cmsis-nn-single` and `tosa-single` round once where
+their columns say `double`, but for the operators that CMSIS-NN lacks and the tables of TOSA.
 """
 
 
@@ -54,6 +69,8 @@ def describe(row, rule):
     if rule is None:
         return "-"
     words = [rule.kernel.replace("_", " ")] if rule.kernel not in ("standard", "plain") else []
+    if row.kind == "average_pool" or rule.kernel in ("knots", "float64_table"):
+        return ", ".join(words) or "yes"
     if rule.kernel != "plain" and not trials.has_no_effect(row._replace(arithmetic=rule), "rounding single"):
         words += [rule.rounding] * (rule.rounding != "double" or not words)
     elif rule.kernel == "standard" and row.kind in ("softmax", "logistic", "tanh", "hard_swish", "resize_bilinear"):
@@ -66,34 +83,37 @@ def describe(row, rule):
     return (", ".join(words) or "yes") + (f"; else {describe(row, rule.otherwise)}" if rule.otherwise else "")
 
 
-def lines(kind):
-    rows = [row for target in targets.TARGETS.values() for row in target._rows if row.kind == kind]
+def lines(kind, columns):
+    rows = [row for target in columns for row in target._rows if row.kind == kind]
     rows = [row for row in rows if row.traits != ("stray axis",)]
     merged, usual = defaultdict(list), {}
     for row in {row[:3]: row for row in sorted(rows, key=lambda row: len(row.traits))}.values():
-        cells = tuple(describe(row, targets.arithmetic(target, *row[:3])) for target in targets.TARGETS.values())
-        if not row.traits or cells != usual.get(row.types, ("-",) * len(cells)):
+        cells = tuple(describe(row, targets.arithmetic(target, *row[:3])) for target in columns)
+        if cells != usual.get(row.types, ("-",) * len(cells)):
             merged[row.traits, cells].append(f"`{row.types}`")
-        usual.setdefault(row.types, cells)
+        if not row.traits:
+            usual[row.types] = cells
     for (traits, cells), types in merged.items():
         yield [" ".join(types), ", ".join(traits), *cells]
 
 
-def page():
-    def table(rows):
-        header, *body = ("| " + " | ".join(row) + " |" for row in rows)
-        return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
+def table(rows):
+    header, *body = ("| " + " | ".join(row) + " |" for row in rows)
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 
-    named = sorted((NAMES.get(kind, builtin_name(kind)), kind) for kind in trials.KINDS if NAMES.get(kind, kind))
-    body = [
-        [name if first else "", *line]
-        for name, kinds in itertools.groupby(named, lambda pair: pair[0])
-        for first, line in zip(
-            itertools.chain([True], itertools.repeat(False)), (x for _, k in kinds for x in lines(k)), strict=False
-        )
-    ]
-    oracles = table([["target", "oracle"], *([f"`{name}`", oracle(name)] for name in targets.TARGETS)])
-    return f"{INTRODUCTION}\n{oracles}\n\n{table([['operator', 'types', 'where', *targets.TARGETS], *body])}\n"
+
+def operators(columns):
+    kinds = [kind for kind in (*trials.KINDS, "conv_3d") if NAMES.get(kind, kind)]
+    named, body = sorted((NAMES.get(kind, builtin_name(kind)), kind) for kind in kinds), []
+    for name, pairs in itertools.groupby(named, lambda pair: pair[0]):
+        found = [line for _, kind in pairs for line in lines(kind, columns)]
+        body += [["" if number else name, *line] for number, line in enumerate(found)]
+    return table([["operator", "types", "where", *(target.name for target in columns)], *body])
+
+
+def page():
+    oracles = table([["target", "oracle"], *([f"`{t.name}`", oracle(t.name)] for t in trials.RUNTIMES)])
+    return f"{INTRODUCTION}\n{oracles}\n\n{operators(trials.RUNTIMES)}\n\n{ARM_INTRODUCTION}\n{operators(ARM)}\n"
 
 
 if __name__ == "__main__":

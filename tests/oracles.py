@@ -1,5 +1,7 @@
 """Run files on the real runtimes, and compare whole models with them."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import optax
@@ -8,7 +10,8 @@ import runtimes
 from flax import nnx
 
 import jqsim as jq
-from jqsim.formats import tflite_writer
+from jqsim.formats import tflite_writer, tosa
+from jqsim.formats.conversion import is_tosa
 from jqsim.formats.flatbuffer import pack, unpack
 from jqsim.graph import model as frozen
 from jqsim.graph.ports import join_rows
@@ -52,6 +55,18 @@ def assert_same(found, expected, what=""):
     np.testing.assert_array_equal(np.asarray(found), np.asarray(expected), err_msg=what, strict=True)
 
 
+def assert_tosa_gives(model, calls, outputs, what="", data=None):
+    """Arm's reference model, on the model as TOSA. Each of `outputs` has the calls along its first axis."""
+    found = runtimes.run("tosa", data or tosa.write(model), calls)
+    for raw, y in zip(found, map(np.asarray, outputs), strict=True):
+        assert_same(raw.view(y.dtype).reshape(y.shape), y, str(what))
+
+
+def showing(model, indices):
+    """The model with these tensors for its outputs."""
+    return dataclasses.replace(model, _graph=dataclasses.replace(model._graph, outputs=tuple(indices)))
+
+
 def train_and_compare(qat, *inputs, steps=2, optimizer=None):
     """Train, then require the same integers at every layer from the forward pass of a training step,
     the frozen model, the file read back and the runtime. Returns the frozen model."""
@@ -78,11 +93,16 @@ def train_and_compare(qat, *inputs, steps=2, optimizer=None):
     names, codes = [graph.tensors[i].name for i in graph.activations], trained[: len(inputs)]
     for name, a, b in zip(names, frozen.run(model, codes, graph.activations), trained, strict=True):
         assert_same(a, b, f"frozen model at {name}")
+    calls = [[x[i : i + 1] for x in codes] for i in range(len(codes[0]))]
+    if is_tosa(model.target):
+        assert_tosa_gives(showing(model, graph.activations[len(codes) :]), calls, trained[len(codes) :])
+        return model
     data = tflite_writer.write(model)
-    if model.target == jq.target("tflm"):
+    if model.target.name.startswith("ethos"):  # Nothing here runs one.
+        return model
+    if model.target in (jq.target("tflm"), jq.target("cmsis-nn")):
         found = tflm(data, codes, graph.activations)
     else:
-        calls = [[x[i : i + 1] for x in codes] for i in range(len(codes[0]))]
         layers = runtimes.run(model.target.name, with_outputs(data, graph.activations[len(codes) :]), calls)
         found = [*codes, *map(join_rows, layers)]
         for index, y in zip(graph.outputs, runtimes.run(model.target.name, data, calls), strict=True):

@@ -1,7 +1,8 @@
-"""Rewrite `recorded.json`: python tests/record.py OLDER_PYTHON
+"""Rewrite `recorded.json`: python tests/record.py OLDER_PYTHON BUILD
 
-OLDER_PYTHON has the releases named in `trials.OLDER`, and the `tflite` package. Run this after changing a case or a
-target. It finds a seed that exposes each wrong rule, and records what the older releases compute.
+OLDER_PYTHON has the releases named in `trials.OLDER`, and the `tflite` package. BUILD is what cmsis_nn/build.sh made of
+the commits in `trials.BUILT_FROM`. Run this after changing a case or a target. It finds a seed that exposes each wrong
+rule, and records what the older releases and that build compute.
 """
 
 import json
@@ -21,7 +22,7 @@ def witness(target, row, rule, known, cases):
     return next((use for use in candidates if trials.exposes(target, row, rule, *use)), None)
 
 
-def main(older_python):
+def main(older_python, build):
     witnesses, digests, before = {}, {}, trials.recorded()["witnesses"]
     for kind in trials.KINDS:
         for row, (target, cases) in trials.rows_reached(kind).items():
@@ -42,7 +43,16 @@ def main(older_python):
                         results.append(runtimes.run(older, data, trial.calls, bool(model._graph.states), older_python))
                 if results:
                     digests[f"{older} | {name} | {types}"] = trials.digest(results)
-    parts = {"releases": trials.OLDER, "witnesses": witnesses, "digests": digests}
+        for target, name, types, seeds, calls in trials.on_cmsis_nn(kind):
+            files = (trials.built(name, types, seed) for seed in seeds)
+            path = f"{build}/{target.name}.so"
+            results = [runtimes.run(path, data, t.calls[:calls], bool(m._graph.states)) for t, data, m in files]
+            digests[f"{target.name} | {name} | {types}"] = trials.digest(results)
+    parts = {
+        "releases": trials.OLDER | dict.fromkeys(trials.BUILT, trials.BUILT_FROM),
+        "witnesses": witnesses,
+        "digests": digests,
+    }
     blocks = {
         part: ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
         for part, entries in parts.items()
@@ -53,4 +63,4 @@ def main(older_python):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

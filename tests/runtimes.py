@@ -1,11 +1,14 @@
 """Run a file on a real runtime, in a child process that imports no JAX: a failed check inside a runtime aborts."""
 
 import atexit
+import ctypes
 import functools
 import os
 import pickle
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -24,7 +27,10 @@ def _child(python):
 
 
 def run(target, data, rows, sequence=False, python=sys.executable):
-    """The outputs, each as [rows, *shape]. `rows` has the inputs of each call. Only a sequence keeps state."""
+    """The outputs, each as [rows, *shape]. `rows` has the inputs of each call. Only a sequence keeps state.
+
+    For "tosa", `data` is a `.tosa` and each output comes as bytes. A target that ends in .so is a build from cmsis_nn/.
+    """
     child = _child(python)
     pickle.dump((target.partition("@")[0], data, [[np.asarray(x) for x in row] for row in rows], sequence), child.stdin)
     child.stdin.flush()
@@ -36,6 +42,30 @@ def run(target, data, rows, sequence=False, python=sys.executable):
     if isinstance(answer, str):
         raise Rejected(answer)
     return answer
+
+
+def compile_with_vela(data, accelerator):
+    """What Vela prints, its register command stream included, and the file that it writes."""
+    return run(f"vela {accelerator}", data, [])
+
+
+def _vela(data, accelerator):
+    from ethosu.vela import vela
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (model := folder / ("in.tosa" if data[4:8] == b"TOSA" else "in.tflite")).write_bytes(data)
+        with (folder / "log").open("w") as log:
+            os.dup2(log.fileno(), 1)
+        options = ["--accelerator-config", accelerator, "--output-dir", name, "--verbose-register-command-stream"]
+        status = vela.main([str(model), *options])
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(2, 1)
+        printed = (folder / "log").read_text(errors="replace")
+        if status:
+            raise ValueError(printed[-2000:])
+        return printed, next(folder.glob("in_vela.*")).read_bytes()
 
 
 def _tflm(data):
@@ -68,10 +98,50 @@ def _litert(data, resolver):
     return call
 
 
+def _tosa(data):
+    from tosa_tools import tosa_reference_model as reference
+
+    def call(row):
+        outputs, status = reference.run(data, row, tosa_level="EIGHTK")
+        if status != reference.GraphStatus.TOSA_VALID:
+            raise ValueError(str(status))
+        return [np.frombuffer(np.asarray(y).tobytes(), np.uint8) for y in outputs]
+
+    return call
+
+
+def _built(path, data):
+    import tflite
+
+    library, graph = ctypes.CDLL(path), tflite.Model.GetRootAs(data).Subgraphs(0)
+    if library.start(data, len(data)):
+        raise ValueError("it cannot allocate")
+
+    def call(row):
+        for i, x in enumerate(row):
+            library.set_input(i, x.tobytes(), x.nbytes)
+        if library.invoke():
+            raise ValueError("it cannot invoke")
+        tensors = [graph.Tensors(i) for i in graph.OutputsAsNumpy()]
+        types = {number: name.lower() for name, number in vars(tflite.TensorType).items()}
+        outputs = [np.zeros([t.Shape(i) for i in range(t.ShapeLength())], types[t.Type()]) for t in tensors]
+        for i, y in enumerate(outputs):
+            library.get_output(i, ctypes.c_void_p(y.ctypes.data), y.nbytes)
+        return outputs
+
+    return call
+
+
 def _answer(target, data, rows, sequence):
     def start():
+        if target.startswith("tosa"):
+            return _tosa(data)
+        if target.endswith(".so"):
+            return _built(target, data)
         return _tflm(data) if target == "tflm" else _litert(data, "BUILTIN_REF" if target == "litert-ref" else "AUTO")
 
+    if target.startswith("vela"):
+        return _vela(data, target.split()[1])
     kept = start() if sequence else None
     return [np.stack(column) for column in zip(*((kept or start())(row) for row in rows), strict=True)]
 

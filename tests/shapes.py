@@ -50,7 +50,7 @@ def _weighted(d, kind):
         return {"builtin": "FULLY_CONNECTED", "x": (*rows, depth), "w": (channels, depth), "y": y} | common | options
     image, kernel, out, options = d.window(dilated=kind != "transposed_conv")
     if kind == "depthwise_conv":
-        times = d.pick(1, 1, 2, 8)
+        times = d.pick(1, 1, 2, 8, 3)
         channels, w = depth * times, (1, *kernel, depth * times)
         options |= {"builtin": "DEPTHWISE_CONV_2D", "axis": 3, "DepthMultiplier": times}
     elif kind == "conv":

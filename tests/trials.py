@@ -15,11 +15,21 @@ from jqsim import targets
 from jqsim.formats import tflite_reader
 from jqsim.graph.checks import check
 from jqsim.graph.execution import Request, execute
+from jqsim.graph.hazards import examine
 from jqsim.graph.model import numbers, reset_state
 from jqsim.graph.setup import row_for
+from jqsim.targets import cmsis_nn, tflm
 
 RECORDED = Path(__file__).with_name("recorded.json")
 OLDER = {"tflm@2026-10-09": "tflite-micro 0.dev20261009205824", "litert-ref@2.3": "ai-edge-litert 2.3.0"}
+# The targets whose runtimes take a file as it is, and so can answer for every wrong rule.
+RUNTIMES = tuple(target for name, target in targets.TARGETS.items() if name.startswith(("tflm", "litert")))
+# The recorded build of TFLite Micro with CMSIS-NN is from before the newer derivations.
+BUILT = {
+    name: jq.Target(name, tuple(cmsis_nn.over(tflm.OLDER_ROWS, rounding)))
+    for name, rounding in (("cmsis-nn", "double"), ("cmsis-nn-single", "single"))
+}
+BUILT_FROM = "TFLite Micro 90b983c with CMSIS-NN 99f736a"
 TRIALS = int(os.environ.get("JQSIM_TRIALS", "10"))
 
 
@@ -28,9 +38,9 @@ def recorded():
     return json.loads(RECORDED.read_text())
 
 
-def uses(kind):
-    """Each case of an operator with each of the types that any target has."""
-    types = dict.fromkeys(row.types for target in targets.TARGETS.values() for row in target._rows if row.kind == kind)
+def uses(kind, among=RUNTIMES):
+    """Each case of an operator with each of the types that any of these targets has."""
+    types = dict.fromkeys(row.types for target in among for row in target._rows if row.kind == kind)
     for name in (name for name, (of, _) in CASES.items() if of == kind):
         only = "int16" if name.endswith(("undeclared", "int32 bias")) else ""
         yield from ((name, t) for t in (["int8"] if name.endswith("general") else types) if only in t)
@@ -64,13 +74,37 @@ def compute(target, *use):
     return execute(Request(graph, graph.outputs), numbers(model), feeds, state)[0]
 
 
+def findings(target, *use):
+    model = built(*use)[2]
+    return {
+        finding.code: finding.message for finding in examine(model._graph, target, model._quants, model._constants)[1]
+    }
+
+
+def on_cmsis_nn(kind):
+    """For each build and each case that CMSIS-NN computes: the seeds, and how many calls count, or None for all."""
+    for target in BUILT.values():
+        for name, types in uses(kind, [target]):
+            row = row_of(target, name, types)
+            if not (row and row.arithmetic and (row.arithmetic.library or kind.endswith(("softmax", "pool")))):
+                continue
+            pitfalls = {seed: findings(target, name, types, seed) for seed in range(10)}
+            kept = [
+                seed
+                for seed, found in pitfalls.items()
+                if "rejected" not in found and ("cmsis_nn" not in found or "reset state" in found["cmsis_nn"])
+            ]
+            if kept:
+                yield target, name, types, kept, 1 if kind == "lstm" else None
+
+
 def digest(results):
     return f"{zlib.crc32(b''.join(np.ascontiguousarray(y).tobytes() for outputs in results for y in outputs)):08x}"
 
 
 def seeds(name, types, witnesses, count):
     """The first few, and each one that is known to expose a wrong rule. Operators that only move codes need two."""
-    rows = (row_of(target, name, types) for target in targets.TARGETS.values())
+    rows = (row_of(target, name, types) for target in RUNTIMES)
     moves = all(not row or not row.arithmetic or not swaps(row) for row in rows) and "pool" not in name
     return sorted({*range(2 if moves else count), *(seed for *use, seed in witnesses.values() if use == [name, types])})
 
@@ -97,7 +131,7 @@ def _changes(rule):
 def swaps(row):
     """Wrong rules for a row, by name: each field changed, and each kernel that another target has there."""
     found = {name: row.arithmetic.but(**change) for name, change in _changes(row.arithmetic).items()}
-    for target in targets.TARGETS.values():
+    for target in RUNTIMES:
         other = targets.arithmetic(target, row.kind, row.types, row.traits)
         if other and other.kernel != row.arithmetic.kernel:
             found[f"kernel {other.kernel}"] = other
@@ -135,7 +169,7 @@ def rows_reached(kind):
     """For each row with an arithmetic: the first target that goes by it, and the cases that reach it there."""
     found = {}
     for name, types in uses(kind):
-        for target in targets.TARGETS.values():
+        for target in RUNTIMES:
             row = row_of(target, name, types)
             if row and row.arithmetic:
                 found.setdefault(row, {}).setdefault(target, []).append((name, types))

@@ -14,7 +14,6 @@ from jqsim.graph.checks import check
 from jqsim.graph.execution import Feeds, Request, chunk_rows, execute
 from jqsim.graph.model import IntegerModel, find_accumulators, numbers, reset_state
 from jqsim.graph.setup import set_up
-from jqsim.numerics.multiplier import shorten
 
 Advance = Callable[[int], Any]
 
@@ -126,12 +125,7 @@ def _worked(models: Sequence[IntegerModel], spot: _Spot) -> dict[str, Any]:
             result["accumulator"] = int(sums[0][0][place])
         if sums and setup.multipliers:
             scale = jax.tree.map(lambda x: x[place[-1]] if x.ndim else x, setup.multipliers[-1])
-            multiplier, shift = int(scale.multiplier), int(scale.shift)
-            if scale.rule == "reduced":
-                multiplier, shift = int(shorten(scale.multiplier)), shift - 16
-            if scale.ratio:  # All 53 bits of the float64.
-                multiplier = (int(scale.ratio.high) << 32 | int(scale.ratio.low)) >> 11
-                shift = 53 - int(scale.ratio.exponent)
+            multiplier, shift = map(int, scale.programmed)
             unrounded = result["accumulator"] * multiplier * 2.0**-shift
             result |= {"multiplier": multiplier, "shift": shift, "unrounded": unrounded}
         results.append(result)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jqsim.capture.context import Rule, Site
 from jqsim.capture.draft import Layer
 from jqsim.capture.expressions import Expr, apply, literal
+from jqsim.ops.conv_3d import Conv3d
 from jqsim.ops.kernels import Pair, Window, same_pads
 from jqsim.ops.weighted import Conv, DepthwiseConv, FullyConnected, TransposedConv, Weighted
 
@@ -55,9 +56,12 @@ def _convolution(site: Site) -> Layer:
     _check_weights(site, site.step.inputs[1])
     x_axes, w_axes, y_axes = site.param("dimension_numbers")
     rank = len(x_axes) - 2
-    if rank not in (1, 2) or site.param("batch_group_count") != 1:
-        problem = f"the target has no {rank}-D convolution" if rank not in (1, 2) else "it groups the batch"
-        raise site.refuse(problem, "Use 1-D or 2-D convolutions, with groups over channels only.")
+    transposed = rank == 3 and max(site.param("lhs_dilation")) > 1
+    if rank not in (1, 2, 3) or transposed:
+        problem = f"the target has no {rank}-D {'transposed ' * transposed}convolution"
+        raise site.refuse(problem, "Use 1-D or 2-D convolutions, or for the target tosa ordinary 3-D ones.")
+    if site.param("batch_group_count") != 1:
+        raise site.refuse("it groups the batch", "Use convolutions with groups over channels only.")
 
     def planar(values: Sequence[Any], neutral: Any = 1) -> Any:
         """A 1-D convolution is a 2-D one of height 1."""
@@ -70,8 +74,8 @@ def _convolution(site: Site) -> Layer:
     pads: Any = tuple(map(tuple, planar(site.param("padding"), (0, 0))))
     stride, dilation, spread = (planar(site.param(name)) for name in ("window_strides", "rhs_dilation", "lhs_dilation"))
     window = Window(stride, dilation, pads, spread)
-    y = (_ordinary if spread == (1, 1) else _transposed)(site, x, w, window)
-    y = site.reshape(y, (y.shape[0], *y.shape[3 - rank :]))
+    y = (_volumetric if rank == 3 else _ordinary if spread == (1, 1) else _transposed)(site, x, w, window)
+    y = site.reshape(y, (y.shape[0], *y.shape[-1 - rank :]))
     return site.transpose(y, np.argsort([y_axes[0], *y_axes[2:], y_axes[1]]).tolist())
 
 
@@ -93,6 +97,12 @@ def _ordinary(site: Site, x: Layer, w: Expr, window: Window) -> Layer:
         w = apply(lambda v: v.transpose(3, 1, 2, 0), w)
         return _weighted(site, DepthwiseConv(window.stride, window.dilation, padding), x, w)
     return _weighted(site, Conv(window.stride, window.dilation, padding), x, w)
+
+
+def _volumetric(site: Site, x: Layer, w: Expr, window: Window) -> Layer:
+    x = site.pad(x, [(0, 0), *((min(before, 0), min(after, 0)) for before, after in window.pads), (0, 0)])
+    pads = tuple((max(before, 0), max(after, 0)) for before, after in window.pads)
+    return _weighted(site, Conv3d(window.stride, window.dilation, pads), x, w)
 
 
 def _transposed(site: Site, x: Layer, w: Expr, window: Window) -> Layer:

@@ -57,7 +57,8 @@ Target = Annotated[
     str | None,
     typer.Option(
         metavar="T",
-        help="tflm, litert-ref, litert-xnnpack, tflm@2026-10-09 or litert-ref@2.3. By default the file's own, or tflm.",
+        help="tflm, litert-ref, litert-xnnpack, cmsis-nn, cmsis-nn-single, tosa, tosa-single, ethos-u55, ethos-u65, "
+        "ethos-u85, or an older tflm@2026-10-09 or litert-ref@2.3. By default the file's own, or tflm.",
     ),
 ]
 Sequence = Annotated[bool, typer.Option("--sequence", help="Carry the model's state from each row to the next.")]
@@ -80,11 +81,14 @@ def run(
     accumulator: Annotated[
         list[str] | None, typer.Option(metavar="LAYER", help="The same for its accumulators.")
     ] = None,
+    check_range: Annotated[
+        bool, typer.Option("--check-range", help="Count the values that overflow, or that TOSA leaves undefined.")
+    ] = False,
 ) -> None:
     """Compute a model's outputs exactly as a runtime would."""
     from jqsim.cli.running import run
 
-    run(model, inputs, target, output, labels, sequence, tensor or [], accumulator or [])
+    raise typer.Exit(run(model, inputs, target, output, labels, sequence, tensor or [], accumulator or [], check_range))
 
 
 @app.command()
@@ -115,6 +119,41 @@ def diff(
     if observed and not targets:
         raise typer.Exit(against_observed(model, inputs, observed, sequence, as_json))
     raise Error("diff needs one of --targets A B and --observed FILE.")
+
+
+@app.command()
+def export(
+    model: Model,
+    out: Annotated[Path, typer.Argument(metavar="OUT.tosa", help="The file to write.")],
+    target: Annotated[
+        str | None, typer.Option(metavar="T", help="tosa or tosa-single. By default the nearest to the file's own.")
+    ] = None,
+) -> None:
+    """Write a model as a TOSA 1.0 graph."""
+    from jqsim.cli.exporting import export
+
+    export(model, out, target)
+
+
+@app.command()
+def vectors(
+    source: Annotated[
+        Path, typer.Argument(metavar="PLAN|MODEL", help="A test plan in JSON or TOML, or a quantized .tflite.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where each case or layer gets its folder.")],
+    inputs: Annotated[
+        list[Path] | None, typer.Argument(metavar="[INPUT...]", help="With a model, its inputs, as for `run`.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="For a plan's data. By default 0.")] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="T", help="Whose integers are expected. By default cmsis-nn, or a model's own."),
+    ] = None,
+) -> None:
+    """Write test vectors: the cases of a plan, or every layer of a model on an input."""
+    from jqsim.cli.vectors import vectors
+
+    vectors(source, inputs or [], out, seed, target)
 
 
 def main() -> None:

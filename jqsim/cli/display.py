@@ -28,6 +28,9 @@ def progress(label: str, rows: int) -> Iterator[Callable[[int], None]]:
 
     try:
         yield advance
+    except BaseException:
+        bar.live.transient = True  # The message stands alone.
+        raise
     finally:
         if bar.live.is_started:
             bar.stop()

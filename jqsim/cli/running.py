@@ -11,7 +11,7 @@ from jqsim.cli.display import progress
 from jqsim.errors import Error
 from jqsim.formats.arrays import to_npz
 from jqsim.graph.execution import Request, execute
-from jqsim.graph.model import find_accumulators, find_tensors, numbers, reset_state
+from jqsim.graph.model import find_accumulators, find_tensors, numbers, out_of_range, reset_state
 
 
 def run(
@@ -23,7 +23,9 @@ def run(
     sequence: bool,
     tensors: Sequence[str],
     accumulators: Sequence[str],
-) -> None:
+    check_range: bool,
+) -> int:
+    """Run and print, and return the exit status."""
     model = formats.load(path, target)
     graph, inputs = model._graph, read_inputs(model, files)
     score = labels and read_labels(labels, model.outputs[0], inputs.rows)
@@ -53,6 +55,12 @@ def run(
         print(f"Accuracy: {right / count:.2%} ({right:,} of {count:,})")
     if output:
         print(f"Wrote {output}.")
+    outside = out_of_range(model, inputs.feeds, state) if check_range else {}
+    for name, count in outside.items():
+        print(f"Layer {name!r} has {count:,} value(s) outside the range in which {model.target.name} is defined.")
+    if check_range and not outside:
+        print(f"Every value is inside the range in which {model.target.name} is defined.")
+    return int(bool(outside))
 
 
 def _check_output(output: Path, sources: Sequence[Path]) -> None:

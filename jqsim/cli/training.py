@@ -31,5 +31,5 @@ def train(path: Path, out: Path | None, settings: Sequence[str]) -> int:
     console.print(table)
     checked = metrics["runtime"]
     print(runtime.verdict(checked))
-    print(f"Wrote {folder.model} and {folder.report}.")
+    print(f"Wrote {', '.join(map(str, folder.models))} and {folder.report}.")
     return 0 if "skipped" in checked or checked.get("differing") == 0 else 1

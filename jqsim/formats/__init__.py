@@ -8,21 +8,30 @@ import jax
 
 from jqsim import targets
 from jqsim.errors import Error
-from jqsim.formats import tflite_reader, tflite_writer
+from jqsim.formats import tflite_reader, tflite_writer, tosa
+from jqsim.formats.conversion import for_tosa
 from jqsim.graph import hazards
 from jqsim.graph.checks import check, check_structure, refuse
 from jqsim.graph.model import IntegerModel
 
 
 def save(model: IntegerModel, path: str | os.PathLike[str]) -> None:
-    """Write `model` as a `.tflite`. A failed write leaves an older file whole."""
+    """Write `model` as a `.tflite` or as a TOSA 1.0 `.tosa`. A failed write leaves an older file whole."""
     if not isinstance(model, IntegerModel):
         raise Error(f"jq.save takes an IntegerModel, not {type(model).__name__}. Call .freeze() on a prepared model.")
     path = Path(path)
-    if path.suffix.lower() != ".tflite":
-        raise Error(f"The name {str(path)!r} does not say which format to write. End it in .tflite.")
+    writer = {".tflite": tflite_writer, ".tosa": tosa}.get(path.suffix.lower())
+    if writer is None:
+        raise Error(f"The name {str(path)!r} does not say which format to write. End it in .tflite or .tosa.")
+    own, (model, changed) = model.target.name, for_tosa(model) if writer is tosa else (model, [])
     check_before_saving(model)
-    write_atomically(path, tflite_writer.write(model))
+    write_atomically(path, writer.write(model))
+    if changed:
+        warnings.warn(
+            f"{path} computes as the target {model.target.name} does, which can differ from {own} in {len(changed)} "
+            f"layer(s), first {changed[0]!r}. Prepare or load the model for that target to see its integers.",
+            stacklevel=2,
+        )
 
 
 def check_before_saving(model: IntegerModel) -> None:
@@ -49,6 +58,10 @@ def load(path: str | os.PathLike[str], target: str | targets.Target | None = Non
     for node in graph.nodes:
         for finding in hazards.faults(node.op, graph.site(node, quants)):
             warnings.warn(f"{path}: {finding}", stacklevel=2)
+    if any(row.arithmetic and row.arithmetic.library for row in model.target._rows):
+        for finding in hazards.examine(graph, model.target, quants, model._constants)[1]:
+            if finding.code in hazards.NOT_REPRODUCED:
+                warnings.warn(f"{path}: {finding}", stacklevel=2)
     return model
 
 

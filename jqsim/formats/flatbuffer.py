@@ -95,6 +95,10 @@ class _Unpacker:
 def unpack(data: bytes) -> Table:
     if data.startswith(b"version https://git-lfs"):
         raise Error("This is a Git LFS pointer, not a model. Fetch the file with `git lfs pull`.")
+    if data[4:8] == b"TOSA":
+        raise Error(
+            "This is a TOSA file, which jqsim writes but does not read. Give the .tflite, with the target tosa."
+        )
     if data[4:8] != FILE_IDENTIFIER:
         raise Error(f"This is {'not a .tflite file' if data else 'an empty file'}. Give a TensorFlow Lite model.")
     try:

@@ -1,12 +1,12 @@
-"""Each operator that `jq.prepare` makes, as a `.tflite` builtin."""
+"""Each operator that `jq.prepare` or a test plan makes, as a `.tflite` builtin."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jqsim.formats.flatbuffer import enum_value
 from jqsim.formats.tflite_names import builtin_name
-from jqsim.ops import activations, binary, movement, pooling, reductions, softmax, weighted
-from jqsim.ops.base import Op, Quant, Shape
+from jqsim.ops import activations, binary, matmul, movement, pooling, recurrent, reductions, softmax, weighted
+from jqsim.ops.base import Op, Site
 
 
 class Encoded(NamedTuple):
@@ -25,6 +25,17 @@ _PLAIN_VERSIONS = {
 }
 
 
+# The first version that takes int16, where that is a later one.
+_INT16_VERSIONS = {
+    **{"CONV_2D": 4, "DEPTHWISE_CONV_2D": 5, "FULLY_CONNECTED": 7, "SUB": 5, "TRANSPOSE": 5, "LEAKY_RELU": 2},
+    **dict.fromkeys(("ADD", "AVERAGE_POOL_2D", "MAX_POOL_2D", "MEAN", "SOFTMAX", "CONCATENATION", "PAD", "PADV2"), 3),
+    **dict.fromkeys(("BATCH_MATMUL", "RELU", "RELU6", "LOGISTIC", "TANH"), 3),
+    **dict.fromkeys(("MUL", "MAXIMUM", "MINIMUM", "UNIDIRECTIONAL_SEQUENCE_LSTM"), 4),
+}
+_INT4_VERSIONS = {"CONV_2D": 7, "DEPTHWISE_CONV_2D": 7, "FULLY_CONNECTED": 10}
+_INT32_BIAS_VERSIONS = {"CONV_2D": 8, "FULLY_CONNECTED": 11, "TRANSPOSE_CONV": 5}
+
+
 def _fused(op: Op) -> dict[str, Any]:
     return {"FusedActivationFunction": enum_value("ActivationFunctionType", op.activation.upper())}
 
@@ -38,8 +49,24 @@ def _sliding(op: Any) -> dict[str, Any]:
     }
 
 
-def encode(op: Op, inputs: Sequence[int], shapes: Sequence[Shape], quants: Sequence[Quant]) -> Encoded:
-    """The builtin for `op`, at the version that LiteRT's converter gives it. `quants` ends with the output's."""
+def encode(op: Op, inputs: Sequence[int], site: Site) -> Encoded:
+    """The builtin for `op`, at the version that LiteRT's converter gives it."""
+    name, version, operands, options = _as_int8(op, inputs, site)
+    types = [tensor.dtype for tensor in site.operands]
+    if "int4" in types:
+        version = max(version, _INT4_VERSIONS[name])
+    if types[0] == "int16":
+        version = max(version, _INT16_VERSIONS.get(name, 1))
+        if isinstance(op, binary.Add):
+            options = {**(options or {}), "PotScaleInt16": op.may_shift}
+        if isinstance(op, weighted.Weighted) and op.declares_int32 and name in _INT32_BIAS_VERSIONS:
+            version = _INT32_BIAS_VERSIONS[name]
+            options = {**(options or {}), "QuantizedBiasType": enum_value("TensorType", "INT32")}
+    return Encoded(name, version, operands, options)
+
+
+def _as_int8(op: Op, inputs: Sequence[int], site: Site) -> Encoded:
+    shapes, quants = [tensor.shape for tensor in site.operands], [*site.inputs, site.output]
     x = shapes[0]
     match op:
         case weighted.Conv():
@@ -53,6 +80,13 @@ def encode(op: Op, inputs: Sequence[int], shapes: Sequence[Shape], quants: Seque
         case weighted.FullyConnected():
             options = {**_fused(op), "KeepNumDims": op.keep_dims}
             return Encoded("FULLY_CONNECTED", 5 if op.keep_dims else 4, inputs, options)
+        case matmul.BatchMatmul():
+            return Encoded("BATCH_MATMUL", 2, inputs, {"AdjX": op.transposed[0], "AdjY": op.transposed[1]})
+        case recurrent.Lstm():
+            operands = [*inputs[:9], -1, -1, -1, *inputs[9:13], -1, -1, *inputs[13:], -1, -1, -1, -1]
+            options = {"FusedActivationFunction": enum_value("ActivationFunctionType", "TANH")}
+            options |= {"CellClip": op.cell_clip, "TimeMajor": op.time_major}
+            return Encoded(builtin_name(op.kind), 1, operands, options)
         case binary.Sub():
             return Encoded("SUB", 3 if x != shapes[1] and max(map(len, shapes)) > 4 else 2, inputs, _fused(op))
         case binary.Add():

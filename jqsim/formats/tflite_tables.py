@@ -103,6 +103,10 @@ def add_operator(root: Table, name: str, version: int, inputs: Any, outputs: Any
     return operator
 
 
+def names_target(root: Table) -> bool:
+    return any(entry["Name"] == METADATA_NAME for entry in root["Metadata"] or ())
+
+
 def recorded_target(root: Table, file: bytes) -> targets.Target:
     for entry in root["Metadata"] or ():
         if entry["Name"] == METADATA_NAME:

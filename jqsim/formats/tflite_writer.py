@@ -14,14 +14,23 @@ from jqsim.formats.tflite_encoding import encode
 from jqsim.formats.tflite_names import options_name
 from jqsim.graph.model import IntegerModel
 from jqsim.ops.base import Tensor
+from jqsim.ops.conv_3d import Conv3d
+from jqsim.ops.recurrent import Lstm
 from jqsim.ops.weighted import FullyConnected, Weighted
 
 SIGNATURE = "serving_default"
 _MEMORY_PLAN = b"OfflineMemoryAllocation"  # Metadata with an entry for each tensor.
 
 
+def beyond_tflite(model: IntegerModel) -> list[str]:
+    """The layers that no runtime takes from a `.tflite`."""
+    return [model._graph.name(node) for node in model._graph.nodes if isinstance(node.op, Conv3d)]
+
+
 def write(model: IntegerModel) -> bytes:
     """The file's bytes. The graph's tensors keep their indices."""
+    if layers := beyond_tflite(model):
+        raise Error(f"Layer {layers[0]!r} is a 3-D convolution, which a .tflite has in float only. Save it as .tosa.")
     model = jax.device_get(model)
     root = _new(model) if model._source is None else _revised(model, model._source)
     tables.record_target(root, model.target)
@@ -32,12 +41,13 @@ def write(model: IntegerModel) -> bytes:
 def _new(model: IntegerModel) -> Table:
     root, graph = tables.empty_model(), model._graph
     axes = {node.inputs[1]: node.op.channel_axis for node in graph.nodes if isinstance(node.op, Weighted)}
+    variables = {now for now, _ in graph.states}
     for i, tensor in enumerate(graph.tensors):
-        tables.add_tensor(root, tensor, model._quants[i], model._constants.get(i), axes.get(i, 0))
+        values = None if i in variables else model._constants.get(i)
+        tables.add_tensor(root, tensor, model._quants[i], values, axes.get(i, 0))
+        root["Subgraphs"][0]["Tensors"][i]["IsVariable"] = i in variables
     for node in graph.nodes:
-        shapes = [graph.tensors[i].shape for i in node.inputs]
-        quants = [model._quants[i] for i in (*node.inputs, node.output)]
-        name, version, operands, options = encode(node.op, node.inputs, shapes, quants)
+        name, version, operands, options = encode(node.op, node.inputs, site := graph.site(node, model._quants))
         indices = [
             operand
             if isinstance(operand, int)
@@ -45,7 +55,12 @@ def _new(model: IntegerModel) -> Table:
             for i, operand in enumerate(operands)
         ]
         table = None if options is None else Table(options_name(name), **options)
-        tables.add_operator(root, name, version, indices, [node.output], table)
+        operator = tables.add_operator(root, name, version, indices, [node.output], table)
+        if isinstance(
+            node.op, Lstm
+        ):  # LiteRT wants five intermediates, and reads the hidden state's scale in the last.
+            empty = [Tensor(f"{site.result.name}:step{i}", (0,), site.result.dtype) for i in range(5)]
+            operator["Intermediates"] = tables.int32s([tables.add_tensor(root, x, site.output) for x in empty])
     root["Subgraphs"][0].update(Inputs=tables.int32s(graph.inputs), Outputs=tables.int32s(graph.outputs))
     inputs, outputs = (
         [Table("TensorMap", Name=f"{role}{i}", TensorIndex=index) for i, index in enumerate(indices)]

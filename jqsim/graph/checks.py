@@ -13,7 +13,7 @@ from jqsim.graph.setup import row_for, rule_for, set_up
 from jqsim.graph.structure import Graph, Node
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.wide import Wide
-from jqsim.ops.base import MAX_ELEMENTS, Quant, Site, Tensor, require
+from jqsim.ops.base import MAX_ELEMENTS, Quant, Site, Tensor, require, same_quant
 from jqsim.ops.conversions import Dequantize, Quantize
 from jqsim.ops.recurrent import Lstm, Svdf
 from jqsim.ops.weighted import FullyConnected, Weighted
@@ -173,6 +173,10 @@ def _check_scales(graph: Graph, node: Node, site: Site, quants: Mapping[int, Qua
         require(not site.result.scaled, "its output has a scale, which the runtime would ignore")
         return
     op.check(site)
+    if site.rule.one_scale and site.result.scaled:
+        require(
+            same_quant(*op.data(site.inputs), site.output), "its inputs and output must have one scale and zero point"
+        )
     if not op.fixed_output:
         for a, b, c in op.ratios(site):
             largest = np.max(np.asarray(a, np.float64) * np.asarray(b, np.float64) / np.asarray(c, np.float64))

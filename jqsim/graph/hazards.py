@@ -8,13 +8,17 @@ import jax
 import numpy as np
 
 from jqsim.graph.checks import Finding, refusals
+from jqsim.graph.pitfalls import cmsis_nn_pitfall
 from jqsim.graph.setup import Setup, set_up
 from jqsim.graph.structure import Graph, Node
+from jqsim.numerics.multiplier import Multiplier
 from jqsim.ops import activations, movement, softmax, weighted
 from jqsim.ops.base import Constants, Op, Quant, Site, Sums, same_quant
 from jqsim.targets import Target
+from jqsim.targets.arithmetic import Arithmetic
 
 MENDED_ON_SAVE = "no_bias"  # The one fault that the writer takes away.
+NOT_REPRODUCED = ("cmsis_nn", "vela_multiplier")  # Bugs in Arm's tools, which the targets do not copy.
 
 
 class Layer(NamedTuple):
@@ -30,6 +34,12 @@ class Layer(NamedTuple):
 def width(sums: Sums) -> int:
     """The bits, the sign included, that hold every value from `low` to `high`."""
     return max(max(sums.high, 0).bit_length(), max(-sums.low - 1, 0).bit_length()) + 1
+
+
+def operand_bits(scale: Multiplier, rule: Arithmetic) -> np.ndarray:
+    """For each channel, the widest accumulator that this multiplier surely keeps inside int32, or TOSA's range."""
+    spare = scale.rule == "reduced" or not rule.strict
+    return np.where(np.asarray(scale.multiplier) == 0, 64, np.asarray(scale.shift) + spare)
 
 
 def examine(
@@ -89,16 +99,28 @@ def faults(op: Op, site: Site) -> list[Finding]:
     return findings
 
 
+def _rounds_up(op: Op, site: Site) -> bool:
+    product = np.dtype(site.rule.product).type
+    ratios = (np.float64(product(a) * product(b)) / np.float64(c) for a, b, c in op.ratios(site))
+    return any(np.any(np.frexp(ratio)[0] >= 1 - 2.0**-32) for ratio in ratios)
+
+
 def _hazards(layer: Layer, setup: Setup) -> Iterator[tuple[str, str, str]]:
     op, site, sums = layer.node.op, layer.site, layer.sums
     if sums and width(sums) > sums.bits:
         message = f"can overflow: its accumulator needs {width(sums)} bits in the worst case, and has {sums.bits}."
         yield "warning", "overflow", f"{message} Give its weights a larger scale."
     elif sums and len(setup.multipliers) == 1 and setup.multipliers[0].rule != "short":
-        left = 31 - int(np.min(setup.multipliers[0].shift))
-        if left > 0 and width(sums) + left > 32:
-            message = f"can overflow: its {width(sums)}-bit accumulator, times up to 2**{left}, passes int32."
+        bits = int(operand_bits(setup.multipliers[0], site.rule).min())
+        if width(sums) > bits:
+            message = f"can overflow: its accumulator needs {width(sums)} bits, and its rescale takes {bits}."
             yield "warning", "overflow", f"{message} Give its output a larger scale."
+    if site.rule.library == "cmsis-nn" and (pitfall := cmsis_nn_pitfall(op, site, setup)):
+        message = f"may differ on the device: TFLite Micro with CMSIS-NN {pitfall[0]}. {pitfall[1]}."
+        yield "warning", "cmsis_nn", message
+    if site.rule.scaling == "vela" and site.rule.quotient == "float64" and _rounds_up(op, site):
+        message = "has a multiplier that rounds up to 2**31, which Vela 5.2 programs wrongly."
+        yield "warning", "vela_multiplier", f"{message} Change one of its scales a little."
     for position in set(op.biases) & layer.constants.keys():
         bias = layer.constants[position]
         if count := int((np.abs(bias.astype(np.float64)) >= np.iinfo(bias.dtype).max - 128).sum()):

@@ -11,7 +11,9 @@ import numpy as np
 
 from jqsim.errors import Error, suggestion
 from jqsim.graph.execution import Feeds, Numbers, Request, State, execute
+from jqsim.graph.hazards import examine
 from jqsim.graph.ports import Port, as_codes, as_rows, input_rule
+from jqsim.graph.ranges import count_outside
 from jqsim.graph.setup import for_kernels, set_up
 from jqsim.graph.structure import Graph
 from jqsim.graph.table import layer_table
@@ -77,6 +79,15 @@ class IntegerModel:
         summed = find_accumulators(self._graph, names)
         return self._by_name(summed, run(self, inputs, (), summed))
 
+    def out_of_range(self, *inputs: Any) -> dict[str, int]:
+        """For each layer that has any, how many values overflow its accumulator or its rescale on these inputs.
+
+        TOSA leaves those undefined, and the other targets wrap them.
+        """
+        if is_traced((self, inputs)):
+            raise Error("out_of_range counts actual values. Call it outside jit.")
+        return out_of_range(self, feed(self, inputs)[0])
+
     def _by_name(self, indices: Sequence[int], arrays: Sequence[Any]) -> dict[str, Any]:
         return {self._graph.tensors[i].name: array for i, array in zip(indices, arrays, strict=True)}
 
@@ -125,6 +136,11 @@ def numbers(model: IntegerModel) -> Numbers:
             with jax.core.eval_context():
                 setups = vars(model)["_setups"] = jax.device_put(setups)
     return Numbers(setups, model._quants, model._constants)
+
+
+def out_of_range(model: IntegerModel, feeds: Feeds, state: State | None = None) -> dict[str, int]:
+    layers, _ = examine(model._graph, model.target, model._quants, model._constants)
+    return count_outside(model._graph, layers, numbers(model), feeds, state)
 
 
 def reset_state(model: IntegerModel) -> State:

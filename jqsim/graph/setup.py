@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jqsim import targets
+from jqsim import targets, vela
 from jqsim.errors import Error
 from jqsim.graph.structure import Graph, Node
 from jqsim.numerics import softfloat
 from jqsim.numerics.arrays import is_traced
 from jqsim.numerics.casts import round_float
-from jqsim.numerics.fusion import once
+from jqsim.numerics.fusion import once, rounded
 from jqsim.numerics.multiplier import Multiplier
 from jqsim.numerics.scales import fix, ratio
 from jqsim.ops.base import ACTIVATIONS, Op, Quant, Ratio, Site
@@ -93,7 +93,7 @@ def _set_up(
     for (node, site), multipliers in zip(uses, _derive(wanted, live), strict=True):
         table = tabulate(node.op, site)
         suits = node.op.suits(site, multipliers) if site.rule.otherwise else None
-        applied = node.op.applied(site, multipliers) if multipliers else multipliers
+        applied = node.op.applied(site, multipliers) if site.result.scaled else multipliers
         setups[node.output].append(Setup(site.rule, applied, table, _bounds(node.op, site, live), suits))
     return setups
 
@@ -114,10 +114,14 @@ def _derive(wanted: Sequence[tuple[Arithmetic, Sequence[Ratio]]], live: bool) ->
     for (rule, ratios), found in zip(wanted, derived, strict=True):
         for terms in ratios:
             stacked = xp.stack(xp.broadcast_arrays(*(xp.asarray(term, np.float32) for term in terms)))
-            batches[rule.product, rule.quotient].append((rule.rounding, stacked, found))
-    for types, entries in batches.items():
+            way = "reduced vela" if (rule.scaling, rule.rounding) == ("vela", "reduced") else rule.scaling
+            batches[way, rule.product, rule.quotient].append((rule.rounding, stacked, found))
+    for (way, *types), entries in batches.items():
         joined = xp.concatenate([terms.reshape(3, -1) for _, terms, _ in entries], 1)
-        parts = _divide(joined, *types) if live else _divide_in_blocks(joined, *types)
+        if way == "tflite":
+            parts = _divide(joined, *types) if live else _divide_in_blocks(joined, *types)
+        else:
+            parts = _divide_as_vela(joined, 16 * (way == "reduced vela"), *types)
         ends = np.cumsum([terms.size // 3 for _, terms, _ in entries])[:-1]
         for (rounding, terms, found), *fields in zip(entries, *(xp.split(p, ends) for p in parts), strict=True):
             multiplier, shift, *real = (field.reshape(terms.shape[1:]) for field in fields)
@@ -125,6 +129,16 @@ def _derive(wanted: Sequence[tuple[Arithmetic, Sequence[Ratio]]], live: bool) ->
                 Multiplier(multiplier, shift, rounding, softfloat.Real(*real) if rounding == "float64" else None)
             )
     return derived
+
+
+def _divide_as_vela(terms: Any, dropped: int, product: str, quotient: str) -> list[Array]:
+    """A multiplier that will lose `dropped` bits may shift that many more before it counts as 0."""
+    (a, b, c), xp = terms, jnp if is_traced(terms) else np
+    if (product, quotient) == ("float32", "float64"):
+        a, b = rounded(a * b) if xp is jnp else a * b, xp.ones_like(b)
+    multiplier, shift = vela.elementwise_mul_scale(a, b * 2**dropped, c, use_double=quotient == "float64")
+    parts = [multiplier, xp.where(multiplier == 0, 31, shift + dropped)]
+    return [*map(once, parts)] if xp is jnp else parts
 
 
 def _divide_in_blocks(terms: np.ndarray, product: str, quotient: str) -> list[np.ndarray]:
@@ -173,5 +187,6 @@ def _bounds(op: Op, site: Site, live: bool) -> Bounds:
 
 def for_kernels(setups: Setups) -> Setups:
     """Setups with no more of the rule than kernels read, so that targets which agree there share compiled code."""
-    spent = {"product": "", "quotient": "", "limit": 0, "span": None, "otherwise": None}
+    fields = "product", "quotient", "scaling", "limit", "span", "otherwise", "library", "one_scale", "strict"
+    spent = dict.fromkeys(fields)
     return {i: [dataclasses.replace(s, rule=s.rule.but(**spent)) for s in options] for i, options in setups.items()}

@@ -13,9 +13,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jqsim.numerics import softfloat, words
+from jqsim.numerics.arrays import AnyArray
 from jqsim.numerics.rescale import multiply32
 from jqsim.numerics.softfloat import Real
 from jqsim.numerics.wide import Wide, wide
@@ -42,10 +44,22 @@ class Multiplier:
             return signed(jnp.rint((x.astype(jnp.float32) * self.float32).clip(-(2.0**30), 2.0**30)))
         if self.rule == "short":
             return (x * self.multiplier + (1 << self.shift >> 1)) >> self.shift
-        return multiply32(x, self.multiplier, self.shift, self.rule)
+        result = multiply32(x, self.multiplier, self.shift, self.rule)
+        if self.rule == "single":  # It takes the whole 64-bit product, so no left shift wraps before the multiply.
+            return jnp.where(self.shift < 31, _shifted_product(x, self.multiplier, self.shift), result)
+        return result
 
     def by(self, rule: str) -> "Multiplier":
         return dataclasses.replace(self, rule=rule)
+
+    @property
+    def programmed(self) -> tuple[np.ndarray, np.ndarray]:
+        """The multiplier and the right shift that the accumulator meets, on the host."""
+        if self.ratio:  # All 53 bits of the float64.
+            high, low = (np.asarray(word, np.int64) for word in (self.ratio.high, self.ratio.low))
+            return high << 21 | low >> 11, 53 - np.asarray(self.ratio.exponent)
+        multiplier, shift = np.asarray(self.multiplier), np.asarray(self.shift)
+        return (shorten(multiplier), shift - 16) if self.rule == "reduced" else (multiplier, shift)
 
     @property
     def float32(self) -> Array:
@@ -59,9 +73,15 @@ def short(ratio: Array | float, shift: Array | int) -> Multiplier:
     return Multiplier(signed(jnp.rint(ratio * softfloat.power_of_two(shift))), shift, "short")
 
 
-def shorten(multiplier: Array) -> Array:
+def shorten(multiplier: AnyArray) -> AnyArray:
     """A 31-bit multiplier rounded to 15 bits."""
-    return jnp.minimum(((multiplier >> 15) + 1) >> 1, 32767)
+    return (((multiplier >> 15) + 1) >> 1).clip(max=32767)
+
+
+def _shifted_product(x: Array, multiplier: Array, shift: Array) -> Array:
+    """The low word of up(x * multiplier, shift), for shifts from 1 to 31."""
+    low, count = unsigned(x * multiplier), unsigned(shift)
+    return signed((unsigned(words.mulhi(x, multiplier)) << (32 - count) | low >> count) + (low >> (count - 1) & 1))
 
 
 def _reduced(x: Wide, multiplier: Array, shift: Array) -> Array:

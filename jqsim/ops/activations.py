@@ -111,8 +111,12 @@ class HardSwish(Tabulated):
     def real(self, *inputs: Array) -> Array:
         return jax.nn.hard_swish(inputs[0])
 
+    def in_float64(self, x: np.ndarray) -> np.ndarray:
+        return x * (x + 3).clip(0, 6) / 6
+
     def ratios(self, site: Site) -> Sequence[Ratio]:
-        return [(site.inputs[0].scale, 2.0**-7, to) for to in (site.output.scale, 3 / 32768)]
+        scales = () if site.rule.kernel == "knots" else (site.output.scale, 3 / 32768)
+        return [(site.inputs[0].scale, 2.0**-7, to) for to in scales]
 
     def curve(self, x: Array, call: Call) -> Array:
         (to_output, to_gate), fine = call.multipliers, x << 7
@@ -127,6 +131,8 @@ class HardSwish(Tabulated):
         return scales[0] * 2.0**-6
 
     def check(self, site: Site) -> None:
+        if site.rule.kernel == "knots":
+            return self.check_knots(site)
         scale, output = float(site.inputs[0].scale), site.output
         require(scale < 2.0**24, f"its input scale {scale:.3g} makes the runtime's shift overflow")
         require(

@@ -5,12 +5,13 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jqsim import vela
 from jqsim.errors import Error
 from jqsim.numerics.fixedpoint import product, shift_round
 from jqsim.numerics.multiplier import Multiplier, short
@@ -70,6 +71,8 @@ class Add(Binary):
                  or for uint8 its right shift without rounding.
     direct       Each operand has a 21-bit multiplier to the output's scale, and the sum is rounded once.
     shift        For int16 scales that are powers of two, where the file allows it: the finer operand is rounded.
+    advanced     The standard one, with Vela's multipliers.
+    simplified   Vela's for equal scales, where the sum's multiplier ends in 12 zero bits: only 16 bits finer.
     """
 
     kind = "add"
@@ -83,22 +86,41 @@ class Add(Binary):
     def real(self, *inputs: Array) -> Array:
         return inputs[0] + self.sign * inputs[1]
 
-    def _left_shift(self, site: Site) -> int:
-        return 15 if site.result.dtype == "int16" else 20
+    def left_shift(self, site: Site) -> int:
+        return 16 if site.rule.kernel == "simplified" else 15 if site.result.dtype == "int16" else 20
+
+    def _from_vela(self, site: Site) -> list[Multiplier]:
+        a, b, c = (quant.scale for quant in (*site.inputs, site.output))
+        half: Any = np.int32(2**30), np.int32(31)
+        if site.rule.kernel == "simplified":
+            pairs = [half, half, vela.simplified_elementwise_add_sub_scale(a, b, c)[2:]]
+        else:
+            bits = 16 if site.result.dtype == "int16" else 8
+            multiplier, shift, *total, operand = vela.advanced_elementwise_add_sub_scale(a, b, c, bits)
+            smaller = multiplier, shift + self.left_shift(site)
+            pairs = [[jnp.where(operand == n, *both) for both in zip(smaller, half, strict=True)] for n in (1, 2)]
+            pairs.append(total)
+        return [Multiplier(multiplier, shift, site.rule.rounding) for multiplier, shift in pairs]
 
     def ratios(self, site: Site) -> Sequence[Ratio]:
+        if site.rule.kernel in ("advanced", "simplified"):
+            return []
         if site.rule.kernel in ("direct", "shift"):
             return [(quant.scale, 1.0, site.output.scale) for quant in site.inputs]
         ratios, larger = _to_common_scale(site)
-        return [*ratios, (larger, 2.0 ** (1 - self._left_shift(site)), site.output.scale)]
+        return [*ratios, (larger, 2.0 ** (1 - self.left_shift(site)), site.output.scale)]
 
     def suits(self, site: Site, multipliers: Sequence[Multiplier]) -> Array:
+        if site.rule.kernel == "simplified":
+            return (site.inputs[0].scale == site.inputs[1].scale) & (self._from_vela(site)[2].multiplier & 0xFFF == 0)
         if site.rule.kernel != "shift":
             return super().suits(site, multipliers)
         return near_power_of_two(jnp.stack([quant.scale for quant in (*site.inputs, site.output)])).all()
 
     def applied(self, site: Site, multipliers: Sequence[Multiplier]) -> Sequence[Multiplier]:
         one = jnp.int32(1)
+        if site.rule.kernel in ("advanced", "simplified"):
+            return self._from_vela(site)
         if site.rule.kernel == "direct":
             shift = jnp.minimum(*(scale.shift for scale in multipliers)) - 10
             return [*(short(scale.float32, shift) for scale in multipliers), Multiplier(one, shift, "short")]
@@ -112,7 +134,7 @@ class Add(Binary):
         return Result(call.multipliers[2](total) + call.output.zero_point, accumulator=total)
 
     def _aligned(self, call: Call, index: int) -> Array:
-        scale, x, left = call.multipliers[index], call.centred(index), self._left_shift(call)
+        scale, x, left = call.multipliers[index], call.centred(index), self.left_shift(call)
         if call.rule.kernel == "direct":
             return x * scale.multiplier
         if call.rule.kernel == "shift":
@@ -131,7 +153,7 @@ class Add(Binary):
         return jnp.maximum(*scales) * 2.0**-18
 
     def sums(self, site: Site, constants: Constants) -> Sums:
-        gain = {"direct": 2**21, "shift": 1}.get(site.rule.kernel, 2 ** (self._left_shift(site) - 1))
+        gain = {"direct": 2**21, "shift": 1}.get(site.rule.kernel, 2 ** (self.left_shift(site) - 1))
         first, second = site.span(0), sorted(self.sign * end for end in site.span(1))
         return Sums(gain * (first[0] + second[0]), gain * (first[1] + second[1]))
 
@@ -142,7 +164,7 @@ class Add(Binary):
             require(
                 self.sign < 0 or not self.traits(site)["broadcast"], "with power-of-two scales, it cannot broadcast"
             )
-        bits = self._left_shift(site) - 1
+        bits = 14 if site.result.dtype == "int16" else 19
         require(
             larger < output * 2**bits,
             f"its output scale {output:.3g} must be above 2**-{bits} of its input scale {larger:.3g}, "
@@ -166,15 +188,15 @@ class SquaredDifference(Binary):
     def real(self, *inputs: Array) -> Array:
         return jnp.square(inputs[0] - inputs[1])
 
-    def _left_shift(self, site: Site) -> int:
+    def left_shift(self, site: Site) -> int:
         return 0 if site.result.dtype == "int16" else 7
 
     def ratios(self, site: Site) -> Sequence[Ratio]:
         ratios, larger = _to_common_scale(site)
-        return [*ratios, (larger, larger, site.output.scale * 4.0 ** (self._left_shift(site) - 1))]
+        return [*ratios, (larger, larger, site.output.scale * 4.0 ** (self.left_shift(site) - 1))]
 
     def exact(self, call: Call) -> Result:
-        a, b = (call.multipliers[i](call.centred(i) << self._left_shift(call)) for i in (0, 1))
+        a, b = (call.multipliers[i](call.centred(i) << self.left_shift(call)) for i in (0, 1))
         square = self.real(a, b)
         return Result(call.multipliers[2](square) + call.output.zero_point, accumulator=square)
 

@@ -32,13 +32,31 @@ def _look_up(table: Array, call: Call) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Tabulated(Op):
-    """A function of one 8-bit code, worked out for all 256 and then looked up."""
+    """A function of one 8-bit code, worked out for all 256 and then looked up.
+
+    For int16, the `knots` kernel draws straight lines through 513 of its values, evenly spaced over all the codes.
+    """
+
+    def in_float64(self, x: np.ndarray) -> np.ndarray:
+        """The function itself, on the host."""
+        raise NotImplementedError
+
+    def tabulate(self, site: Site) -> Any:
+        if site.rule.kernel != "knots":
+            return None
+        return tables.sample(self.in_float64, np.float64(site.inputs[0].scale), 0, np.float64(site.output.scale))
+
+    def check_knots(self, site: Site) -> None:
+        steepest = np.abs(np.diff(self.tabulate(site))).max()
+        require(steepest < 2**15, "its table is too steep for an int16; its input scale must be smaller")
 
     def curve(self, x: Array, call: Call) -> Array:
         """The output minus its zero point, for inputs minus theirs."""
         raise NotImplementedError
 
     def exact(self, call: Call) -> Result:
+        if call.rule.kernel == "knots":
+            return Result(tables.interpolate(call.table, call.centred()))
         table = self.curve(_all_codes(call) - call.inputs[0].zero_point, call)
         return Result(_look_up(table + call.output.zero_point, call))
 
@@ -58,11 +76,12 @@ def log2_if_whole(scale: Any) -> int | None:
 class Logistic(Tabulated):
     """The kernels:
 
-    standard      gemmlowp's, from Q4. It ignores the output's scale.
-    float_table   A table made with the C library's float32 functions, ties away from zero.
-    double_table  XNNPACK's table: the zero point is added before rounding, ties to even.
-    interpolated  For int16: straight lines between 256 fixed knots.
-    sixteen_bits  For int16 in Q3.12, and for tanh Q4.11 too: gemmlowp's, in 16-bit words.
+    standard       gemmlowp's, from Q4. It ignores the output's scale.
+    float_table    A table made with the C library's float32 functions, ties away from zero.
+    double_table   XNNPACK's table: the zero point is added before rounding, ties to even.
+    float64_table  Vela's table: all in float64, the zero point added before rounding, ties away from zero.
+    interpolated   For int16: straight lines between 256 fixed knots.
+    sixteen_bits   For int16 in Q3.12, and for tanh Q4.11 too: gemmlowp's, in 16-bit words.
     """
 
     kind = "logistic"
@@ -80,8 +99,11 @@ class Logistic(Tabulated):
     def in_float(self, x: np.ndarray, kernel: str) -> np.ndarray:
         if kernel == "float_table":
             return _F32(1) / (_F32(1) + libm.exp(-x))
-        power = np.exp(x.clip(-101, 101).astype(np.float64))
-        return (power / (1 + power)).astype(_F32)
+        return self.in_float64(x.astype(np.float64)).astype(_F32)
+
+    def in_float64(self, x: np.ndarray) -> np.ndarray:
+        power = np.exp(x.clip(-101, 101))
+        return power / (1 + power)
 
     def interpolated(self, x: Array) -> Array:
         return tables.logistic16(x)
@@ -98,8 +120,11 @@ class Logistic(Tabulated):
 
     def tabulate(self, site: Site) -> Any:
         (scale, zero_point), output, kernel = site.inputs[0], site.output, site.rule.kernel
-        if kernel in ("standard", "sixteen_bits"):
-            return None
+        if kernel in ("standard", "sixteen_bits", "knots"):
+            return super().tabulate(site)
+        if kernel == "float64_table":
+            steps = self.in_float64(float(scale) * (_all_codes(site) - zero_point)) / float(output.scale)
+            return round_float(steps + output.zero_point, "half_away").clip(-256, 256).astype(np.int32)
         if kernel == "interpolated":
             return np.array(self._to_knots(float(scale)), np.int32)
         steps = self.in_float(scale * (_all_codes(site) - zero_point).astype(_F32), kernel) * (_F32(1) / output.scale)
@@ -125,7 +150,7 @@ class Logistic(Tabulated):
         return codes - call.output.zero_point
 
     def exact(self, call: Call) -> Result:
-        if call.rule.kernel == "standard":
+        if call.rule.kernel in ("standard", "knots"):
             return super().exact(call)
         if call.rule.kernel == "interpolated":
             multiplier, shift = call.table
@@ -137,7 +162,9 @@ class Logistic(Tabulated):
 
     def check(self, site: Site) -> None:
         scale, dtype = float(site.inputs[0].scale), site.result.dtype
-        if dtype == "int16":
+        if site.rule.kernel == "knots":
+            self.check_knots(site)
+        elif dtype == "int16":
             require(2.0**-40 <= scale < 16 / 3, f"its input scale {scale:.3g} makes the runtime's multiply overflow")
             require(log2_if_whole(site.output.scale) == -15, "its output must have scale 2**-15")
         elif site.rule.kernel == "standard" or self.kind == "logistic":
@@ -163,6 +190,9 @@ class Tanh(Logistic):
 
     def in_float(self, x: np.ndarray, kernel: str) -> np.ndarray:
         return libm.tanh(x)
+
+    def in_float64(self, x: np.ndarray) -> np.ndarray:
+        return np.tanh(x)
 
     def interpolated(self, x: Array) -> Array:
         return tables.tanh16(x)

@@ -123,6 +123,9 @@ class OneHot(Op):
         require(math.prod(on) == math.prod(off) == 1, "its on and off values must be single numbers")
         return (*indices[: self.axis], self.depth, *indices[self.axis :])
 
+    def traits(self, site: Site) -> Mapping[str, bool]:
+        return {"int64 indices": site.operands[0].dtype == "int64"}
+
     def real(self, *inputs: Array) -> Array:
         indices, on, off = inputs
         hot = jax.nn.one_hot(indices, self.depth, dtype=bool, axis=self.axis)

@@ -38,6 +38,7 @@ class Lstm(Op):
 
     interpolated  TFLite Micro's. Activations come from the int16 table, each half of a gate's sum saturates by
                   itself, and the cell's products are rescaled by multipliers.
+    summed_first  CMSIS-NN's. The same, but the recurrent half of a gate's sum saturates only with the other.
     standard      LiteRT's. Activations are gemmlowp's in 16 bits, and the cell's products are shifted.
     """
 
@@ -72,7 +73,7 @@ class Lstm(Op):
     def exact(self, call: Call) -> Result:
         x, codes, scales = call.codes[0], call.codes, call.multipliers
         x = x if self.time_major else x.swapaxes(0, 1)
-        tabled, dtype = call.rule.kernel == "interpolated", INT_TYPES[call.result.dtype]
+        tabled, dtype = call.rule.kernel != "standard", INT_TYPES[call.result.dtype]
         no_bias = wide(0) if isinstance(codes[9], Wide) else jnp.int32(0)
 
         def half(x: Array, source: int, first: int, biases: Sequence[Any]) -> Array:
@@ -88,21 +89,21 @@ class Lstm(Op):
             return tables.tanh16((x * (3 << max(12 + power, 0)) + (1 << right >> 1)) >> right)
 
         def multiply(a: Array, b: Array, scale: int, count: int) -> Array:
-            """A product in the cell's scale. A 32-bit accumulator's rule applies, whatever that of the gates."""
+            """A product in the cell's scale."""
             if tabled:
-                return _saturate16(scales[scale].by("double")(a * b))
+                return _saturate16(scales[scale].by(call.rule.cell_rounding)(a * b))
             return shift_round(a * b, count) << 16 >> 16
 
         def step(state: tuple[Array, Array], fed: Array) -> tuple[tuple[Array, Array], Array]:
             hidden, cell = state
             recurrent = half(hidden, _HIDDEN, 4, [no_bias] * 4)
-            sums = _saturate16(fed + (_saturate16(recurrent) if tabled else recurrent))
+            sums = _saturate16(fed + (_saturate16(recurrent) if call.rule.kernel == "interpolated" else recurrent))
             gates = tables.logistic16(3 * sums) if tabled else fixedpoint.logistic(sums, 3, 16)
             kept = multiply(gates[:, 1], cell.astype(jnp.int32), 8, 15)
             new = _saturate16(kept + multiply(gates[:, 0], tanh(sums[:, 2], -12), 9, 30 + self.cell_power))
             clips = (self.cell_clip > 0) if tabled else call.table > 0
             new = jnp.where(clips, new.clip(-call.table, call.table), new)
-            shown = scales[10].by("double")(gates[:, 3] * tanh(new, self.cell_power))
+            shown = scales[10].by(call.rule.cell_rounding)(gates[:, 3] * tanh(new, self.cell_power))
             hidden = (shown + self._hidden(call)[1]).clip(dtype.min, dtype.max).astype(dtype.storage)
             return (hidden, new.astype(jnp.int16)), hidden
 
@@ -135,6 +136,7 @@ class Svdf(Op):
     """Feature weights put one value for each filter into its memory, and time weights sum over that memory.
 
     The inputs are x, those two weights, the bias and the memory. The runtimes ignore the fused activation.
+    The `uncentred` kernel, CMSIS-NN's, ignores the memory's zero point too.
     """
 
     kind = "svdf"
@@ -155,7 +157,10 @@ class Svdf(Op):
 
     def exact(self, call: Call) -> Result:
         x, feature, time, bias, memory = call.codes
-        dtype, zero_point = INT_TYPES[call.operands[4].dtype], call.inputs[4].zero_point
+        dtype, zero_point = (
+            INT_TYPES[call.operands[4].dtype],
+            0 if call.rule.kernel == "uncentred" else call.inputs[4].zero_point,
+        )
         newest = call.multipliers[0](kernels.exact_matmul(x, feature, call.inputs[0].zero_point))
         newest = (newest.clip(dtype.min, dtype.max) + zero_point).astype(dtype.storage)  # The sum can wrap.
         memory = jnp.concatenate([memory.reshape(len(x), *time.shape)[..., 1:], newest[..., None]], -1)
@@ -178,6 +183,8 @@ class Svdf(Op):
         reach = int(max(map(abs, fed)) * float(x) * float(feature) / float(memory) * (1 + 2**-20)) + 1
         low, high = site.span(4)
         span = (-reach, reach) if reach <= min(-low, high) else (low, high)
+        if site.rule.kernel == "uncentred" and site.inputs[4].zero_point:
+            span = (-128, 127)
         rows = constants[2].reshape(len(constants[3]), -1)
         lows, highs = zip(fed, product_sums(rows, span, constants[3]), strict=True)
         return Sums(min(lows), max(highs))

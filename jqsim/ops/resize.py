@@ -36,12 +36,12 @@ class Resize(Op):
         require(len(x) == 4, f"it needs an NHWC input, not shape {x}")
         return (x[0], *self.size, x[3])
 
-    def _spans(self, before: int, after: int) -> Pair:
+    def spans(self, before: int, after: int) -> Pair:
         return (before - 1, after - 1) if self.align_corners and after > 1 else (before, after)
 
     def _grid(self, before: int, after: int) -> tuple[np.ndarray, np.float32]:
         """The output's positions, and the input's step for each."""
-        source, target = self._spans(before, after)
+        source, target = self.spans(before, after)
         return np.arange(after, dtype=np.float32), np.float32(source) / np.float32(target)
 
 
@@ -50,13 +50,17 @@ class ResizeNearest(Resize):
     kind = "resize_nearest_neighbor"
     selects = True
 
+    def sources(self, before: int, after: int) -> np.ndarray:
+        """For each output position on one axis, the input position that it copies."""
+        positions, step = self._grid(before, after)
+        places = (positions + _HALF * self.half_pixel) * step
+        nearest = round_float(places, "half_away") if self.align_corners else np.floor(places)
+        return nearest.astype(np.int32).clip(0, before - 1)
+
     def real(self, *inputs: Array) -> Array:
         (x,) = inputs
         for axis, after in zip((1, 2), self.size, strict=True):
-            positions, step = self._grid(x.shape[axis], after)
-            places = (positions + _HALF * self.half_pixel) * step
-            nearest = round_float(places, "half_away") if self.align_corners else np.floor(places)
-            x = jnp.take(x, nearest.astype(np.int32), axis, mode="clip")
+            x = jnp.take(x, self.sources(x.shape[axis], after), axis, mode="clip")
         return x
 
 
@@ -65,6 +69,7 @@ class ResizeBilinear(Resize):
     """The kernels:
 
     standard     Coordinates and weights of 10 fractional bits; ties away from zero.
+    ties_up      The same, with ties up.
     float        Four float32 products, summed in order; the result plus a half is truncated.
     eleven_bits  XNNPACK's: float32 coordinates, weights of 11 fractional bits, and ties up.
     """
@@ -81,10 +86,15 @@ class ResizeBilinear(Resize):
         first = np.floor(places).clip(min=0)
         return Taps(first.astype(np.int32), np.ceil(places).astype(np.int32), places - first)
 
-    def _fixed_taps(self, before: int, after: int) -> Taps:
-        source, target = self._spans(before, after)
+    def fixed_grid(self, before: int, after: int) -> Pair:
+        """Where along the input the first output lies, and the step to each next one, in 1024ths."""
+        source, target = self.spans(before, after)
         step = (1024 * source + target // 2) // target
-        places = np.arange(after) * step + (step // 2 - 512) * self.half_pixel
+        return (step // 2 - 512) * self.half_pixel, step
+
+    def _fixed_taps(self, before: int, after: int) -> Taps:
+        start, step = self.fixed_grid(before, after)
+        places = start + np.arange(after) * step
         first = (places >> 10).clip(min=0)
         return Taps(first, (places + 1023) >> 10, (places - 1024 * first).astype(np.int32))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,11 +21,11 @@ from jqsim.numerics.softfloat import quotient32
 from jqsim.ops.base import Call, Op, Ratio, Result, Shape, Site, require
 from jqsim.ops.curves import radius
 
-_INTERPOLATED: dict[str, Any] = {"float32_knots": np.float32, "float64_knots": np.float64}
+_INTERPOLATED: dict[str, Any] = {"float32_knots": np.float32, "wrapping_knots": np.float32, "float64_knots": np.float64}
 
 
 @functools.cache
-def _knots(kernel: str) -> tuple[np.ndarray, np.ndarray]:
+def knots(kernel: str) -> tuple[np.ndarray, np.ndarray]:
     """exp on [-10, 0], and 1 / (1 + x) on [0, 1]."""
     ten, one, two = (_INTERPOLATED[kernel](n) / _INTERPOLATED[kernel](65535) for n in (10, 1, 2))
     return tables.sample(libm.exp, ten, 32767, two), tables.sample(lambda x: 1 / (1 + x), one, -32768, two)
@@ -35,9 +35,10 @@ def _knots(kernel: str) -> tuple[np.ndarray, np.ndarray]:
 class Softmax(Op):
     """The kernels:
 
-    standard       Exponentials in Q0, their sum in Q12, and its reciprocal by Newton's method.
-    float_table    Exponentials from the C library, summed from first to last in float32.
-    float32_knots  For int16: exp and the reciprocal interpolate in tables made in float32; or in `float64_knots`.
+    standard        Exponentials in Q0, their sum in Q12, and its reciprocal by Newton's method.
+    float_table     Exponentials from the C library, summed from first to last in float32.
+    float32_knots   For int16: exp and the reciprocal interpolate in tables made in float32; or in `float64_knots`.
+    wrapping_knots  CMSIS-NN's. A sum that rounds up to a power of two wraps, which doubles that row's results.
     """
 
     kind = "softmax"
@@ -49,6 +50,9 @@ class Softmax(Op):
     def shape(self, *inputs: Shape) -> Shape:
         require(inputs[0], "it needs at least one axis")
         return super().shape(*inputs)
+
+    def traits(self, site: Site) -> Mapping[str, bool]:
+        return {"sum overflows": site.result.shape[-1] >= (2**16 if site.operands[0].dtype == "int16" else 2**12)}
 
     def real(self, *inputs: Array) -> Array:
         return jax.nn.softmax(self.beta * inputs[0])
@@ -80,12 +84,15 @@ class Softmax(Op):
         )
 
 
-def _fixed_point(gaps: Array, call: Call) -> Array:
-    (scale,), dtype = call.multipliers, INT_TYPES[call.result.dtype]
+def exponentials(scale: Multiplier) -> Array:
+    """exp(-gap) in Q0, for each gap from 0 to 255 below a row's largest code."""
     multiplier = jnp.where(scale.shift < 0, fixedpoint.ONE, scale.multiplier)
     to_q5, all_gaps = Multiplier(multiplier, jnp.maximum(scale.shift, 0), scale.rule), jnp.arange(256, dtype=jnp.int32)
-    table = jnp.where(all_gaps <= radius(to_q5, 5), fixedpoint.exp_negative(to_q5(-all_gaps), 5), 0)
-    powers = tables.look_up(table, gaps)
+    return jnp.where(all_gaps <= radius(to_q5, 5), fixedpoint.exp_negative(to_q5(-all_gaps), 5), 0)
+
+
+def _fixed_point(gaps: Array, call: Call) -> Array:
+    powers, dtype = tables.look_up(exponentials(call.multipliers[0]), gaps), INT_TYPES[call.result.dtype]
     total = shift_round(powers, 12).sum(-1, keepdims=True, dtype=jnp.int32)
     zeros = lax.clz(total)  # total = (1 + fraction) * 2**(12 - zeros)
     reciprocal = once(fixedpoint.one_over_one_plus((total << zeros) & fixedpoint.ONE))
@@ -103,11 +110,12 @@ def _float_table(gaps: Array, call: Call) -> Array:
 
 
 def _interpolated(gaps: Array, call: Call) -> Array:
-    exp, reciprocal = _knots(call.rule.kernel)
+    exp, reciprocal = knots(call.rule.kernel)
     scaled = Multiplier(call.table[0], call.table[1], call.rule.rounding)(-gaps)
     powers = tables.interpolate(exp, (scaled + 32767).clip(-32768, 32767))
     total = powers.sum(-1, keepdims=True, dtype=jnp.int32)
     zeros = lax.clz(total)
     fraction = ((((total << (zeros - 1)) >> 13) + 1) >> 1) - (3 << 15)
-    shares = powers * tables.interpolate(reciprocal, fraction.clip(-32768, 32767))
+    fraction = fraction << 16 >> 16 if call.rule.kernel == "wrapping_knots" else fraction.clip(-32768, 32767)
+    shares = powers * tables.interpolate(reciprocal, fraction)
     return jnp.maximum(((shares >> (30 - zeros)) + 1) >> 1, 0)

@@ -11,7 +11,7 @@ from jax import Array
 
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.multiplier import Multiplier
-from jqsim.numerics.wide import Wide, shifted_sum, to_float
+from jqsim.numerics.wide import Wide, shifted_sum, to_float, wide
 from jqsim.ops import kernels
 from jqsim.ops.base import MAX_ELEMENTS, Call, Constants, Op, Ratio, Result, Shape, Site, Sums, in_lanes, require
 from jqsim.ops.kernels import Pair, Window, same_pads
@@ -35,7 +35,7 @@ def slide(x: Shape, kernel: Shape, stride: Pair, dilation: Pair, padding: str) -
 
 def accumulator_bits(rule: Arithmetic, dtype: str) -> int:
     """How many bits of an accumulator of this type the rule takes in whole."""
-    return rule.accumulator_bits or ({"reduced": 48, "float64": 64}.get(rule.rounding, 32) if dtype == "int64" else 32)
+    return rule.accumulator_bits or {"reduced": 48, "float64": 64 if dtype == "int64" else 32}.get(rule.rounding, 32)
 
 
 def product_sums(rows: np.ndarray, span: tuple[int, int], bias: np.ndarray | int = 0) -> tuple[int, int]:
@@ -62,7 +62,8 @@ def accumulate(terms: Sequence[tuple[Array, int]], bias: Array | Wide) -> Array 
 class Weighted(Op):
     """rescale(sum of (x - zero point) * (w - zero point) + bias). The inputs are x, the weights and the bias.
 
-    The accumulator is as wide as the bias. Where the file has none, zeros stand in and `biased` is False.
+    The accumulator is as wide as the bias, or as the `reduced` rule asks. Where the file has no bias, zeros stand
+    in and `biased` is False.
     """
 
     typed, biases = (0, 1), (2,)
@@ -127,7 +128,7 @@ class Weighted(Op):
             if self.has_weight_offset(call):
                 part -= w_zero * self.exact_product(codes, self.ones(x, w), zero_point)
             terms.append((part, shift))
-        total = accumulate(terms, bias)
+        total = accumulate(terms, wide(bias) if call.rule.rounding == "reduced" else bias)
         if call.rule.accumulator_bits and not isinstance(total, Wide):
             total = total << (32 - call.rule.accumulator_bits) >> (32 - call.rule.accumulator_bits)
         real = to_float(total) if isinstance(total, Wide) else total.astype(jnp.float32)
@@ -177,6 +178,9 @@ class Conv(Weighted):
     dilation: Pair = (1, 1)
     padding: str = "valid"
 
+    def window(self, x: Shape, w: Shape) -> Window:
+        return self._slide(x, w)[0]
+
     def _slide(self, x: Shape, w: Shape) -> tuple[Window, Shape]:
         require(len(w) == 4, f"its weights need 4 axes, not shape {w}")
         return slide(x, w[1:3], self.stride, self.dilation, self.padding)
@@ -187,10 +191,10 @@ class Conv(Weighted):
         return (x[0], *sizes)
 
     def product(self, x: Array, w: Array) -> Array:
-        return kernels.conv(x, w, self._slide(x.shape, w.shape)[0])
+        return kernels.conv(x, w, self.window(x.shape, w.shape))
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
-        return kernels.exact_conv(x, w, zero_point, self._slide(x.shape, w.shape)[0])
+        return kernels.exact_conv(x, w, zero_point, self.window(x.shape, w.shape))
 
     def traits(self, site: Site) -> Mapping[str, bool]:
         return {**super().traits(site), "grouped": site.operands[0].shape[3:] != site.operands[1].shape[3:]}
@@ -212,10 +216,10 @@ class DepthwiseConv(Conv):
         return (x[0], *sizes)
 
     def product(self, x: Array, w: Array) -> Array:
-        return kernels.depthwise(x, w, self._slide(x.shape, w.shape)[0])
+        return kernels.depthwise(x, w, self.window(x.shape, w.shape))
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
-        return kernels.exact_depthwise(x, w, zero_point, self._slide(x.shape, w.shape)[0])
+        return kernels.exact_depthwise(x, w, zero_point, self.window(x.shape, w.shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -228,7 +232,7 @@ class TransposedConv(Weighted):
     padding: str = "valid"
     computed_size: bool = False  # The file works the size out when it runs.
 
-    def _window(self, x: Shape, w: Shape) -> Window:
+    def window(self, x: Shape, w: Shape) -> Window:
         forward, _ = slide((1, *self.size, 1), w[1:3], self.stride, (1, 1), self.padding)
         before = [w[1 + i] - 1 - forward.pads[i][0] for i in (0, 1)]
         after = [self.size[i] - 1 + forward.pads[i][0] - (x[1 + i] - 1) * self.stride[i] for i in (0, 1)]
@@ -236,7 +240,7 @@ class TransposedConv(Weighted):
 
     def positions(self, x: Shape, w: Shape) -> Shape:
         require(len(x) == len(w) == 4 and x[3] == w[3], f"its weights {w} do not match its input {x}")
-        self._window(x, w)
+        self.window(x, w)
         spread = x[0] * math.prod((x[1 + i] - 1) * self.stride[i] + w[1 + i] for i in (0, 1)) * x[3]
         require(spread <= MAX_ELEMENTS, "its spread input would have more than 2**28 elements")
         return (x[0], *self.size)
@@ -251,10 +255,10 @@ class TransposedConv(Weighted):
         return math.prod(site.operands[0].shape[:3]) * site.operands[1].size
 
     def product(self, x: Array, w: Array) -> Array:
-        return kernels.conv(x, jnp.flip(w, (1, 2)), self._window(x.shape, w.shape))
+        return kernels.conv(x, jnp.flip(w, (1, 2)), self.window(x.shape, w.shape))
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
-        return kernels.exact_conv(x, jnp.flip(w, (1, 2)), zero_point, self._window(x.shape, w.shape))
+        return kernels.exact_conv(x, jnp.flip(w, (1, 2)), zero_point, self.window(x.shape, w.shape))
 
 
 @dataclasses.dataclass(frozen=True)

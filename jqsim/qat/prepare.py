@@ -58,7 +58,7 @@ def prepare(
         raise Error("jq.prepare needs calibration data: an array of typical input rows, or an iterable of batches.")
     source = as_source(model, variables)
     row_shapes, batches = read_batches(calibration)
-    captured = capture(source, row_shapes)
+    captured = capture(source, row_shapes, chosen)
     plan = make_plan(captured, chosen, bool(learn_scales))
     ranges = calibrate(plan, source, batches, captured.tolerance, method, percentile)
     return TrainableModel(plan, source.variables, source.trainable, *ranges)

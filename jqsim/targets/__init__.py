@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from jqsim.errors import choose
-from jqsim.targets import litert, tflm, xnnpack
+from jqsim.targets import cmsis_nn, ethos_u, litert, tflm, tosa, xnnpack
 from jqsim.targets.arithmetic import Arithmetic, Row
 
 
@@ -33,9 +33,26 @@ TARGETS = {
         "litert-ref@2.4": litert.ROWS,
         "litert-ref@2.3": litert.OLDER_ROWS,
         "litert-xnnpack@2.4": xnnpack.ROWS,
+        "cmsis-nn@2026-07-15": cmsis_nn.ROWS,
+        "cmsis-nn-single@2026-07-15": cmsis_nn.SINGLE_ROWS,
+        "tosa@1.0": tosa.ROWS,
+        "tosa-single@1.0": tosa.SINGLE_ROWS,
+        "ethos-u55@5.2": ethos_u.U55_ROWS,
+        "ethos-u85@5.2": ethos_u.U85_ROWS,
     }.items()
 }
-ALIASES = {"tflm": "tflm@2026-10-23", "litert-ref": "litert-ref@2.4", "litert-xnnpack": "litert-xnnpack@2.4"}
+ALIASES = {
+    "tflm": "tflm@2026-10-23",
+    "litert-ref": "litert-ref@2.4",
+    "litert-xnnpack": "litert-xnnpack@2.4",
+    "cmsis-nn": "cmsis-nn@2026-07-15",
+    "cmsis-nn-single": "cmsis-nn-single@2026-07-15",
+    "tosa": "tosa@1.0",
+    "tosa-single": "tosa-single@1.0",
+    "ethos-u55": "ethos-u55@5.2",
+    "ethos-u65": "ethos-u55@5.2",
+    "ethos-u85": "ethos-u85@5.2",
+}
 
 
 def target(name: str | Target | None = "tflm") -> Target:
@@ -49,6 +66,11 @@ def target(name: str | Target | None = "tflm") -> Target:
         return name
     name = choose("target", "tflm" if name is None else name, [*ALIASES, *TARGETS])
     return TARGETS[ALIASES.get(name, name)]
+
+
+def family(target: Target) -> str:
+    """Its name without the release."""
+    return target.name.partition("@")[0]
 
 
 def find_row(target: Target, kind: str, types: str, traits: Collection[str]) -> Row | None:

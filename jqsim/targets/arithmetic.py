@@ -15,11 +15,17 @@ class Arithmetic:
     rounding: str = "double"
     product: str = "float64"
     quotient: str = "float64"
+    scaling: str = "tflite"  # Or "vela": who turns that ratio into a multiplier and a shift.
     kernel: str = "standard"  # Where an operator has several; each is explained in its class.
     ties: str = "half_away"  # Where it rounds a float, as for the codes of an activation's bounds.
     lanes: int = 0  # The width of a vector loop that rounds otherwise than the scalar loop after it.
     accumulator_bits: int | None = None  # Where a sum of products wraps sooner than its type does.
+    cell_rounding: str = "double"  # Of the 32-bit products inside an LSTM's cell.
+    pooling_bits: int = 31  # The width of the multiplier by which an average divides.
     limit: float = 2.0**30  # The runtime rejects a multiplier from here on.
+    library: str = ""  # The library of kernels that runs it, where that has pitfalls of its own.
+    one_scale: bool = False  # It would rescale codes that others copy, so unequal scales are refused.
+    strict: bool = False  # As in TOSA, an overflow or too large an operand of a rescale has no defined result.
     # A runtime may take this kernel only for some scales, such as ratios in `span`, and `otherwise` for the rest.
     span: tuple[float, float] | None = None
     otherwise: "Arithmetic | None" = None

@@ -22,10 +22,11 @@ class RunFolder:
         """Choose the folder, and make nothing yet. The default is the first free one of runs/NAME, runs/NAME-2..."""
         numbered = (Path("runs", f"{config.stem}-{i}") for i in itertools.count(2))
         self.path = out or next(p for p in itertools.chain([Path("runs", config.stem)], numbered) if not p.exists())
-        self.model, self.test, self.metrics, self.report, self.config, self.checkpoints = files = [
+        self.model, self.tosa, self.test, self.metrics, self.report, self.config, self.checkpoints = files = [
             self.path / name
             for name in (
                 "model.tflite",
+                "model.tosa",
                 "test.npz",
                 "metrics.json",
                 "report.html",
@@ -42,6 +43,11 @@ class RunFolder:
         except OSError as error:
             raise Error(f"Cannot make the folder {self.path}: {error.strerror}. Choose another --out.") from None
         write_atomically(self.config, config.encode())
+
+    @property
+    def models(self) -> list[Path]:
+        """The files that hold the trained model. The last is the one for its target."""
+        return [path for path in (self.model, self.tosa) if path.exists()]
 
     def write_test(self, **arrays: Any) -> None:
         data = io.BytesIO()

@@ -12,10 +12,12 @@ from flax import nnx
 from rich.progress import Progress
 
 import jqsim
-from jqsim import formats
+from jqsim import formats, targets
 from jqsim.capture import capture
 from jqsim.capture.source import as_source
 from jqsim.errors import Error
+from jqsim.formats.conversion import is_tosa
+from jqsim.formats.tflite_writer import beyond_tflite
 from jqsim.qat import module
 from jqsim.qat.prepare import prepare
 from jqsim.training import fine_tuning, loop, report
@@ -44,9 +46,9 @@ class _Start(NamedTuple):
     float_losses: list[float]
 
 
-def _check_model(net: nnx.Module, data: Dataset) -> None:
+def _check_model(net: nnx.Module, data: Dataset, target: str) -> None:
     """Refuse now what would otherwise be refused after the float training."""
-    captured = capture(as_source(net, None), [data.shape])
+    captured = capture(as_source(net, None), [data.shape], targets.target(target))
     shapes = [captured.graph.tensors[i].shape[1:] for i in captured.graph.outputs]
     if captured.output_tree.num_nodes != 1 or len(shapes[0]) != 1 or shapes[0][0] < data.classes:
         raise Error(
@@ -62,7 +64,7 @@ def _output_codes(qat: module.TrainableModel, x: np.ndarray) -> np.ndarray:
 def _from_float(config: Config, data: Dataset, folder: RunFolder, progress: Progress) -> _Start:
     with _stage(progress, "Building"):
         net, quantization = build_model(config.model, data, config.train.seed), config.quantization
-        _check_model(net, data)
+        _check_model(net, data, quantization.target)
         folder.create(config.to_toml())
     losses = loop.fit(net, data.train, config.train, "float", progress)
     with _stage(progress, "Calibration"):
@@ -92,20 +94,23 @@ def train(config: Config, folder: RunFolder, progress: Progress) -> dict[str, An
     with _stage(progress, "Export"):
         folder.write_checkpoint("qat", qat)
         model, outputs = qat.freeze(), _output_codes(qat, data.test.x)
-        formats.save(model, folder.model)
         folder.write_test(inputs=model.inputs[0].quantize(data.test.x), outputs=outputs, labels=data.test.y)
+        if not beyond_tflite(model):
+            formats.save(model, folder.model)
+        if is_tosa(model.target):
+            formats.save(model, folder.tosa)
 
     with _stage(progress, "Checking"):
         # Room for every tensor at once, and for an int32 accumulator of each.
         arena = 2**20 + sum(5 * tensor.size + 1024 for tensor in model._graph.tensors)
-        checked = check_on_runtime(model.target.name, folder.model, folder.test, arena)
+        checked = check_on_runtime(model.target.name, folder.models[-1], folder.test, arena)
     metrics = {
         "float_accuracy": loop.accuracy(float_outputs, data.test.y),
         "ptq_accuracy": ptq_accuracy,
         "qat_accuracy": loop.accuracy(outputs, data.test.y),
         "test_rows": len(outputs),
         "weights": sum(model._graph.tensors[index].size for index in model._constants),
-        "file_bytes": folder.model.stat().st_size,
+        "file_bytes": folder.models[-1].stat().st_size,
         "target": model.target.name,
         "runtime": checked,
         "tflite_micro": (

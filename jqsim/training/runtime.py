@@ -17,14 +17,21 @@ import numpy as np
 # For each family of targets: its title, its package, and the last release of that with the older rules.
 _TFLM = "TFLite Micro", "tflite-micro", (0, 20261009205824), "2026-10-09"
 _LITERT = "LiteRT", "ai-edge-litert", (2, 3, 999), "2.3"
+_TOSA = "the TOSA reference model", "tosa-tools", (), ""
+_RUNTIMES = {"tflm": _TFLM, "litert": _LITERT, "tosa": _TOSA}
+_DEVICES = {"cmsis": "CMSIS-NN", "ethos": "an Ethos-U"}
 
 
 def check_on_runtime(target: str, model: Path, test: Path, arena: int) -> dict[str, Any]:
     """How many of the outputs in `test` the runtime gives differently, or why it was "skipped", or its "failure"."""
     family, _, release = target.partition("@")
-    title, package, last_older, older = _TFLM if family == "tflm" else _LITERT
+    maker = family.partition("-")[0]
+    if maker in _DEVICES:
+        return {"name": _DEVICES[maker], "skipped": "no package runs one on this machine"}
+    title, package, last_older, older = _RUNTIMES[maker]
     if importlib.util.find_spec(package.replace("-", "_")) is None:
-        return {"name": title, "skipped": f"{package} is not installed. The `verify` extra has it"}
+        source = "Install it with --no-deps" if maker == "tosa" else "The `verify` extra has it"
+        return {"name": title, "skipped": f"{package} is not installed. {source}"}
     result: dict[str, Any] = {"name": title, "version": importlib.metadata.version(package)}
     if (tuple(map(int, re.findall(r"\d+", result["version"]))) <= last_older) != (release == older):
         return result | {"skipped": f"the installed {package} {result['version']} has other rules than {target}"}
@@ -40,9 +47,10 @@ def check_on_runtime(target: str, model: Path, test: Path, arena: int) -> dict[s
 def verdict(result: dict[str, Any]) -> str:
     if "skipped" in result:
         return f"The file was not run on {result['name']}: {result['skipped']}."
+    runtime = f"{result['name'][0].upper()}{result['name'][1:]} {result['version']}"
     if "failure" in result:
-        return f"{result['name']} {result['version']} could not run the file: {result['failure']}"
-    return f"{result['name']} {result['version']}: {result['differing']:,} of {result['outputs']:,} outputs differ."
+        return f"{runtime} could not run the file: {result['failure']}"
+    return f"{runtime}: {result['differing']:,} of {result['outputs']:,} outputs differ."
 
 
 def _tflm(model: str, arena: int) -> Callable[[np.ndarray], np.ndarray]:
@@ -73,10 +81,27 @@ def _litert(model: str, reference: bool) -> Callable[[np.ndarray], np.ndarray]:
     return call
 
 
+def _tosa(model: str, outputs: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    from tosa_tools import tosa_reference_model as reference
+
+    data = Path(model).read_bytes()
+
+    def call(x: np.ndarray) -> np.ndarray:
+        (y,), status = reference.run(data, [x])
+        if status != reference.GraphStatus.TOSA_VALID:
+            sys.exit(f"its status is {status.name}")
+        return np.frombuffer(y.tobytes(), outputs.dtype).reshape(outputs[:1].shape)
+
+    return call
+
+
 def _main(family: str, model: str, test: str, arena: str) -> None:
-    call = _tflm(model, int(arena)) if family == "tflm" else _litert(model, family == "litert-ref")
     with np.load(test) as arrays:
         inputs, outputs = arrays["inputs"], arrays["outputs"]
+    if family.startswith("tosa"):
+        call = _tosa(model, outputs)
+    else:
+        call = _tflm(model, int(arena)) if family == "tflm" else _litert(model, family == "litert-ref")
     print(sum(int((call(x[None])[0] != y).sum()) for x, y in zip(inputs, outputs, strict=True)), outputs.size)
 
 

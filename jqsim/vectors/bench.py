@@ -1,0 +1,131 @@
+"""One operator with its numbers, run by jqsim's own kernels under the target's rule and under wrong ones."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jqsim.errors import Error
+from jqsim.formats import tflite_writer
+from jqsim.graph.checks import describe_use, refusals
+from jqsim.graph.execution import Request, execute
+from jqsim.graph.model import IntegerModel, numbers
+from jqsim.graph.setup import Setup, rule_for, set_up
+from jqsim.graph.structure import Graph, Node
+from jqsim.numerics.wide import wide
+from jqsim.ops.base import Op, Quant, Shape, Site, Tensor, require
+from jqsim.targets import Target
+from jqsim.targets.arithmetic import Arithmetic, Row
+from jqsim.vectors.case import Bounds, Case, bounds, check_size
+
+_BY_MULTIPLIER = ("single", "double", "double_up", "reduced")
+
+
+class Operand(NamedTuple):
+    """An input, or with `values` a constant."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    scale: Any
+    zero_point: int = 0
+    values: np.ndarray | None = None
+
+
+class Bench:
+    """The last `states` operands are the operator's state. The output's shape follows from the operands'."""
+
+    def __init__(
+        self, op: Op, operands: Sequence[Operand], dtype: str, quant: tuple[Any, int], target: Target, states: int = 0
+    ) -> None:
+        count, shape = len(operands), check_size(op.shape(*(check_size(operand.shape) for operand in operands)))
+        parts = [*operands, Operand("output", shape, dtype, *quant)]
+        parts += [state._replace(name=f"next_{state.name}", values=None) for state in operands[count - states :]]
+        self.node = Node(op, tuple(range(count)), count, tuple(range(count + 1, len(parts))))
+        graph = Graph(
+            tuple(Tensor(part.name, part.shape, part.dtype) for part in parts),
+            (self.node,),
+            tuple(i for i, operand in enumerate(operands) if operand.values is None),
+            (count,),
+            tuple(zip(range(count - states, count), self.node.updates, strict=True)),
+        )
+        pairs: list[Any] = [(np.asarray(part.scale, np.float32), np.int32(part.zero_point)) for part in parts]
+        quants = {i: Quant(*pair) for i, pair in enumerate(pairs)}
+        constants: dict[int, Any] = {
+            i: wide(part.values) if part.dtype == "int64" else part.values.astype(graph.tensors[i].storage)
+            for i, part in enumerate(parts)
+            if part.values is not None
+        }
+        self.model, self.shape = IntegerModel(graph, target, quants, constants), shape
+        self._models = {"": self.model}
+        if rule_for(op, graph.site(self.node, quants), target) is None:
+            raise Error(f"the target {target.name} has no {describe_use(graph, self.node, target, quants)}")
+        self.setup: Setup = jax.device_get(set_up(graph, target, quants, tables=False)[count][0])
+        rule = self.setup.rule
+        self.site: Site = dataclasses.replace(graph.site(self.node, quants), rule=rule)
+        stated = rule.rounding in _BY_MULTIPLIER and not rule.lanes and rule.kernel not in ("direct", "float_table")
+        require(stated, f"{target.name} does not compute it with the multipliers and shifts that the headers hold")
+
+    def check(self) -> None:
+        """Refuse numbers that the target rejects."""
+        model, output = self.model, self.node.output
+        # CMSIS-NN's plan has an output offset of 128, which its kernels and TFLite Micro both take.
+        quants = model._quants | {
+            output: Quant(model._quants[output].scale, model._quants[output].zero_point.clip(max=127))
+        }
+        for finding in refusals(model._graph, model.target, quants, model._constants):
+            raise Error(finding.message.partition("cannot run: ")[2])
+
+    def run(self, inputs: Sequence[np.ndarray], rule: Arithmetic | None = None, sums: bool = False) -> list[np.ndarray]:
+        """The output for each row of `inputs`, and with `sums` the accumulators. `rule` replaces the target's."""
+        graph, key = self.model._graph, repr(rule or "")
+        if rule and key not in self._models:
+            row = Row(self.node.op.kind, self.node.op.types(self.site), (), rule)
+            self._models[key] = dataclasses.replace(self.model, target=Target("wrong", (row,)))
+        feeds: Any = {i: x.astype(graph.tensors[i].storage) for i, x in zip(graph.inputs, inputs, strict=True)}
+        request = Request(graph, graph.outputs, graph.outputs * sums)
+        return [y.astype(np.int64) for y in execute(request, numbers(self._models[key if rule else ""]), feeds)[0]]
+
+    def other_roundings(self) -> dict[str, Arithmetic]:
+        """The rule with each other way to round its 32-bit products."""
+        rule, found = self.setup.rule, {}
+        own = rule.cell_rounding if rule.rounding == "reduced" else rule.rounding
+        for name in ("single", "double", "double_up"):
+            if name != own:
+                found[name] = rule.but(rounding="reduced" if rule.rounding == "reduced" else name, cell_rounding=name)
+        return found
+
+    def finish(self, case: Case, clamp: Bounds | None = None) -> Case:
+        """Check the numbers, and give the case its `.tflite` if one operator can clamp so."""
+        self.check()
+        whole = bounds(self.model.outputs[0].dtype)
+        fused = [
+            limit if b is None else int(np.clip(b, *whole)) for b, limit in zip(self.setup.bounds, whole, strict=True)
+        ]
+        if clamp is None or list(clamp) == fused:
+            case.tflite = tflite_writer.write(self.model)
+        else:
+            case.note = f"it has no .tflite, since no fused activation clamps to {list(clamp)}"
+        return case
+
+
+def fusing(
+    clamp: Bounds, dtype: str, zero_point: int | None, scale: float | None
+) -> tuple[str, int | None, float | None]:
+    """An activation that clamps so, if there is one, and the output's zero point and scale where it needs them."""
+    require(dtype != "int16" or not zero_point, "output_zp must be 0 for int16")
+    (low, high), whole, zero_point = clamp, bounds(dtype), 0 if dtype == "int16" else zero_point
+    if clamp != whole and low < high:
+        if zero_point in (None, low) and high == whole[1]:
+            return "relu", low, scale
+        if scale is None and (low + high) % 2 == 0 and zero_point in (None, (low + high) // 2):
+            return "relu_n1_to_1", (low + high) // 2, 2 / (high - low)
+        if scale is None and zero_point in (None, low):
+            return "relu6", low, 6 / (high - low)
+    return "none", zero_point, scale
+
+
+def differing(right: np.ndarray, wrong: dict[str, np.ndarray]) -> dict[str, int]:
+    return {name: int((codes != right).sum()) for name, codes in wrong.items()}

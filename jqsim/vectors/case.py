@@ -1,0 +1,89 @@
+"""What is written for one case or layer."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jqsim.formats.tflite_tables import encode_values
+from jqsim.numerics.dtypes import INT_TYPES
+from jqsim.numerics.multiplier import Multiplier
+from jqsim.ops.base import Shape, require
+from jqsim.vectors.specs import Spec
+
+Bounds = tuple[int, int]
+Random = np.random.RandomState
+
+
+class Array(NamedTuple):
+    """`names` are its C names: the array's own, then pointers to it. With no values it is a null pointer."""
+
+    values: np.ndarray | None
+    dtype: str
+    names: tuple[str, ...]
+    included: bool = True  # In test_data.h.
+
+
+@dataclasses.dataclass
+class Case:
+    defines: dict[str, Any] = dataclasses.field(default_factory=dict)
+    arrays: dict[str, Array] = dataclasses.field(default_factory=dict)  # By their keys in the .npz.
+    wrong_rules: dict[str, int] = dataclasses.field(default_factory=dict)  # How many outputs each would change.
+    tflite: bytes | None = None
+    note: str = ""
+
+    def add(self, key: str, values: Any, dtype: str, *names: str, included: bool = True) -> None:
+        if dtype == "int4":
+            values, dtype = encode_values(values, dtype).view(np.int8), "int8"
+        values = None if values is None else np.asarray(values).astype(dtype)
+        self.arrays[key] = Array(values, dtype, names or (key,), included)
+
+    def echo(self, spec: Spec, keys: str) -> None:
+        """Make defines of these keys, but of none that is None."""
+        self.defines |= {key: value for key in keys.split() if (value := getattr(spec, key)) is not None}
+
+
+def stream(seed: int, name: str) -> Random:
+    """A case's own random numbers, which no other case affects. NumPy never changes this kind of stream."""
+    return np.random.RandomState(np.frombuffer(hashlib.sha256(f"{seed}/{name}".encode()).digest(), "<u4"))
+
+
+def bounds(dtype: str, low: int | None = None, high: int | None = None, what: str = "") -> Bounds:
+    """The part of a type's range from `low` to `high`. Weights are symmetric, as the runtimes ask."""
+    info: Any = INT_TYPES.get(dtype) or np.iinfo(dtype)
+    least = info.min + (what == "weights" and dtype == "int8")
+    found = max(least, least if low is None else low), min(info.max, info.max if high is None else high)
+    require(found[0] <= found[1], f"{what}_min and {what}_max leave no {dtype} value")
+    return found
+
+
+def codes(random: Random, shape: Shape, limits: Bounds) -> np.ndarray:
+    """Uniform, with both limits among them where there is room."""
+    values = random.randint(limits[0], limits[1] + 1, check_size(shape), np.int64)
+    if values.size > 3:
+        values.ravel()[(random.randint(values.size) + np.array([0, values.size // 2])) % values.size] = limits
+    return values
+
+
+def check_size(shape: Iterable[int], what: str = "a tensor") -> Shape:
+    shape = tuple(shape)
+    require(math.prod(shape) <= 2**24, f"{what} would have {math.prod(shape):,} elements, and the limit is 2**24")
+    return shape
+
+
+def zero_point(random: Random, dtype: str, given: int | None, key: str) -> int:
+    """One that is drawn is never 0, so that a kernel which ignores it is caught."""
+    if dtype == "int16":
+        require(not given, f"{key} must be 0 for int16")
+        return 0
+    require(given is None or -128 <= given <= 127 + (key == "output_zp"), f"{key} must be from -128 to 127")
+    return int(random.randint(1, 48) * random.choice([-1, 1])) if given is None else given
+
+
+def stored(scale: Multiplier) -> tuple[Any, Any]:
+    """A multiplier and its shift as CMSIS-NN takes them: a positive shift goes left."""
+    multiplier, shift = np.asarray(scale.multiplier), np.asarray(scale.shift)
+    return multiplier.tolist(), (31 - shift).tolist()

@@ -1,0 +1,99 @@
+"""Read a test plan: suites of cases, in CMSIS-NN's JSON or the same as TOML."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from jqsim.errors import Error, choose, suggestion
+from jqsim.vectors.specs import SPECS, Spec
+
+FORMAT_VERSION = 1  # Of a plan, and of the report beside the vectors.
+_MAX_BYTES = 2**24
+
+
+def read_plan(path: Path) -> list[Spec]:
+    """Each case, with the keys of its suite where it has none of its own."""
+    specs: dict[str, Spec] = {}
+    for number, suite in enumerate(_suites(path, _parse(path)), 1):
+        tests = suite.get("tests")
+        if not (isinstance(tests, list) and all(isinstance(test, dict) for test in tests)):
+            raise Error(f"{path}: suite {number} needs `tests`, a list of cases that each have a `name`.")
+        for position, test in enumerate(tests, 1):
+            keys = {key: value for key, value in suite.items() if key != "tests"} | test
+            try:
+                spec = _spec(keys)
+            except Error as error:
+                where = repr(keys["name"]) if isinstance(keys.get("name"), str) else f"{position} of suite {number}"
+                raise Error(f"{path}, case {where}: {error}") from None
+            if specs.setdefault(spec.name.upper(), spec) is not spec:
+                raise Error(f"{path} has two cases named {spec.name!r}, if letter case is ignored. Rename one.")
+    if not specs:
+        raise Error(f"{path} has no cases. Give a suite some `tests`.")
+    return list(specs.values())
+
+
+def _parse(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if data[4:8] == b"TFL3":
+            raise Error(f"{path} is a model. Give an input after it, as a .npy or .npz.")
+        if len(data) > _MAX_BYTES:
+            raise Error(f"{path} passes a plan's limit of 16 MiB. Split it.")
+        text, suffix = data.decode("utf-8-sig"), path.suffix.lower()
+        if suffix not in (".json", ".toml"):
+            raise Error(f"The name {str(path)!r} does not say what form the plan has. End it in .json or .toml.")
+        return tomllib.loads(text) if suffix == ".toml" else json.loads(text, object_pairs_hook=_without_conflicts)
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise Error(f"{path} is not UTF-8 text. Save the plan as UTF-8.") from None
+    except Error:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid {path.suffix[1:].upper()}: {error}. Correct it there.") from None
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if table.setdefault(key, value) != value:
+            raise ValueError(f"one object gives {key!r} two values")
+    return table
+
+
+def _suites(path: Path, plan: Any) -> list[dict[str, Any]]:
+    """TOML has no list at the top, so there the suites stand under one key, of any name."""
+    if isinstance(plan, dict):
+        if (version := plan.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise Error(f"{path} has format_version {version!r}, and this jqsim reads {FORMAT_VERSION}. Upgrade jqsim.")
+        plan = [plan] if "tests" in plan else next(iter(plan.values())) if len(plan) == 1 else None
+    if not (isinstance(plan, list) and all(isinstance(suite, dict) for suite in plan)):
+        raise Error(f"{path} must be a list of suites: in TOML, [[suites]] tables, each with its [[suites.tests]].")
+    return plan
+
+
+def _spec(keys: dict[str, Any]) -> Spec:
+    if "op_type" not in keys:
+        raise Error(f"it has no op_type. Choose from: {', '.join(SPECS)}.")
+    kind = SPECS[choose("op_type", keys["op_type"], SPECS)]
+    try:
+        return kind.model_validate(keys)
+    except ValidationError as error:
+        problems = {problem["loc"][0]: problem for problem in reversed(error.errors())}
+        raise Error(" ".join(_explain(problem, kind) for problem in reversed(problems.values()))) from None
+
+
+def _explain(problem: Any, kind: type[Spec]) -> str:
+    key = str(problem["loc"][0])
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"There is no key {key!r} for this op_type.{suggestion(key, kind.model_fields)}"
+        case "missing":
+            return f"Add the key {key}."
+        case "value_error":
+            return f"{problem['ctx']['error']}."
+    return f"{key} {problem['msg'].replace('Input should', 'must')}, not {problem['input']!r}."

@@ -1,0 +1,266 @@
+"""The keys of a plan's cases. Those that CMSIS-NN's own plan has keep its spelling and its defaults."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _identifier(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name):
+        raise ValueError(
+            f"{name!r} cannot name a folder and C symbols. Start with a letter, and use at most 100 ASCII "
+            "letters, digits and underscores"
+        )
+    return name
+
+
+def _flag(value: Any) -> Any:
+    return bool(value) if type(value) is int and value in (0, 1) else value
+
+
+def _pair(value: Any) -> Any:
+    return [value] if type(value) is int else value
+
+
+Size = Annotated[int, Field(ge=1, le=2**24)]
+Width = Annotated[int, Field(ge=0, le=2**24)]
+Whole = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+Code = Annotated[int, Field(ge=-32768, le=32767)]
+Scale = Annotated[float, Field(ge=1e-30, le=1e30)]
+Flag = Annotated[bool, BeforeValidator(_flag)]
+Padding = Annotated[Literal["SAME", "VALID"], BeforeValidator(lambda x: x.upper() if isinstance(x, str) else x)]
+Sizes = Annotated[list[Size], BeforeValidator(_pair), Field(max_length=8)]
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    name: Annotated[str, AfterValidator(_identifier)]
+    op_type: str
+    suite_name: str = ""
+
+
+class Kernel(Spec):
+    """A case for a CMSIS-NN kernel."""
+
+    input_data_type: Literal["int8_t", "int16_t"] = "int8_t"
+    weights_data_type: Literal["int4_t", "int8_t", "int16_t"] = "int8_t"
+    bias_data_type: Literal["int32_t", "int64_t"] | None = None
+    shift_and_mult_data_type: Literal["int32_t"] = "int32_t"
+    # These steer CMSIS-NN's own generator, and change nothing here.
+    interpreter: str = ""
+    tflite_generator: str = ""
+    json_template: str = ""
+    arena_size: int = 0
+
+    @property
+    def dtype(self) -> str:
+        return self.input_data_type.removesuffix("_t")
+
+
+class Rescaled(Kernel):
+    output_scale: Scale | None = None
+    output_zp: Code | None = None
+    out_activation_min: Code | None = None
+    out_activation_max: Code | None = None
+
+
+class Weighted(Rescaled):
+    in_ch: Size
+    out_ch: Size
+    batch_size: Size = 1
+    input_batches: Size = 1  # CMSIS-NN's generator overwrites it with batch_size.
+    generate_bias: Flag = True
+    input_scale: Scale | None = None
+    input_zp: Code | None = None
+    w_scale: Scale | list[Scale] | None = None
+    w_zp: Literal[0] = 0
+    w_type: Literal["INT4", "INT8"] | None = None
+    bias_scale: float = 0  # It is always the input's scale times the weights'.
+    bias_zp: Literal[0] = 0
+    input_min: Whole | None = None
+    input_max: Whole | None = None
+    weights_min: Whole | None = None
+    weights_max: Whole | None = None
+    bias_min: Whole | None = None
+    bias_max: Whole | None = None
+
+
+class FullyConnected(Weighted):
+    per_channel_quant: Flag = False
+
+
+class TransposeConv(Weighted):
+    input_w: Size
+    input_h: Size
+    filter_x: Size
+    filter_y: Size
+    padding: Padding = "VALID"
+    stride_x: Size = 1
+    stride_y: Size = 1
+
+
+class DepthwiseConv(TransposeConv):
+    dilation_x: Size = 1
+    dilation_y: Size = 1
+
+
+class Conv(DepthwiseConv):
+    groups: Size = 1
+
+
+class BatchMatmul(Kernel):
+    lhs_batch: Size = 1
+    lhs_height: Size = 1
+    lhs_rows: Size
+    lhs_cols: Size
+    rhs_batch: Size = 1
+    rhs_height: Size = 1
+    rhs_rows: Size
+    rhs_cols: Size
+    adj_x: Flag = False
+    adj_y: Flag = False
+    asymmetric_quantize_inputs: Literal[0] = 0
+
+
+class Pool(Kernel):
+    batch_size: Size = 1
+    input_n: Size | None = None  # A define only.
+    input_w: Size
+    input_h: Size
+    input_c: Size
+    filter_w: Size
+    filter_h: Size
+    stride_w: Size = 1
+    stride_h: Size = 1
+    pad: Padding = "VALID"
+    activation_min: Code | None = None
+    activation_max: Code | None = None
+
+
+class Elementwise(Rescaled):
+    dst_size: Size
+    input1_scale: Scale | None = None
+    input2_scale: Scale | None = None
+    input1_zp: Code | None = None
+    input2_zp: Code | None = None
+
+
+class Softmax(Kernel):
+    num_rows: Size
+    row_size: Annotated[int, Field(ge=1, le=511)]  # A longer row can make the runtimes abort.
+    input_scale: Scale | None = None
+    output_data_type: Literal["int8_t", "int16_t"] | None = None
+
+
+class Pad(Kernel):
+    input_n: Size = 1
+    input_h: Size
+    input_w: Size
+    input_c: Size
+    pre_pad_n: Width = 0
+    pre_pad_h: Width = 0
+    pre_pad_w: Width = 0
+    pre_pad_c: Width = 0
+    post_pad_n: Width = 0
+    post_pad_h: Width = 0
+    post_pad_w: Width = 0
+    post_pad_c: Width = 0
+    pad_value: Code | None = None
+
+
+class Transpose(Kernel):
+    in_dim: Annotated[list[Size], Field(min_length=2, max_length=4)]
+    perm: Annotated[list[Width], Field(min_length=2, max_length=4)]
+
+
+class MaximumMinimum(Kernel):
+    layer_type: Literal["maximum", "minimum"]
+    batch_1: Size = 1
+    height_1: Size = 1
+    width_1: Size = 1
+    channel_1: Size = 1
+    batch_2: Size = 1
+    height_2: Size = 1
+    width_2: Size = 1
+    channel_2: Size = 1
+    pad: Padding | None = None  # A define only.
+    activation_min: Code | None = None
+    activation_max: Code | None = None
+
+
+class Lstm(Kernel):
+    time_major: Flag = False
+    batch_size: Size = 1
+    time_steps: Size
+    input_size: Size
+    hidden_size: Size
+
+
+class Family(Spec):
+    """A family of `jqsim.tensors`: its arguments, and those of the operator whose result is expected."""
+
+    shape: Sizes
+    dtype: str | None = None
+    sign: str = "any"
+
+
+class Combined(Family):
+    operation: Literal["add", "sub", "mul", "maximum", "minimum"] = "add"
+    inputs: int = 2
+    constants: int = 0
+
+
+class Sliding(Family):
+    kernel: Sizes = Field(default=[3])
+    stride: Sizes = Field(default=[1])
+    padding: Padding = "VALID"
+
+
+class Pooling(Sliding):
+    operation: Literal["max", "average"] = "max"
+
+
+class Convolution(Sliding):
+    dilation: Sizes = Field(default=[1])
+    channel_multiplier: Size = 2
+    bias: Flag = False
+
+
+class Matmul(Family):
+    channel_multiplier: Size = 2
+
+
+class OneHot(Family):
+    depth: Size | None = None
+
+
+class Recurrent(Family):
+    cell: str = "lstm"
+    units: Size | None = None
+
+
+SPECS: dict[str, type[Spec]] = {
+    "conv": Conv,
+    "depthwise_conv": DepthwiseConv,
+    "transpose_conv": TransposeConv,
+    "fully_connected": FullyConnected,
+    "batch_matmul": BatchMatmul,
+    "avgpool": Pool,
+    "maxpool": Pool,
+    "add": Elementwise,
+    "mul": Elementwise,
+    "softmax": Softmax,
+    "pad": Pad,
+    "transpose": Transpose,
+    "maximum_minimum": MaximumMinimum,
+    "lstm": Lstm,
+    **dict.fromkeys(("elementwise", "broadcast"), Combined),
+    **dict.fromkeys(("conv2d", "depthwise_conv2d", "transpose_conv2d", "conv3d"), Convolution),
+    **dict.fromkeys(("select", "rfft2d", "complex_components", "broadcast_to"), Family),
+    "pooling": Pooling,
+    "matmul": Matmul,
+    "one_hot": OneHot,
+    "recurrent": Recurrent,
+}
