@@ -27,8 +27,6 @@ def cmsis_nn_pitfall(op: Op, site: Site, setup: Setup) -> tuple[str, str] | None
             return "sums it in 32 bits and rounds otherwise, since it has no bias", "Give it one"
         case FullyConnected() if types == "int16*int8" and (traits["per channel"] or traits["int32 bias"]):
             return "takes 16x8 only with one weight scale and an int64 bias", "Quantize it so"
-        case FullyConnected() if op.general:
-            return "takes its weights for constants", "Use constant weights with no zero point"
         case Lstm() if op.cell_clip <= 0:
             return "clamps a cell with no clip to 0", "Give it a cell clip"
         case Lstm():

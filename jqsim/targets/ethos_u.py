@@ -16,7 +16,7 @@ def _rows(accumulator_bits: int, pooling_bits: int) -> tuple[Row, ...]:
         *cmsis_nn.ROWS,
         *rows(f"{CONVOLUTIONS} fully_connected", "int8", _DOUBLE),
         *rows(f"{CONVOLUTIONS} fully_connected", "int16*int8", reduced),
-        *rows(f"{CONVOLUTIONS} fully_connected", "uint8", _DOUBLE.but(product="float32")),
+        *rows("conv depthwise_conv fully_connected", "uint8", _DOUBLE.but(product="float32")),
         *rows("fully_connected", "int8", _DOUBLE.but(product="float32"), "per tensor"),
         *rows("fully_connected", "int16*int8", reduced.but(product="float32"), "per tensor"),
         # For a U85, Vela keeps only the low 15 bits of such a layer's multipliers.

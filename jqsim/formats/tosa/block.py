@@ -168,6 +168,8 @@ class Block:
         return self.add("PAD", [x, sizes(widths), constant([fill], x.dtype)], (np.sum(widths, 1) + x.shape).tolist())
 
     def concatenate(self, parts: Sequence[Value], axis: int) -> Value:
+        if len(parts) > 1 and parts[0].dtype == "int16":  # Before TOSA 1.1, CONCAT lacks this one type.
+            return self.cast(self.concatenate([self.cast(x, "int32") for x in parts], axis), "int16")
         if len(parts) > MAX_OPERANDS:
             starts = range(0, len(parts), MAX_OPERANDS)
             return self.concatenate([self.concatenate(parts[i : i + MAX_OPERANDS], axis) for i in starts], axis)
