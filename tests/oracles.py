@@ -11,8 +11,8 @@ from flax import nnx
 
 import jqsim as jq
 from jqsim.formats import tflite_writer, tosa
-from jqsim.formats.conversion import is_tosa
 from jqsim.formats.flatbuffer import pack, unpack
+from jqsim.formats.tosa.fitness import is_tosa
 from jqsim.graph import model as frozen
 from jqsim.graph.ports import join_rows
 from jqsim.qat import module

@@ -197,7 +197,7 @@ def test_diff_tells_a_layers_own_difference_from_the_inherited(jqsim, parting):
 def test_diff_finds_the_target_that_explains_a_dump_or_where_the_nearest_departs(jqsim, parting):
     np.save("y.npy", np.int8([1, 2, 1] * 2))
     status, out, _ = jqsim("diff", "m.tflite", "x.npy", "--observed", "y.npy")
-    assert (status, "Explained exactly by tflm@2026-10-23, tflm@2026-10-09." in out) == (0, True)
+    assert (status, "Explained exactly by tflm@2026-10-23, tflm@2026-10-09, cmsis-nn@" in out) == (0, True)
     np.savez("y.npz", output0=[[1, 1, 0], [1, 1, 9]], layer=[[1, 1, 0], [1, 1, 9]])
     status, out, _ = jqsim("diff", "m.tflite", "x.npy", "--observed", "y.npz", "--json")
     report = json.loads(out)

@@ -1,5 +1,6 @@
 """Every operator, type and target, on random files of one operator, against the runtime or its recorded outputs."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -13,6 +14,7 @@ from oracles import assert_same, assert_tosa_gives
 
 import jqsim as jq
 from jqsim import targets
+from jqsim.formats.tosa.fitness import under_tosa
 from jqsim.graph.execution import Request, execute
 from jqsim.graph.model import numbers, out_of_range
 
@@ -33,9 +35,9 @@ def assert_tosa_agrees(target, outputs, *use):
         assert_tosa_gives(model, trial.calls, outputs, (target.name, use))
     except runtimes.Rejected as error:
         feeds = dict(zip(graph.inputs, trial.rows, strict=True))
-        assert "UNPREDICTABLE" in str(error) and out_of_range(model, feeds), (target.name, use)
+        assert "UNPREDICTABLE" in str(error) and out_of_range(under_tosa(model), feeds), (target.name, use)
         feeds = {index: x >> 2 for index, x in feeds.items()}
-        if not out_of_range(model, feeds):
+        if not out_of_range(under_tosa(model), feeds):
             outputs, _ = execute(Request(graph, graph.outputs), numbers(model), feeds)
             assert_tosa_gives(model, list(zip(*feeds.values(), strict=True)), outputs, (target.name, use))
 
@@ -110,6 +112,11 @@ def test_arm_targets(kind, arm_tools_installed):
             for seed, outputs in accepted(target, name, types, trials.seeds(name, types, {}, trials.TRIALS)).items():
                 assert_tosa_agrees(target, outputs, name, types, seed)
                 compared += 1
+    for (name, types), target in itertools.product(trials.uses(kind, [jq.target("tosa")]), trials.RUNTIMES[1::3]):
+        for seed in (2, 3):  # Another target's model is exported exactly, or else refused.
+            with contextlib.suppress(jq.Error):
+                under_tosa(dataclasses.replace(trials.built(name, types, seed)[2], target=target))
+                assert_tosa_agrees(target, trials.compute(target, name, types, seed), name, types, seed)
     for target in ("ethos-u55", "ethos-u85"):
         for name, types in trials.uses(kind, [jq.target(target)]):
             row, found = trials.row_of(jq.target(target), name, types), 0

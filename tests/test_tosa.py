@@ -180,6 +180,11 @@ def test_what_tosa_forbids_is_refused_and_nothing_is_lost(file, message, tmp_pat
     assert path.read_bytes() == b"older"
 
 
+def test_a_32_bit_multiplier_on_int16_is_refused(tmp_path):
+    with pytest.raises(jq.Error, match="cannot compute layer"):
+        jq.save(read(trials.Trial("conv int32 bias", "int16*int8", 2), "tflm"), tmp_path / "m.tosa")
+
+
 def test_export(jqsim, corpus, tmp_path):
     source = corpus / "models/tiny_kws.tflite"
     status, out, err = jqsim("export", source, "a.tosa")
@@ -188,12 +193,11 @@ def test_export(jqsim, corpus, tmp_path):
     assert jqsim("export", source, "c.tosa", "--target", "tosa-single")[0] == 0
     a, b, c = ((tmp_path / f"{name}.tosa").read_bytes() for name in "abc")
     assert a == b != c
-    with pytest.warns(UserWarning, match=r"can differ from tflm@2026-10-23 in 1 layer.*AvgPool"):
+    with pytest.raises(jq.Error, match=r"cannot compute layer .*AvgPool.* as tflm@2026-10-23 does"):
         jq.save(jq.load(source), "d.tosa")
-    with warnings.catch_warnings(action="error"):  # Fully connected layers are the same on both.
-        jq.save(jq.load(corpus / "models/tiny_ad.tflite"), "e.tosa")
+    jq.save(jq.load(corpus / "models/tiny_ad.tflite"), "e.tosa")  # Fully connected layers are the same on both.
     for arguments, message in [
-        ((source, "f.tosa", "--target", "tflm"), "does not compute layer"),
+        ((source, "f.tosa", "--target", "tflm"), "cannot compute layer"),
         ((source, "f.bin"), "End it in .tosa"),
         (("a.tosa", "f.tosa"), "writes but does not read"),
         ((source, "missing/f.tosa"), "Cannot write"),

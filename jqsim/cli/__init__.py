@@ -126,7 +126,7 @@ def export(
     model: Model,
     out: Annotated[Path, typer.Argument(metavar="OUT.tosa", help="The file to write.")],
     target: Annotated[
-        str | None, typer.Option(metavar="T", help="tosa or tosa-single. By default the nearest to the file's own.")
+        str | None, typer.Option(metavar="T", help="Whose integers it must give. By default the file's own, or tosa.")
     ] = None,
 ) -> None:
     """Write a model as a TOSA 1.0 graph."""

@@ -1,10 +1,10 @@
 """`jqsim export`."""
 
+import dataclasses
 from pathlib import Path
 
-from jqsim import formats
+from jqsim import formats, targets
 from jqsim.errors import Error
-from jqsim.formats.conversion import for_tosa, is_tosa
 from jqsim.formats.flatbuffer import unpack
 from jqsim.formats.tflite_tables import names_target
 
@@ -16,12 +16,6 @@ def export(path: Path, out: Path, target: str | None) -> None:
         raise Error(f"{out} is the model itself. Choose another name.")
     model = formats.load_unchecked(path, target)
     if target is None and not names_target(unpack(model._source or b"")):
-        model = formats.load_unchecked(path, "tosa")
-    converted, changed = for_tosa(model)
-    if target is not None and not is_tosa(model.target) and changed:
-        raise Error(
-            f"TOSA does not compute layer {changed[0]!r} as {model.target.name} does. "
-            "Give --target tosa or tosa-single, and use that target's integers as the reference."
-        )
+        model = dataclasses.replace(model, target=targets.target("tosa"))
     formats.save(model, out)
-    print(f"Wrote {out}: TOSA 1.0, {out.stat().st_size:,} bytes, with the integers of {converted.target.name}.")
+    print(f"Wrote {out}: TOSA 1.0, {out.stat().st_size:,} bytes, with the integers of {model.target.name}.")

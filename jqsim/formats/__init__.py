@@ -9,7 +9,7 @@ import jax
 from jqsim import targets
 from jqsim.errors import Error
 from jqsim.formats import tflite_reader, tflite_writer, tosa
-from jqsim.formats.conversion import for_tosa
+from jqsim.formats.tosa.fitness import under_tosa
 from jqsim.graph import hazards
 from jqsim.graph.checks import check, check_structure, refuse
 from jqsim.graph.model import IntegerModel
@@ -23,15 +23,8 @@ def save(model: IntegerModel, path: str | os.PathLike[str]) -> None:
     writer = {".tflite": tflite_writer, ".tosa": tosa}.get(path.suffix.lower())
     if writer is None:
         raise Error(f"The name {str(path)!r} does not say which format to write. End it in .tflite or .tosa.")
-    own, (model, changed) = model.target.name, for_tosa(model) if writer is tosa else (model, [])
-    check_before_saving(model)
+    check_before_saving(under_tosa(model) if writer is tosa else model)
     write_atomically(path, writer.write(model))
-    if changed:
-        warnings.warn(
-            f"{path} computes as the target {model.target.name} does, which can differ from {own} in {len(changed)} "
-            f"layer(s), first {changed[0]!r}. Prepare or load the model for that target to see its integers.",
-            stacklevel=2,
-        )
 
 
 def check_before_saving(model: IntegerModel) -> None:

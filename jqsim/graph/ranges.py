@@ -44,7 +44,8 @@ def _outside(layer: Layer, total: np.ndarray) -> np.ndarray:
         scale = jax.device_get(layer.setup.multipliers[-1])
         if scale.rule == "reduced":  # What counts is whether the result fits.
             multiplier, shift = scale.programmed
-            return (np.abs(np.ldexp(total * multiplier.astype(np.float64), -shift)) >= 2.0**31) | _wider(total, bits)
+            result = np.ldexp(total * multiplier.astype(np.float64), -shift) + 0.5
+            return (result < -(2.0**31)) | (result >= 2.0**31) | _wider(total, bits)
         bits = np.minimum(bits, operand_bits(scale, layer.site.rule))
     return _wider(total, bits)
 

@@ -68,11 +68,6 @@ def target(name: str | Target | None = "tflm") -> Target:
     return TARGETS[ALIASES.get(name, name)]
 
 
-def family(target: Target) -> str:
-    """Its name without the release."""
-    return target.name.partition("@")[0]
-
-
 def find_row(target: Target, kind: str, types: str, traits: Collection[str]) -> Row | None:
     """The row that governs an operator: the last one whose traits it all has."""
     matches = (row for row in reversed(target._index.get((kind, types), ())) if set(row.traits) <= set(traits))

@@ -16,8 +16,8 @@ from jqsim import formats, targets
 from jqsim.capture import capture
 from jqsim.capture.source import as_source
 from jqsim.errors import Error
-from jqsim.formats.conversion import is_tosa
 from jqsim.formats.tflite_writer import beyond_tflite
+from jqsim.formats.tosa.fitness import is_tosa
 from jqsim.qat import module
 from jqsim.qat.prepare import prepare
 from jqsim.training import fine_tuning, loop, report

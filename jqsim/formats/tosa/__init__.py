@@ -1,4 +1,4 @@
-"""Write a model whose target is TOSA's as a TOSA 1.0 graph that gives the very same integers."""
+"""Write a model as a TOSA 1.0 graph that gives the very same integers."""
 
 from typing import Any
 
