@@ -22,6 +22,7 @@ from oracles import assert_same, tflm
 
 import jqsim as jq
 
+AXES = ("BATCH", "HEIGHT", "ROWS", "COLS")
 CONV = {"op_type": "conv", "in_ch": 3, "out_ch": 4, "input_w": 5, "input_h": 4, "filter_x": 2, "filter_y": 3}
 S16, S4 = {"input_data_type": "int16_t"}, {"weights_data_type": "int4_t"}
 # What CMSIS-NN's own plan lacks.
@@ -94,6 +95,14 @@ def assert_tflite_micro_agrees(folder):
     assert_same(runtimes.run("tflm", data, [row])[0].ravel(), c["output"], folder.name)
 
 
+def assert_three_roundings_part(totals, c):
+    m, s = c["OUTPUT_MULTIPLIER"], 31 - c["OUTPUT_SHIFT"]
+    reduced = (totals * min((m + 2**15) >> 16, 32767) + 2 ** (s - 17)) >> (s - 16)
+    single, double = ((totals * m + 2 ** (s - 1) + np.where(totals < 0, -d, d)) >> s for d in (0, 2**30))
+    assert reduced.clip(-32768, 32767).tolist() == c["output"].tolist()
+    assert len({tuple(y.clip(-32768, 32767)) for y in (reduced, single, double)}) == 3
+
+
 def replay(family, folder, target, monkeypatch):
     """The case from its integers alone, as CMSIS-NN's goldens are replayed."""
     c = arrays(folder)
@@ -124,6 +133,13 @@ def test_cmsis_nns_own_plan(jqsim, corpus, tmp_path, runtimes_installed, monkeyp
             assert_same(*replay(family, folder, "cmsis-nn", monkeypatch), case["name"])
         if family in ("conv", "depthwise_conv", "fully_connected", "batch_matmul", "lstm"):
             assert case["wrong_rules"]["single"], case["name"]
+        if family == "batch_matmul" and ours["output"].dtype == np.int16:  # Its own rule is neither of the two.
+            lhs, rhs = (
+                ours[f"{side}_input_tensor"].reshape([ours[f"{side.upper()}_{axis}"] for axis in AXES]).astype(object)
+                for side in ("lhs", "rhs")
+            )
+            totals = (lhs.swapaxes(2, 3) if ours["ADJ_X"] else lhs) @ (rhs.swapaxes(2, 3) if ours["ADJ_Y"] else rhs)
+            assert_three_roundings_part(totals.ravel(), ours)
     assert sum(case["tflite"] for case in cases) == 100
     # The report's counts, for some cases of each kind, against a replay on the single-rounding build.
     for case in cases:
@@ -165,11 +181,7 @@ def test_a_16x8_case_parts_all_three_roundings_in_pythons_integers(jqsim, tmp_pa
     jqsim("vectors", write_plan(tmp_path / "p.json", {"dense16": MORE["dense16"]}), "--out", "v")
     c = arrays(tmp_path / "v/dense16")
     totals = (c["input"].reshape(2, 9).astype(object) @ c["weights"].reshape(3, 9).T.astype(object) + c["bias"]).ravel()
-    m, s = c["OUTPUT_MULTIPLIER"], 31 - c["OUTPUT_SHIFT"]
-    reduced = (totals * min((m + 2**15) >> 16, 32767) + 2 ** (s - 17)) >> (s - 16)
-    single, double = ((totals * m + 2 ** (s - 1) + np.where(totals < 0, -d, d)) >> s for d in (0, 2**30))
-    assert reduced.clip(-32768, 32767).tolist() == c["output"].tolist()
-    assert len({tuple(y.clip(-32768, 32767)) for y in (reduced, single, double)}) == 3
+    assert_three_roundings_part(totals, c)
 
 
 def test_a_case_depends_on_its_name_keys_and_seed_alone(jqsim, tmp_path):

@@ -142,7 +142,7 @@ def vectors(
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where each case or layer gets its folder.")],
     inputs: Annotated[
-        list[Path] | None, typer.Argument(metavar="[INPUT...]", help="With a model, its inputs, as for `run`.")
+        list[Path] | None, typer.Argument(metavar="INPUT", help="With a model, its inputs, as for `run`.")
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="For a plan's data. By default 0.")] = None,
     target: Annotated[

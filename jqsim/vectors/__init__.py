@@ -1,5 +1,6 @@
 """Test vectors: the cases of a plan, or the layers of a model, each in a folder of its own."""
 
+import itertools
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,7 @@ from jqsim.vectors.layers import layer_cases
 from jqsim.vectors.plan import FORMAT_VERSION
 
 REPORT = "report.json"
+_DRAWS = 8
 _MAKERS: dict[type, Callable[..., Case]] = {
     specs.TransposeConv: products.convolution,
     specs.FullyConnected: products.fully_connected,
@@ -38,8 +40,12 @@ _MAKERS: dict[type, Callable[..., Case]] = {
 
 def make_case(spec: specs.Spec, target: Target, seed: int) -> Case:
     make = next(make for kind, make in _MAKERS.items() if isinstance(spec, kind))
+    random = stream(seed, spec.name)
     try:
-        return make(spec, target, stream(seed, spec.name))
+        # A tiny case may have no tie within reach of one draw of its inputs and scales.
+        cases = (make(spec, target, random) for _ in range(_DRAWS))
+        first = next(cases)
+        return next((case for case in itertools.chain([first], cases) if not case.misses_tie), first)
     except Error as error:
         raise Error(f"Case {spec.name!r} cannot be made: {str(error).rstrip('.')}. Change it in the plan.") from None
 

@@ -125,7 +125,3 @@ def fusing(
         if scale is None and zero_point in (None, low):
             return "relu6", low, 6 / (high - low)
     return "none", zero_point, scale
-
-
-def differing(right: np.ndarray, wrong: dict[str, np.ndarray]) -> dict[str, int]:
-    return {name: int((codes != right).sum()) for name, codes in wrong.items()}

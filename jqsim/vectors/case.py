@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ class Case:
     defines: dict[str, Any] = dataclasses.field(default_factory=dict)
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)  # By their keys in the .npz.
     wrong_rules: dict[str, int] = dataclasses.field(default_factory=dict)  # How many outputs each would change.
+    misses_tie: bool = False  # It rescales, yet single and double rounding give the same outputs.
     tflite: bytes | None = None
     note: str = ""
 
@@ -41,9 +42,20 @@ class Case:
         values = None if values is None else np.asarray(values).astype(dtype)
         self.arrays[key] = Array(values, dtype, names or (key,), included)
 
+    def compare(self, right: np.ndarray, wrong: Mapping[str, np.ndarray]) -> None:
+        """Record what the wrong rules would change."""
+        self.wrong_rules = {name: int((codes != right).sum()) for name, codes in wrong.items()}
+        self.misses_tie = bool({"single", "double"} & wrong.keys()) and not shows(right, wrong)["tie"].any()
+
     def echo(self, spec: Spec, keys: str) -> None:
         """Make defines of these keys, but of none that is None."""
         self.defines |= {key: value for key in keys.split() if (value := getattr(spec, key)) is not None}
+
+
+def shows(right: np.ndarray, wrong: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Where each wrong rule shows. The first entry, "tie", is where single and double rounding differ."""
+    single, double = (wrong.get(name, right) for name in ("single", "double"))
+    return {"tie": single != double} | {name: codes != right for name, codes in wrong.items()}
 
 
 def stream(seed: int, name: str) -> Random:

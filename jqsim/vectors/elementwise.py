@@ -10,7 +10,7 @@ from jqsim.ops.base import require
 from jqsim.ops.curves import radius
 from jqsim.targets import Target
 from jqsim.vectors import specs
-from jqsim.vectors.bench import Bench, Operand, differing, fusing
+from jqsim.vectors.bench import Bench, Operand, fusing
 from jqsim.vectors.case import Case, Random, bounds, check_size, codes, stored, zero_point
 from jqsim.vectors.picking import Pool, best_of, pick
 from jqsim.vectors.rules import Output
@@ -59,7 +59,7 @@ def arithmetic(spec: specs.Elementwise, target: Target, random: Random) -> Case:
 
     pool, scales = best_of(64, draw, settle=8)
     pool, final = pick(pool, size, random), bench((1, size), scales, activation)
-    case.wrong_rules = differing(pool.right, dict(pool.wrong))
+    case.compare(pool.right, pool.wrong)
     for number, (x, zero) in enumerate(zip(pool.operands, zeros, strict=True), 1):
         case.add(f"input{number}", x, dtype)
         case.defines[f"input{number}_offset"] = -zero
@@ -99,7 +99,7 @@ def softmax(spec: specs.Softmax, target: Target, random: Random) -> Case:
         x[spare] = np.where(np.arange(spec.row_size) == random.randint(spec.row_size), high, low)
     padded = np.resize(x, trial.shape)[None]
     y = trial.run([padded])[0][0, : len(x)]
-    case.wrong_rules = differing(y, {name: trial.run([padded], rule)[0][0, : len(x)] for name, rule in rules.items()})
+    case.compare(y, {name: trial.run([padded], rule)[0][0, : len(x)] for name, rule in rules.items()})
     case.add("input", x, dtype)
     case.add("output", y, y_type, "output_ref", "output")
     case.echo(spec, "num_rows row_size")

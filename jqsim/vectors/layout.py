@@ -9,7 +9,7 @@ from jqsim.ops import binary, movement, pooling
 from jqsim.ops.base import require
 from jqsim.targets import Target
 from jqsim.vectors import specs
-from jqsim.vectors.bench import Bench, Operand, differing, fusing
+from jqsim.vectors.bench import Bench, Operand, fusing
 from jqsim.vectors.case import Bounds, Case, Random, bounds, codes
 from jqsim.vectors.picking import Pool, best_of
 from jqsim.vectors.steering import windows
@@ -61,7 +61,7 @@ def pool(spec: specs.Pool, target: Target, random: Random) -> Case:
         return Pool([x[None]], bench.run([x[None]])[0].clip(*clamp), {k: y[None] for k, y in wrong.items()}), None
 
     best, _ = best_of(64, draw, settle=64)
-    case.wrong_rules = differing(best.right, dict(best.wrong))
+    case.compare(best.right, best.wrong)
     case.add("input", best.operands[0], dtype, "input_tensor", "input")
     case.add("output", best.right, dtype, "output", "output_ref")
     case.echo(spec, "batch_size input_w input_h input_c filter_w filter_h stride_w stride_h pad")
@@ -90,7 +90,7 @@ def pad(spec: specs.Pad, target: Target, random: Random) -> Case:
         operands.append(Operand("value", (1,), spec.dtype, *quant, np.array([value])))
     bench = Bench(movement.Pad(widths), operands, spec.dtype, quant, target)
     case, x = _moved(bench, spec, shape, random)
-    case.wrong_rules = differing(np.asarray(case.arrays["output"].values), {"zero_padding": np.pad(x, widths)})
+    case.compare(np.asarray(case.arrays["output"].values), {"zero_padding": np.pad(x, widths)})
     case.echo(spec, " ".join(f"{part}_{axis}" for part in ("input", "pre_pad", "post_pad") for axis in "nhwc"))
     case.defines |= {"pad_value": value, "output_size": math.prod(bench.shape)}
     return case
@@ -120,7 +120,7 @@ def maximum_minimum(spec: specs.MaximumMinimum, target: Target, random: Random) 
     inputs = [codes(random, shape, (low, high) if math.prod(shape) > 3 else (low // 2, high // 2)) for shape in shapes]
     y = bench.run([x[None] for x in inputs])[0][0].clip(*clamp)
     as_unsigned = getattr(np, spec.layer_type)(*(x.astype(f"u{dtype}") for x in inputs)).astype(dtype)
-    case.wrong_rules = differing(y, {"unsigned": as_unsigned.clip(*clamp)})
+    case.compare(y, {"unsigned": as_unsigned.clip(*clamp)})
     for number, x in enumerate(inputs, 1):
         case.add(f"input_tensor_{number}", x, dtype)
         case.echo(spec, " ".join(f"{axis}_{number}" for axis in axes))

@@ -7,7 +7,7 @@ import numpy as np
 from jqsim.ops.recurrent import Lstm
 from jqsim.targets import Target
 from jqsim.vectors import specs
-from jqsim.vectors.bench import Bench, Operand, differing
+from jqsim.vectors.bench import Bench, Operand
 from jqsim.vectors.case import Case, Random, bounds, codes, stored, zero_point
 from jqsim.vectors.picking import Pool, best_of, pick
 
@@ -56,7 +56,7 @@ def lstm(spec: specs.Lstm, target: Target, random: Random) -> Case:
         ), None
 
     best = pick(best_of(256, draw, settle=1)[0], 1, random)
-    case.wrong_rules = differing(best.right, dict(best.wrong))
+    case.compare(best.right, best.wrong)
     case.add("input", best.operands[0], dtype, "input_tensor", "input")
     case.add("output", best.right, dtype, "output", "output_ref")
     for operand in (*weights, *biases):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jqsim.vectors.case import Random
+from jqsim.vectors.case import Random, shows
 
 
 class Pool(NamedTuple):
@@ -16,9 +16,8 @@ class Pool(NamedTuple):
     wrong: Mapping[str, np.ndarray]
 
     def hits(self) -> dict[str, np.ndarray]:
-        """For each wrong rule, which candidates expose it. The first entry tells single from double rounding."""
-        single, double = (self.wrong.get(name, self.right) for name in ("single", "double"))
-        found = {"tie": single != double} | {name: codes != self.right for name, codes in self.wrong.items()}
+        """For the tie and each wrong rule, which candidates show it."""
+        found = shows(self.right, self.wrong)
         return {name: unequal.reshape(len(unequal), -1).any(1) for name, unequal in found.items()}
 
     def take(self, chosen: np.ndarray) -> "Pool":

@@ -13,7 +13,7 @@ from jqsim.ops.kernels import Window
 from jqsim.ops.matmul import BatchMatmul
 from jqsim.targets import Target
 from jqsim.vectors import specs
-from jqsim.vectors.bench import Bench, Operand, differing, fusing
+from jqsim.vectors.bench import Bench, Operand, fusing
 from jqsim.vectors.case import Bounds, Case, Random, bounds, codes, stored, zero_point
 from jqsim.vectors.rules import Output
 from jqsim.vectors.steering import Products, steer, windows
@@ -99,7 +99,7 @@ def _weighted(spec: specs.Weighted, layer: _Layer, target: Target, random: Rando
         wrong["zero_padding"] = output.results(
             dataclasses.replace(products, patches=unpadded).totals().reshape(y.shape)
         )[0]
-    case.wrong_rules = differing(y, wrong)
+    case.compare(y, wrong)
 
     # Arrays and pointers have the names of CMSIS-NN's own headers, which differ between its generators.
     older, packed = spec.op_type in ("depthwise_conv", "transpose_conv"), w_type == "int4"
@@ -200,7 +200,7 @@ def batch_matmul(spec: specs.BatchMatmul, target: Target, random: Random) -> Cas
     steer(products, output, random)
     columns[:] = products.weights + zeros[1]
     y, totals = (part[0] for part in bench.run([lhs[None], rhs[None]], sums=True))
-    case.wrong_rules = differing(y, output.results(totals)[1])
+    case.compare(y, output.results(totals)[1])
     for side, x in (("lhs", lhs), ("rhs", rhs)):
         case.add(f"{side}_input_tensor", x, dtype)
         case.add(f"{side}_transposed_tensor", x.swapaxes(2, 3), dtype)

@@ -11,7 +11,7 @@ from jqsim.numerics.multiplier import Multiplier
 from jqsim.numerics.rescale import ROUNDINGS, rescale
 from jqsim.numerics.scales import FixedScale
 from jqsim.numerics.wide import Wide, to_float, wide
-from jqsim.vectors.case import Bounds
+from jqsim.vectors.case import Bounds, shows
 
 _RULES = (*ROUNDINGS, "reduced", "float32")
 _BLOCK = 2**13  # Blocks of one size need one compilation.
@@ -47,7 +47,4 @@ class Output(NamedTuple):
         return own.clip(low, high), wrong | {"no_low_clamp": own.clip(max=high), "no_high_clamp": own.clip(min=low)}
 
     def bites(self, totals: np.ndarray) -> dict[str, np.ndarray]:
-        """Where each wrong rule shows. The first entry is where single and double rounding differ."""
-        right, wrong = self.results(totals)
-        single, double = (wrong.get(name, right) for name in ("single", "double"))
-        return {"tie": single != double} | {name: codes != right for name, codes in wrong.items()}
+        return shows(*self.results(totals))
