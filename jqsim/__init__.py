@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from jqsim.formats import load, save
     from jqsim.graph.model import IntegerModel
     from jqsim.numerics.affine import dequantize, quantize
+    from jqsim.numerics.bitserial import bitpack, bitserial_conv2d, bitserial_dense, bitunpack
     from jqsim.numerics.casts import cast, saturate
     from jqsim.numerics.rescale import rescale
     from jqsim.numerics.scales import FixedScale, effective_scale, quantize_scale
     from jqsim.numerics.wide import wide
     from jqsim.qat.module import TrainableModel
     from jqsim.qat.prepare import prepare
+    from jqsim.qat.rules import Rule
     from jqsim.targets import Target, target
 
 __version__ = "0.1.0"
@@ -26,8 +28,13 @@ __all__ = [
     "Error",
     "FixedScale",
     "IntegerModel",
+    "Rule",
     "Target",
     "TrainableModel",
+    "bitpack",
+    "bitserial_conv2d",
+    "bitserial_dense",
+    "bitunpack",
     "cast",
     "dequantize",
     "effective_scale",
@@ -47,12 +54,14 @@ _MODULES = {
     "formats": ["load", "save"],
     "graph.model": ["IntegerModel"],
     "numerics.affine": ["dequantize", "quantize"],
+    "numerics.bitserial": ["bitpack", "bitserial_conv2d", "bitserial_dense", "bitunpack"],
     "numerics.casts": ["cast", "saturate"],
     "numerics.rescale": ["rescale"],
     "numerics.scales": ["FixedScale", "effective_scale", "quantize_scale"],
     "numerics.wide": ["wide"],
     "qat.module": ["TrainableModel"],
     "qat.prepare": ["prepare"],
+    "qat.rules": ["Rule"],
     "targets": ["Target", "target"],
 }
 

@@ -67,9 +67,8 @@ def showing(model, indices):
     return dataclasses.replace(model, _graph=dataclasses.replace(model._graph, outputs=tuple(indices)))
 
 
-def train_and_compare(qat, *inputs, steps=2, optimizer=None):
-    """Train, then require the same integers at every layer from the forward pass of a training step,
-    the frozen model, the file read back and the runtime. Returns the frozen model."""
+def train(qat, *inputs, steps=2, optimizer=None):
+    """Train, and require the same integers at every layer from a training step and the frozen model. Returns both."""
     graph, optimizer = qat._plan.graph, optimizer or optax.adamw(1e-2, weight_decay=0.1)
     definition, params, rest = nnx.split(qat, nnx.Param, ...)
 
@@ -93,6 +92,13 @@ def train_and_compare(qat, *inputs, steps=2, optimizer=None):
     names, codes = [graph.tensors[i].name for i in graph.activations], trained[: len(inputs)]
     for name, a, b in zip(names, frozen.run(model, codes, graph.activations), trained, strict=True):
         assert_same(a, b, f"frozen model at {name}")
+    return model, trained
+
+
+def train_and_compare(qat, *inputs, **options):
+    """As `train`, and the same from the file read back and the runtime. Returns the frozen model."""
+    (model, trained), graph = train(qat, *inputs, **options), qat._plan.graph
+    names, codes = [graph.tensors[i].name for i in graph.activations], trained[: len(inputs)]
     calls = [[x[i : i + 1] for x in codes] for i in range(len(codes[0]))]
     if is_tosa(model.target):
         assert_tosa_gives(showing(model, graph.activations[len(codes) :]), calls, trained[len(codes) :])
@@ -116,11 +122,14 @@ def train_and_compare(qat, *inputs, steps=2, optimizer=None):
 
 
 def describe(model):
-    """All that a model computes with, free of tensor numbering."""
+    """All that a model computes with, free of tensor numbering. Narrow weights count as their container."""
 
     def tensor(i):
         numbers = jax.tree.leaves((model._quants[i], model._constants.get(i)))
-        return model._graph.tensors[i], [np.asarray(n).tobytes() for n in numbers]
+        stored = model._graph.tensors[i]
+        return dataclasses.replace(stored, narrow="") if i in model._constants else stored, [
+            np.asarray(n).tobytes() for n in numbers
+        ]
 
     nodes = [
         ({**vars(n.op), "kind": n.op.kind, "detach": 0}, [*map(tensor, (*n.inputs, n.output))])

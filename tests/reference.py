@@ -35,6 +35,11 @@ def up(x, shift):
 
 
 def rescale(x, multiplier, shift, rounding):
+    exact = x * multiplier / Fraction(2) ** shift
+    if rounding in ("floor", "truncate"):
+        return math.floor(exact) if rounding == "floor" else math.trunc(exact)
+    if rounding.startswith("half"):
+        return nearest(exact, rounding)
     if rounding == "single" or shift <= 31:
         return up(x * multiplier, shift)
     first = up(x * multiplier, 31)

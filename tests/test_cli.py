@@ -62,6 +62,31 @@ def test_a_users_own_model_with_no_runtime_installed(jqsim, project, monkeypatch
     assert (status, "already holds model.tflite" in error) == (2, True)
 
 
+def test_a_sweep_shares_float_training_and_resumes(jqsim, project):
+    rules = '[quantization]\nrules = [{ weights = "int4" }]\n'
+    sweep = "[sweep]\nseeds = [0, 1]\nquantization.multiplier_bits = [2]\n"
+    variants = '[sweep.variants]\nplain = {}\ntiny = { quantization.rules.0.weights = "ternary" }\n'
+    (project / "own.toml").write_text(OWN + "qat_epochs = 0\n" + rules + sweep + variants)
+    assert jqsim("train", project / "own.toml", "--out", "s")[0] == 0
+    runs = sorted(Path("s").glob("*/seed?"))
+    metrics = [json.loads((run / "metrics.json").read_text()) for run in runs]
+    assert len(runs) == 4 and len(list(Path("s/float").iterdir())) == 2
+    assert metrics[0]["losses"]["float"] == metrics[2]["losses"]["float"] != metrics[1]["losses"]["float"]
+    assert "ternary" in repr(jq.load(runs[2] / "model.jqsim")) and "ternary" not in repr(
+        jq.load(runs[0] / "model.jqsim")
+    )
+    row, found = json.loads(Path("s/results.json").read_text())["rows"][1], [m["qat_accuracy"] for m in metrics[2:]]
+    assert (row["qat_mean"], row["qat_spread"]) == pytest.approx((np.mean(found), np.std(found, ddof=1)))
+    assert Path("s/results.png").read_bytes().startswith(b"\x89PNG")
+
+    (runs[3] / "report.html").unlink()
+    status, out, _ = jqsim("train", project / "own.toml", "--out", "s")
+    assert (status, [str(run) in out for run in runs]) == (0, [False, False, False, True])
+    for setting, message in (("train.qat_epochs=1", "a run of another config"), ("sweep.seeds=[]", "must be a list")):
+        status, _, error = jqsim("train", project / "own.toml", "--out", "s", "--set", setting)
+        assert (status, message in error) == (2, True)
+
+
 def test_a_difference_gives_status_1(jqsim, project, monkeypatch):
     monkeypatch.setattr(
         "jqsim.training.run.check_on_runtime",

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import jax
@@ -38,8 +39,13 @@ def aimed(seed, bits, dtype, count=3000):
     return x.clip(-(2.0**bits), 2.0**bits - 1).astype(np.int64), multiplier, shift
 
 
-@pytest.mark.parametrize("rounding", ROUNDINGS)
-@pytest.mark.parametrize("dtype", RANGES)
+@pytest.mark.parametrize(
+    ("rounding", "dtype"),
+    [
+        *itertools.product(ROUNDINGS, RANGES),
+        *itertools.product(["floor", "truncate", "half_even", "half_away"], ["int16"]),
+    ],
+)
 def test_ties_and_extremes(rounding, dtype):
     zero = RANGES[dtype][1] // 3 % 1000
     for bits, storage in ((31, np.int32), (47, np.int64)):

@@ -150,7 +150,7 @@ def explain(
     """Try every target on tensors that were dumped from a device."""
     graph, candidates, refused, departures = model._graph, [], {}, {}
     order = [index for index in dict.fromkeys((*graph.activations, *graph.outputs)) if index in observed]
-    for name in sorted(targets.TARGETS, key=lambda name: name != model.target.name):
+    for name in dict.fromkeys([model.target.name, *targets.TARGETS]):
         try:
             candidate = retarget(model, name)
         except Error as error:

@@ -42,6 +42,7 @@ def _tensor(tensor: Tensor, quant: Quant) -> dict[str, Any]:
         "name": tensor.name,
         "shape": list(tensor.shape),
         "dtype": tensor.dtype,
+        **({"narrow": tensor.narrow} if tensor.narrow else {}),
         "scale": numbers[0],
         "zero_point": numbers[1],
     }

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jqsim.capture.draft import Builder, Layer, ordered
 from jqsim.capture.expressions import Expr
+from jqsim.capture.origin import Origin
 from jqsim.graph.structure import Graph, Node
 from jqsim.ops.base import Shape, Tensor
 from jqsim.ops.movement import Reshape
@@ -21,8 +22,8 @@ def _name(layer: Layer) -> str:
     return "/".join(path[:-1] or path or paths[0])
 
 
-def assemble(inputs: Sequence[Layer], outputs: Sequence[Layer]) -> tuple[Graph, dict[int, Expr]]:
-    """The graph, and the expression for each of its constants."""
+def assemble(inputs: Sequence[Layer], outputs: Sequence[Layer]) -> tuple[Graph, dict[int, Expr], dict[int, Origin]]:
+    """The graph, the expression for each of its constants, and where each layer comes from."""
     # A runtime needs each output in a tensor of its own.
     outputs = [
         Builder(y.origin).add(Reshape(y.shape), y) if y in (*inputs, *outputs[:i]) else y for i, y in enumerate(outputs)
@@ -52,4 +53,8 @@ def assemble(inputs: Sequence[Layer], outputs: Sequence[Layer]) -> tuple[Graph, 
                 constants[operands[-1]] = x
         nodes.append(Node(layer.op, tuple(operands), indices[layer]))
     first, last = (tuple(indices[x] for x in layers) for layers in (inputs, outputs))
-    return Graph(tuple(tensors.values()), tuple(nodes), first, last), constants
+    return (
+        Graph(tuple(tensors.values()), tuple(nodes), first, last),
+        constants,
+        {i: x.origin for x, i in indices.items()},
+    )

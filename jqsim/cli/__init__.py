@@ -49,7 +49,7 @@ def train(
     raise typer.Exit(train(config, out, settings or []))
 
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A quantized .tflite.")]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A quantized .tflite, or a .jqsim.")]
 Inputs = Annotated[
     list[Path], typer.Argument(metavar="INPUT...", help="A .npy or .npz for each input of the model, or one .npz.")
 ]
@@ -138,7 +138,7 @@ def export(
 @app.command()
 def vectors(
     source: Annotated[
-        Path, typer.Argument(metavar="PLAN|MODEL", help="A test plan in JSON or TOML, or a quantized .tflite.")
+        Path, typer.Argument(metavar="PLAN|MODEL", help="A test plan in JSON or TOML, or a .tflite or .jqsim model.")
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where each case or layer gets its folder.")],
     inputs: Annotated[

@@ -69,7 +69,7 @@ def against_observed(path: Path, files: Sequence[Path], observed: Path, sequence
     model = formats.load_unchecked(path)
     inputs = read_inputs(model, files)
     seen = read_observed(model, observed, inputs.rows)
-    with progress("Rows, over all targets", inputs.rows * len(targets.TARGETS)) as advance:
+    with progress("Rows, over all targets", inputs.rows * len({model.target.name, *targets.TARGETS})) as advance:
         report = comparison.explain(model, inputs.feeds, seen, sequence, advance)
     if as_json:
         print(json.dumps(report | {"notes": inputs.notes}))

@@ -8,7 +8,7 @@ import jax
 
 from jqsim import targets
 from jqsim.errors import Error
-from jqsim.formats import tflite_reader, tflite_writer, tosa
+from jqsim.formats import native, tflite_reader, tflite_writer, tosa
 from jqsim.formats.tosa.fitness import under_tosa
 from jqsim.graph import hazards
 from jqsim.graph.checks import check, check_structure, refuse
@@ -16,13 +16,15 @@ from jqsim.graph.model import IntegerModel
 
 
 def save(model: IntegerModel, path: str | os.PathLike[str]) -> None:
-    """Write `model` as a `.tflite` or as a TOSA 1.0 `.tosa`. A failed write leaves an older file whole."""
+    """Write `model` as a `.tflite`, a TOSA 1.0 `.tosa` or a `.jqsim`. A failed write leaves an older file whole."""
     if not isinstance(model, IntegerModel):
         raise Error(f"jq.save takes an IntegerModel, not {type(model).__name__}. Call .freeze() on a prepared model.")
     path = Path(path)
-    writer = {".tflite": tflite_writer, ".tosa": tosa}.get(path.suffix.lower())
+    writer = {".tflite": tflite_writer, ".tosa": tosa, ".jqsim": native}.get(path.suffix.lower())
     if writer is None:
-        raise Error(f"The name {str(path)!r} does not say which format to write. End it in .tflite or .tosa.")
+        raise Error(f"The name {str(path)!r} does not say which format to write. End it in .tflite, .tosa or .jqsim.")
+    if writer is tflite_writer and (reason := tflite_writer.beyond_tflite(model)):
+        raise Error(reason)
     check_before_saving(under_tosa(model) if writer is tosa else model)
     write_atomically(path, writer.write(model))
 
@@ -41,7 +43,7 @@ def check_before_saving(model: IntegerModel) -> None:
 
 
 def load(path: str | os.PathLike[str], target: str | targets.Target | None = None) -> IntegerModel:
-    """Read a quantized `.tflite`. With no `target`, it has the one that it was saved for, or else `tflm`."""
+    """Read a quantized `.tflite` or a `.jqsim`. By default it has the target that it was saved for, or else `tflm`."""
     model = load_unchecked(path, target)
     graph, quants = model._graph, jax.device_get(model._quants)
     try:
@@ -68,7 +70,7 @@ def load_unchecked(path: str | os.PathLike[str], target: str | targets.Target | 
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     try:
-        return tflite_reader.read(data, chosen)
+        return (native if data.startswith(b"PK\x03\x04") else tflite_reader).read(data, chosen)
     except Error as error:
         raise Error(f"{path}: {error}") from None
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jqsim.errors import Error
 
-_DAMAGE = (ValueError, EOFError, SyntaxError, TypeError, OverflowError, RuntimeError, tokenize.TokenError)
+DAMAGE = (ValueError, EOFError, SyntaxError, TypeError, OverflowError, RuntimeError, tokenize.TokenError)
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -28,7 +28,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise Error(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
     except MemoryError:
         raise Error(f"{path} claims more data than fits in memory. Save it as a .npy, or in parts.") from None
-    except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
+    except (*DAMAGE, zipfile.BadZipFile, zlib.error) as error:
         raise Error(
             f"{path} is cut short, damaged or holds Python objects ({error}). Save plain arrays again."
         ) from None

@@ -7,6 +7,7 @@ import zlib
 import jax
 import numpy as np
 
+from jqsim import targets
 from jqsim.errors import Error
 from jqsim.formats import tflite_tables as tables
 from jqsim.formats.flatbuffer import Table, pack, unpack
@@ -22,15 +23,20 @@ SIGNATURE = "serving_default"
 _MEMORY_PLAN = b"OfflineMemoryAllocation"  # Metadata with an entry for each tensor.
 
 
-def beyond_tflite(model: IntegerModel) -> list[str]:
-    """The layers that no runtime takes from a `.tflite`."""
-    return [model._graph.name(node) for node in model._graph.nodes if isinstance(node.op, Conv3d)]
+def beyond_tflite(model: IntegerModel) -> str:
+    """Why no runtime would get this model's integers from a `.tflite`, and the way out; or else nothing."""
+    graph = model._graph
+    if targets.is_custom(model.target):
+        return f"No runtime computes a .tflite as {model.target.name} does. Save the model as .jqsim."
+    for tensor in (graph.tensors[index] for index in graph.activations if graph.tensors[index].narrow):
+        return f"{tensor.name!r} is {tensor.narrow}, and a .tflite has no such activations. Save the model as .jqsim."
+    for node in (node for node in graph.nodes if isinstance(node.op, Conv3d)):
+        return f"Layer {graph.name(node)!r} is a 3-D convolution, which a .tflite has in float only. Save it as .tosa."
+    return ""
 
 
 def write(model: IntegerModel) -> bytes:
     """The file's bytes. The graph's tensors keep their indices."""
-    if layers := beyond_tflite(model):
-        raise Error(f"Layer {layers[0]!r} is a 3-D convolution, which a .tflite has in float only. Save it as .tosa.")
     model = jax.device_get(model)
     root = _new(model) if model._source is None else _revised(model, model._source)
     tables.record_target(root, model.target)

@@ -39,7 +39,7 @@ def width(sums: Sums) -> int:
 def operand_bits(scale: Multiplier, rule: Arithmetic) -> np.ndarray:
     """For each channel, the widest accumulator that this multiplier surely keeps inside int32, or TOSA's range."""
     spare = scale.rule == "reduced" or not rule.strict
-    return np.where(np.asarray(scale.multiplier) == 0, 64, np.asarray(scale.shift) + spare)
+    return np.where((np.asarray(scale.multiplier) == 0) | (not scale.wraps), 64, np.asarray(scale.shift) + spare)
 
 
 def examine(

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jqsim.graph.setup import Bounds, Setup, Setups
 from jqsim.graph.structure import Graph, Node
-from jqsim.numerics.dtypes import INT_TYPES, IntType
+from jqsim.numerics.dtypes import IntType
 from jqsim.numerics.fusion import once, rounded
 from jqsim.numerics.ste import ste
 from jqsim.ops.base import Call, Op, Quant, Result, Site, activate
@@ -50,6 +50,7 @@ def clamp(result: Result, bounds: Bounds, quant: Quant, dtype: IntType, surrogat
     centred, inside = (codes - quant.zero_point).astype(jnp.float32), codes == wanted
     unrounded = lax.stop_gradient(surrogate if result.real is None else result.real)
     slope = jnp.where(inside, centred - unrounded * (1 / scale), jnp.where(codes == activated, 0, centred))
+    inside = inside if result.saturated is None else inside & ~result.saturated
     real = ste(centred * scale, jnp.where(inside, surrogate, 0) + slope * quant.scale)
     return Value(codes.astype(dtype.storage), real)
 
@@ -128,7 +129,7 @@ def _finish(
     if op.selects and op.activation == "none":
         return Value(result.codes, surrogate)
     if tensor.scaled:
-        return clamp(result, bounds, quant, INT_TYPES[tensor.dtype], surrogate)
+        return clamp(result, bounds, quant, tensor.int_type, surrogate)
     codes = rounded(result.codes) if tensor.dtype == "float32" else result.codes.astype(tensor.storage)
     return Value(codes, None if surrogate is None else ste(codes, activate(surrogate, op.activation)))
 

@@ -12,6 +12,7 @@ import numpy as np
 from jqsim.errors import Error, suggestion
 from jqsim.graph.execution import Feeds, Numbers, Request, State, execute
 from jqsim.graph.hazards import examine
+from jqsim.graph.planes import BitPlanes, bit_planes
 from jqsim.graph.ports import Port, as_codes, as_rows, input_rule
 from jqsim.graph.ranges import count_outside
 from jqsim.graph.setup import for_kernels, set_up
@@ -50,7 +51,8 @@ class IntegerModel:
         if not tensor.scaled:
             return Port(tensor.name, tensor.shape, tensor.dtype, None, None)
         scale, zero_point = quant if is_traced(quant) else (float(quant.scale), int(quant.zero_point))
-        return Port(tensor.name, tensor.shape, tensor.dtype, scale, zero_point, input_rule(self.target, tensor.dtype))
+        rule = input_rule(self.target, tensor.dtype)
+        return Port(tensor.name, tensor.shape, tensor.dtype, scale, zero_point, rule, tensor.narrow)
 
     def __call__(self, *inputs: Any) -> Any:
         """The output codes; a tuple where there are several outputs.
@@ -87,6 +89,13 @@ class IntegerModel:
         if is_traced((self, inputs)):
             raise Error("out_of_range counts actual values. Call it outside jit.")
         return out_of_range(self, feed(self, inputs)[0])
+
+    def bit_planes(self, layer: str) -> BitPlanes:
+        """A convolution or a fully connected layer, by name, as bit planes that can be called in its place."""
+        (index,), graph = _find(self._graph, [node.output for node in self._graph.nodes], layer, "layer"), self._graph
+        node = next(node for node in graph.nodes if node.output == index)
+        constants = [self._constants.get(i) for i in node.inputs[1:]]
+        return bit_planes(node.op, graph.site(node, self._quants), numbers(self).setups[index][0], constants)
 
     def _by_name(self, indices: Sequence[int], arrays: Sequence[Any]) -> dict[str, Any]:
         return {self._graph.tensors[i].name: array for i, array in zip(indices, arrays, strict=True)}

@@ -13,6 +13,7 @@ from jqsim.errors import Error
 from jqsim.graph.structure import Graph
 from jqsim.numerics import affine, casts
 from jqsim.numerics.arrays import AnyArray, as_array, is_float, is_traced
+from jqsim.numerics.dtypes import NARROW_TYPES
 from jqsim.ops.base import Quant, Shape, Tensor
 from jqsim.ops.conversions import to_codes
 from jqsim.targets.arithmetic import DOUBLE, Arithmetic
@@ -33,6 +34,7 @@ class Port:
     scale: Any
     zero_point: Any
     _rule: Arithmetic = dataclasses.field(default=DOUBLE, repr=False, compare=False)
+    _narrow: str = dataclasses.field(default="", repr=False)
 
     def quantize(self, x: Any) -> Array:
         """Real values as codes of this port's type, by the target's float32 rule."""
@@ -48,8 +50,10 @@ class Port:
         x = x.astype(np.float32)
         if self._rule.kernel == "reciprocal":
             quant = Quant(jnp.float32(self.scale), jnp.int32(self.zero_point))
-            return casts.saturate(to_codes(jnp.asarray(x), quant, reciprocal=True), self.dtype)
-        return casts.cast(affine.quantize(x, self.scale, self.zero_point, self.dtype), self.dtype)
+            codes = casts.saturate(to_codes(jnp.asarray(x), quant, reciprocal=True), self.dtype)
+        else:
+            codes = casts.cast(affine.quantize(x, self.scale, self.zero_point, self.dtype), self.dtype)
+        return codes.clip(NARROW_TYPES[self._narrow].min, NARROW_TYPES[self._narrow].max) if self._narrow else codes
 
     def dequantize(self, codes: Any) -> Array:
         if self.scale is None:
@@ -75,6 +79,11 @@ def as_codes(x: AnyArray, tensor: Tensor) -> AnyArray:
         raise Error(
             f"The input {tensor.name!r} takes {tensor.dtype} codes and was given {x.dtype}. Turn real values into "
             f"codes with model.inputs[i].quantize(x); if these are codes already, use x.astype('{tensor.dtype}')."
+        )
+    if tensor.narrow and not is_traced(x) and not tensor.int_type.holds(x):
+        raise Error(
+            f"The input {tensor.name!r} takes {tensor.narrow} codes, from {tensor.int_type.min} to "
+            f"{tensor.int_type.max}. Turn real values into codes with model.inputs[i].quantize(x)."
         )
     return x if x.dtype == tensor.storage else x.astype(tensor.storage)
 

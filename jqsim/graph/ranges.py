@@ -1,40 +1,45 @@
 """Which values of an actual run leave the range in which the target's arithmetic is sound."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jqsim.graph.execution import Feeds, Numbers, Request, State, chunk_rows, execute
-from jqsim.graph.hazards import Layer, operand_bits, width
+from jqsim.graph.hazards import Layer, operand_bits
 from jqsim.graph.structure import Graph
 from jqsim.ops.binary import Add
-from jqsim.ops.matmul import BatchMatmul
 from jqsim.ops.reductions import Sum
-from jqsim.ops.weighted import Weighted
 
 
 def count_outside(
     graph: Graph, layers: list[Layer], numbers: Numbers, feeds: Feeds, state: State | None = None
 ) -> dict[str, int]:
-    """For each layer that has any, how many of its sums overflow, or are too large for the rescale that follows."""
+    """For each layer that has any, how many of its sums overflow, or are too large for the rescale that follows.
+
+    Each layer is computed again from the operands that it really had, with room for its whole sums.
+    """
     summed = [layer for layer in layers if layer.node.op.accumulates and layer.site.result.scaled]
     plain = [layer for layer in layers if isinstance(layer.node.op, Add) and layer.site.result.dtype == "int32"]
-    request = Request(graph, graph.activations, tuple(layer.node.output for layer in summed))
+    roomy = {"accumulator_bits": 64, "overflow": "wrap"}
+    setups = {i: [dataclasses.replace(s, rule=s.rule.but(**roomy)) for s in own] for i, own in numbers.setups.items()}
+    wanted = (*graph.activations, *(now for now, _ in graph.states))
+    again = Request(graph, (), tuple(layer.node.output for layer in summed))
     counts, size = dict.fromkeys((graph.name(node) for node in graph.nodes), 0), chunk_rows(graph)
-    estimates = {layer.node.output: _estimate(layer) for layer in summed}
     for start in range(0, len(feeds[graph.inputs[0]]), size):
-        found, state = execute(request, numbers, {i: x[start : start + size] for i, x in feeds.items()}, state)
-        codes = dict(zip(graph.activations, found, strict=False))
-        for layer, total in zip(summed, found[len(graph.activations) :], strict=True):
-            outside = _outside(layer, total.astype(np.int64))
-            if estimate := estimates[layer.node.output]:  # A sum that wrapped is a multiple of 2**32 off.
-                outside |= np.abs(np.asarray(estimate(*_operands(layer, codes, len(total)))) - total) > 2.0**31
-            counts[layer.site.result.name] += int(outside.sum())
+        found, state = execute(
+            Request(graph, wanted), numbers, {i: x[start : start + size] for i, x in feeds.items()}, state
+        )
+        codes = {index: y.astype(graph.tensors[index].storage) for index, y in zip(wanted, found, strict=True)}
+        for layer, total in zip(summed, execute(again, numbers._replace(setups=setups), codes)[0], strict=True):
+            if isinstance(op := layer.node.op, Sum):
+                total = _operands(layer, codes)[0].sum(tuple(axis + 1 for axis in op.axes))
+            counts[layer.site.result.name] += int(_outside(layer, total.astype(np.int64)).sum())
         for layer in plain:
-            total = layer.node.op.real(*_aligned(_operands(layer, codes, len(found[0]))))
-            counts[layer.site.result.name] += int((total != total.astype(np.int32)).sum())
+            total = np.broadcast_to(layer.node.op.real(*_operands(layer, codes)), codes[layer.node.output].shape)
+            counts[layer.site.result.name] += int(_wider(total, 32).sum())
     return {name: count for name, count in counts.items() if count}
 
 
@@ -54,22 +59,9 @@ def _wider(total: np.ndarray, bits: Any) -> np.ndarray:
     return total >> np.clip(bits - 1, 0, 63) != total >> 63
 
 
-def _estimate(layer: Layer) -> Callable[..., Any] | None:
-    """The layer's sums in float, if they can wrap."""
-    op, sums = layer.node.op, layer.sums
-    if not (sums and sums.bits == 32 < width(sums) and isinstance(op, Weighted | BatchMatmul | Sum)):
-        return None
-    gain = op.divisor(layer.site) if isinstance(op, Sum) else 1
-    return jax.jit(jax.vmap(lambda *operands: gain * op.real(*(x.astype(np.float32) for x in operands))))
-
-
-def _operands(layer: Layer, codes: Mapping[int, np.ndarray], rows: int) -> list[np.ndarray]:
-    """Each as [rows, *shape], less its zero point."""
-    found = (codes[i] if i in codes else layer.constants[n][None] for n, i in enumerate(layer.node.inputs))
-    centred = (x.astype(np.int64) - int(quant.zero_point) for x, quant in zip(found, layer.site.inputs, strict=True))
-    return [np.broadcast_to(x, (rows, *x.shape[1:])) for x in centred]
-
-
-def _aligned(operands: list[np.ndarray]) -> list[Any]:
-    rank = max(x.ndim for x in operands)
-    return [x.reshape(len(x), *[1] * (rank - x.ndim), *x.shape[1:]) for x in operands]
+def _operands(layer: Layer, codes: Mapping[int, np.ndarray]) -> list[Any]:
+    """Each less its zero point, with an axis of rows in front and all of one rank."""
+    found = [codes[i] if i in codes else layer.constants[n][None] for n, i in enumerate(layer.node.inputs)]
+    rank = max(x.ndim for x in found)
+    shaped = (x.reshape(len(x), *[1] * (rank - x.ndim), *x.shape[1:]).astype(np.int64) for x in found)
+    return [x - int(quant.zero_point) for x, quant in zip(shaped, layer.site.inputs, strict=True)]

@@ -115,7 +115,7 @@ def _derive(wanted: Sequence[tuple[Arithmetic, Sequence[Ratio]]], live: bool) ->
         for terms in ratios:
             stacked = xp.stack(xp.broadcast_arrays(*(xp.asarray(term, np.float32) for term in terms)))
             way = "reduced vela" if (rule.scaling, rule.rounding) == ("vela", "reduced") else rule.scaling
-            batches[way, rule.product, rule.quotient].append((rule.rounding, stacked, found))
+            batches[way, rule.product, rule.quotient].append((rule, stacked, found))
     for (way, *types), entries in batches.items():
         joined = xp.concatenate([terms.reshape(3, -1) for _, terms, _ in entries], 1)
         if way == "tflite":
@@ -123,11 +123,13 @@ def _derive(wanted: Sequence[tuple[Arithmetic, Sequence[Ratio]]], live: bool) ->
         else:
             parts = _divide_as_vela(joined, 16 * (way == "reduced vela"), *types)
         ends = np.cumsum([terms.size // 3 for _, terms, _ in entries])[:-1]
-        for (rounding, terms, found), *fields in zip(entries, *(xp.split(p, ends) for p in parts), strict=True):
+        for (rule, terms, found), *fields in zip(entries, *(xp.split(p, ends) for p in parts), strict=True):
             multiplier, shift, *real = (field.reshape(terms.shape[1:]) for field in fields)
-            found.append(
-                Multiplier(multiplier, shift, rounding, softfloat.Real(*real) if rounding == "float64" else None)
-            )
+            if rule.multiplier_bits:
+                found.append(Multiplier(*fix(softfloat.Real(*real), rule.multiplier_bits), rule.rounding, wraps=False))
+            else:
+                exact = softfloat.Real(*real) if rule.rounding == "float64" else None
+                found.append(Multiplier(multiplier, shift, rule.rounding, exact))
     return derived
 
 

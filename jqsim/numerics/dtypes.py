@@ -17,6 +17,7 @@ class IntType:
     signed: bool
     storage: type
     symmetric: bool = False  # Leaves out the lowest value, as the runtimes ask of weights.
+    odd: bool = False  # Leaves out the even values, as binary weights do.
 
     @property
     def min(self) -> int:
@@ -25,6 +26,10 @@ class IntType:
     @property
     def max(self) -> int:
         return (1 << (self.bits - self.signed)) - 1
+
+    def holds(self, values: Any) -> bool:
+        values = np.asarray(values)
+        return bool(((values >= self.min) & (values <= self.max) & ((values % 2 == 1) | (not self.odd))).all())
 
 
 INT_TYPES = {
@@ -39,6 +44,13 @@ INT_TYPES = {
         IntType("int32", 32, True, np.int32),
         IntType("int48", 48, True, np.int64),
     )
+}
+
+# Types that a layer may have, whose codes are kept in one of the above.
+NARROW_TYPES = {
+    **{f"int{bits}": IntType(f"int{bits}", bits, True, np.int8) for bits in range(1, 8)},
+    "ternary": IntType("ternary", 2, True, np.int8, symmetric=True),
+    "binary": IntType("binary", 2, True, np.int8, symmetric=True, odd=True),
 }
 
 

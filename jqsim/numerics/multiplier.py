@@ -18,22 +18,27 @@ from jax import Array
 
 from jqsim.numerics import softfloat, words
 from jqsim.numerics.arrays import AnyArray
-from jqsim.numerics.rescale import multiply32
+from jqsim.numerics.rescale import multiply32, without_overflow
 from jqsim.numerics.softfloat import Real
 from jqsim.numerics.wide import Wide, wide
 from jqsim.numerics.words import signed, unsigned
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["multiplier", "shift", "ratio"], meta_fields=["rule"])
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["multiplier", "shift", "ratio"], meta_fields=["rule", "wraps"]
+)
 @dataclasses.dataclass(frozen=True)
 class Multiplier:
     multiplier: Array
     shift: Array
     rule: str
     ratio: Real | None = None  # Before it was fixed, for the rules that use it so.
+    wraps: bool = True  # It has the 32-bit registers of a runtime's kernel.
 
     def __call__(self, x: Array | Wide) -> Array:
         """The int32 result. A 32-bit rule reads only the low word of a wide `x`."""
+        if not self.wraps:
+            return without_overflow(x, self.multiplier, self.shift, self.rule)
         if self.rule == "reduced":
             return _reduced(wide(x), self.multiplier, self.shift)
         if self.rule == "float64":

@@ -5,6 +5,8 @@ With up(v, n) = floor(v / 2**n + 1/2), a multiplier M and a shift s:
     single      up(x * M, s)
     double      up(x * M + d, s), where for s > 31 d is 2**30 if x >= 0 and -2**30 if not; else 0
     double_up   the same with d = 2**30 for either sign, which is up(up(x * M, 31), s - 31)
+
+The others round x * M / 2**s once: `floor` down, `truncate` toward zero, and `half_even` and `half_away` to nearest.
 """
 
 import functools
@@ -26,7 +28,23 @@ from jqsim.numerics.ste import ste
 from jqsim.numerics.wide import Wide, deliver, from_float, from_words, to_float, to_words, wide
 from jqsim.numerics.words import Words, signed, unsigned
 
-ROUNDINGS = ("single", "double", "double_up")
+RUNTIME_ROUNDINGS = ("single", "double", "double_up")
+ROUNDINGS = (*RUNTIME_ROUNDINGS, "floor", "truncate", "half_even", "half_away")
+
+
+def _trailing_zeros(word: Array) -> Array:
+    word = unsigned(word)
+    return signed(lax.population_count(~word & (word - 1)))
+
+
+def _increment(rounding: str, odd: Array, half: Array, more: Array, negative: Array) -> Array:
+    """Whether to round up from the floor, given the first bit below it, and whether there are `more` below that."""
+    up = {
+        "truncate": negative & (half | more),
+        "half_even": half & (more | odd),
+        "half_away": half & (more | ~negative),
+    }
+    return up.get(rounding, jnp.zeros_like(half))
 
 
 def multiply32(x: Array, multiplier: Array, shift: Array, rounding: str) -> Array:
@@ -39,6 +57,11 @@ def multiply32(x: Array, multiplier: Array, shift: Array, rounding: str) -> Arra
     x = x << jnp.maximum(31 - shift, 0)
     low = unsigned(x * multiplier)
     floor = (words.mulhi(x, multiplier) << 1) | signed(low >> 31)  # floor(x * M / 2**31)
+    if rounding not in RUNTIME_ROUNDINGS:
+        half = jnp.where(right == 0, signed(low >> 30), floor >> jnp.clip(right - 1, 0, 31)) & 1 == 1
+        more = (x != 0) & (multiplier != 0) & (_trailing_zeros(x) + _trailing_zeros(multiplier) < 30 + right)
+        whole = floor >> jnp.minimum(right, 31)
+        return whole + signed(_increment(rounding, whole & 1 == 1, half, more, floor < 0))
     nearest = floor + signed((low >> 30) & 1)
     first = {"single": floor, "double": nearest + (x >> 31), "double_up": nearest}[rounding]
     return jnp.where(right == 0, nearest, ((first >> jnp.clip(right - 1, 0, 31)) + 1) >> 1)
@@ -58,13 +81,30 @@ def _narrow(x: Array, scale: FixedScale, rounding: str) -> Array:
 def _general(x: Words, scale: FixedScale, rounding: str) -> Words:
     """The rule on three words, with no overflow anywhere."""
     product = words.multiply(x, unsigned(scale.multiplier))
-    if rounding != "single":
+    if rounding.startswith("double"):
         down = words.is_negative(x) & (rounding == "double")
         nudge = jnp.where(down, jnp.int32(-(2**30)), jnp.int32(2**30)) * signed(scale.shift > 31)
         product = words.add(product, words.extend([unsigned(nudge)], 3))
     # Two zero words below turn a left shift into a right shift. Past 63 bits, every type saturates.
     doubled = words.shift_right(words.constant(0, 2) + product, jnp.maximum(scale.shift, -63) + 63)
-    return words.shift_right(words.add(doubled, words.constant(1, 5)), 1)
+    up = jnp.uint32(1)
+    if rounding not in RUNTIME_ROUNDINGS:
+        zeros = jnp.where(x[0] == 0, 32 + _trailing_zeros(x[1]), _trailing_zeros(x[0])) + _trailing_zeros(
+            scale.multiplier
+        )
+        more = ((x[0] | x[1]) != 0) & (scale.multiplier != 0) & (zeros < scale.shift - 1)
+        up = 2 * unsigned(
+            _increment(rounding, doubled[0] & 2 == 2, doubled[0] & 1 == 1, more, words.is_negative(doubled))
+        )
+    return words.shift_right(words.add(doubled, [up, *words.constant(0, 4)]), 1)
+
+
+def without_overflow(x: Array | Wide, multiplier: Array, shift: Array, rounding: str) -> Array:
+    """The rule as int32: exact up to 2**28 in magnitude, and at least that large beyond."""
+    scale = FixedScale.tree_unflatten(None, (multiplier, shift, multiplier))
+    if isinstance(x, Wide):
+        return signed(words.clamp(_general(to_words(x), scale, rounding), -(2**30), 2**30)[0][0])
+    return _narrow(x, scale, rounding).clip(-(2**30), 2**30)
 
 
 @functools.partial(jax.jit, static_argnames=("rounding", "dtype"))

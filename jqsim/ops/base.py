@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jqsim.errors import Error
-from jqsim.numerics.dtypes import INT_TYPES
+from jqsim.numerics.dtypes import INT_TYPES, NARROW_TYPES, IntType
 from jqsim.numerics.multiplier import Multiplier
 from jqsim.numerics.wide import Wide
 from jqsim.targets.arithmetic import PLAIN, Arithmetic
@@ -37,6 +37,11 @@ class Tensor:
     dtype: str = "int8"
     scaled: bool = True  # If not, it holds floats, indices or truth values, and its scale is 0.
     stray_axis: bool = False  # It has one scale, yet names a quantized dimension other than 0.
+    narrow: str = ""  # A narrower type than `dtype`, to which its codes keep.
+
+    @property
+    def int_type(self) -> IntType:
+        return NARROW_TYPES[self.narrow] if self.narrow else INT_TYPES[self.dtype]
 
     @property
     def size(self) -> int:
@@ -72,7 +77,7 @@ class Site:
 
     def span(self, index: int = 0) -> tuple[int, int]:
         """The least and the greatest code of an operand, less its zero point, which must be on the host."""
-        dtype, zero_point = INT_TYPES[self.operands[index].dtype], int(self.inputs[index].zero_point)
+        dtype, zero_point = self.operands[index].int_type, int(self.inputs[index].zero_point)
         return dtype.min - zero_point, dtype.max - zero_point
 
 
@@ -94,6 +99,7 @@ class Result(NamedTuple):
     accumulator: Array | Wide | None = None  # What the last multiplier was applied to.
     updates: tuple[Array, ...] = ()  # The next state.
     fails: Array | None = None  # Whether the runtime would stop, for the reason in the operator's `failure`.
+    saturated: Array | None = None  # Where the accumulator did, so that no gradient passes.
 
 
 class Sums(NamedTuple):

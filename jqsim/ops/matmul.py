@@ -12,7 +12,7 @@ from jqsim.numerics.wide import wide
 from jqsim.ops.base import Call, Constants, Op, Ratio, Result, Shape, Site, Sums, require
 from jqsim.ops.binary import broadcast
 from jqsim.ops.kernels import limbs
-from jqsim.ops.weighted import accumulate, accumulator_bits, corner_sums, product_sums
+from jqsim.ops.weighted import accumulator_bits, corner_sums, finish_sum, product_sums
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +51,8 @@ class BatchMatmul(Op):
                 rows, columns = a.sum(-1, jnp.int32, keepdims=True), b.sum(-2, jnp.int32, keepdims=True)
                 zeros = b_zero * (rows - a.shape[-1] * a_zero) + a_zero * columns
                 terms.append((jnp.matmul(a, b, preferred_element_type=jnp.int32) - zeros, a_shift + b_shift))
-        total = accumulate(terms, wide(0) if left.dtype == jnp.int16 else jnp.int32(0))
-        return Result(call.multipliers[0](total) + call.output.zero_point, accumulator=total)
+        total, saturated = finish_sum(terms, wide(0) if left.dtype == jnp.int16 else jnp.int32(0), call.rule)
+        return Result(call.multipliers[0](total) + call.output.zero_point, accumulator=total, saturated=saturated)
 
     def least_output_scale(self, *scales: Array) -> Array | float:
         return scales[0] * scales[1] * 2.0**-6

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jqsim.numerics import words
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.multiplier import Multiplier
-from jqsim.numerics.wide import Wide, shifted_sum, to_float, wide
+from jqsim.numerics.wide import Wide, shifted_sum, to_float, to_words, wide
 from jqsim.ops import kernels
 from jqsim.ops.base import MAX_ELEMENTS, Call, Constants, Op, Ratio, Result, Shape, Site, Sums, in_lanes, require
 from jqsim.ops.kernels import Pair, Window, same_pads
@@ -35,7 +36,8 @@ def slide(x: Shape, kernel: Shape, stride: Pair, dilation: Pair, padding: str) -
 
 def accumulator_bits(rule: Arithmetic, dtype: str) -> int:
     """How many bits of an accumulator of this type the rule takes in whole."""
-    return rule.accumulator_bits or {"reduced": 48, "float64": 64 if dtype == "int64" else 32}.get(rule.rounding, 32)
+    whole = dtype == "int64" and (rule.rounding == "float64" or rule.multiplier_bits)
+    return rule.accumulator_bits or (64 if whole else 48 if rule.rounding == "reduced" else 32)
 
 
 def product_sums(rows: np.ndarray, span: tuple[int, int], bias: np.ndarray | int = 0) -> tuple[int, int]:
@@ -56,6 +58,23 @@ def accumulate(terms: Sequence[tuple[Array, int]], bias: Array | Wide) -> Array 
     if isinstance(bias, Wide):
         return shifted_sum([*terms, (bias, 0)])
     return sum((x << n for x, n in terms), bias)
+
+
+def finish_sum(
+    terms: Sequence[tuple[Array, int]], bias: Array | Wide, rule: Arithmetic
+) -> tuple[Array | Wide, Array | None]:
+    """`accumulate` at the rule's width, and where it saturated, if it can."""
+    bits = rule.accumulator_bits or 32
+    if rule.overflow == "saturate" or (rule.overflow and bits > 32):
+        total = to_words(shifted_sum([*terms, (bias, 0)]))
+        if rule.overflow == "saturate":
+            (low, high, _), inside = words.clamp(total, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+            return Wide(low, words.signed(high)) if bits > 32 else words.signed(low), ~inside
+        return Wide(total[0], words.signed(total[1]) << (64 - bits) >> (64 - bits)), None
+    found = accumulate(terms, wide(bias) if rule.rounding == "reduced" else bias)
+    if bits > 32 or not rule.accumulator_bits:
+        return found, None
+    return (words.signed(found.low) if isinstance(found, Wide) else found) << (32 - bits) >> (32 - bits), None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,16 +147,14 @@ class Weighted(Op):
             if self.has_weight_offset(call):
                 part -= w_zero * self.exact_product(codes, self.ones(x, w), zero_point)
             terms.append((part, shift))
-        total = accumulate(terms, wide(bias) if call.rule.rounding == "reduced" else bias)
-        if call.rule.accumulator_bits and not isinstance(total, Wide):
-            total = total << (32 - call.rule.accumulator_bits) >> (32 - call.rule.accumulator_bits)
+        total, saturated = finish_sum(terms, bias, call.rule)
         real = to_float(total) if isinstance(total, Wide) else total.astype(jnp.float32)
         real *= call.inputs[0].scale * call.inputs[1].scale
         codes = call.multipliers[0](total)
         if call.rule.lanes:  # They run along the channels, or for uint8 the whole output. The second tie goes up.
             lanes = in_lanes(codes.shape, codes.size if x.dtype == jnp.uint8 else codes.shape[-1], call.rule.lanes)
             codes = jnp.where(lanes, call.multipliers[0].by("double_up")(total), codes)
-        return Result(codes + call.output.zero_point, real, total)
+        return Result(codes + call.output.zero_point, real, total, saturated=saturated)
 
     def check(self, site: Site) -> None:
         (x, w, bias), quant = site.operands, site.inputs[1]

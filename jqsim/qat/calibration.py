@@ -15,7 +15,6 @@ from jqsim.errors import Error
 from jqsim.graph.execution import chunk_rows
 from jqsim.graph.interpreter import evaluate_float
 from jqsim.numerics.arrays import as_array, is_traced
-from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.ops.base import Shape
 from jqsim.qat.plan import Plan
 from jqsim.qat.ranges import Observer
@@ -78,7 +77,7 @@ def calibrate(
     plan: Plan, source: Source, batches: Iterable[Batch], tolerance: float, method: str, percentile: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each group's scale and zero point."""
-    graph, int8 = plan.graph, INT_TYPES["int8"]
+    graph, types = plan.graph, [plan.graph.tensors[group.members[0]].int_type for group in plan.groups]
     watched = sorted(index for group in plan.groups for index in group.observed)
 
     @jax.jit
@@ -93,7 +92,8 @@ def calibrate(
             )
             return dict(zip(watched, found, strict=True)), jax.tree.leaves(source.call(variables, *inputs))
 
-    observers = [Observer(method) for _ in plan.groups]
+    # With few codes, the extremes would leave nearly all values on one of them.
+    observers = [Observer("mse" if dtype.bits < 8 and method == "minmax" else method) for dtype in types]
     for chunk, count in _chunks(batches, chunk_rows(graph)):
         found, expected = jax.device_get(run(source.variables, chunk))
         for index in watched:
@@ -107,14 +107,13 @@ def calibrate(
             for index, limit in group.observed.items():
                 observer.see(found[index][:count].clip(-limit, limit))
 
-    scales, zero_points, steps = [], [], int8.max - int8.min
-    for group, observer in zip(plan.groups, observers, strict=True):
+    scales, zero_points = [], []
+    for group, observer, dtype in zip(plan.groups, observers, types, strict=True):
+        steps = dtype.max - dtype.min
         low, high = observer.range(percentile, steps)
         low, high = (low, high) if low < high else _UNSEEN_RANGE
-        scale, zero_point = group.fixed or (
-            (high - low) / steps,
-            int8.min + round(-low / (high - low) * steps),
-        )
+        affine = (high - low) / steps, dtype.min + round(-low / (high - low) * steps)
+        scale, zero_point = group.fixed or ((max(-low, high) / dtype.max, 0) if dtype.bits == 16 else affine)
         scales.append(scale)
         zero_points.append(zero_point)
     return np.array(scales, np.float32), np.array(zero_points, np.float32)

@@ -14,7 +14,6 @@ from jqsim.graph.checks import check
 from jqsim.graph.interpreter import Value
 from jqsim.graph.model import IntegerModel
 from jqsim.graph.structure import Graph
-from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.ops.base import Quant, same_quant
 from jqsim.ops.weighted import Weighted
 from jqsim.qat.module import TrainableModel
@@ -93,8 +92,8 @@ def _origin(
         if role == "bias":
             origin.bias_sizes[index] = np.float32(np.abs(codes.astype(np.float64)) * _MARGIN)
         else:
-            dtype = INT_TYPES[tensor.dtype]
-            symmetric = index in axes and dtype.signed and codes.min() > dtype.min
+            dtype = tensor.int_type
+            symmetric = dtype.symmetric or (index in axes and dtype.signed and codes.min() > dtype.min)
             origin.types[index] = dataclasses.replace(dtype, symmetric=bool(symmetric))
     origin.quants.update(quants)
     for node in graph.nodes:

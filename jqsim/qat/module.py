@@ -14,6 +14,7 @@ from jax import Array, lax
 from jqsim.capture.expressions import Path
 from jqsim.errors import Error
 from jqsim.graph.checks import check
+from jqsim.graph.hazards import examine, width
 from jqsim.graph.interpreter import Value, clamp, evaluate
 from jqsim.graph.model import IntegerModel
 from jqsim.graph.ports import as_rows, input_rule
@@ -22,7 +23,6 @@ from jqsim.graph.table import layer_table
 from jqsim.numerics.affine import quantize
 from jqsim.numerics.arrays import is_traced
 from jqsim.numerics.casts import cast
-from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.ste import ste
 from jqsim.ops.base import Quant, Result
 from jqsim.ops.conversions import to_codes
@@ -97,6 +97,7 @@ class TrainableModel(nnx.Module):
                         "Go back to an earlier state and lower the learning rate."
                     )
             check(graph, self.target, settled.quants, settled.codes)
+            _prove_bounds(self._plan, settled)
         return IntegerModel(graph, self.target, settled.quants, settled.codes, self._plan.origin.source)
 
     def __repr__(self) -> str:
@@ -105,6 +106,15 @@ class TrainableModel(nnx.Module):
         return layer_table(f"TrainableModel for {self.target.name}", self._plan.graph, quants)
 
     __str__ = __repr__
+
+
+def _prove_bounds(plan: Plan, settled: quantizers.Settled) -> None:
+    for layer in examine(plan.graph, plan.target, settled.quants, settled.codes)[0] if plan.bounded else ():
+        if layer.sums and layer.node.op.macs(layer.site) and width(layer.sums) > layer.sums.bits:
+            raise Error(
+                f"Layer {layer.site.result.name!r} needs {width(layer.sums)} bits, and no scale fits it into "
+                f"{layer.sums.bits}: its weights are binary, or not its own. Widen the accumulator or narrow its input."
+            )
 
 
 def run(model: TrainableModel, inputs: Sequence[Any], wanted: tuple[int, ...]) -> list[Value]:
@@ -123,7 +133,7 @@ def _enter(plan: Plan, index: int, quant: Quant, x: Array) -> Value:
     codes = to_codes(x, lax.stop_gradient(quant), input_rule(plan.target, tensor.dtype).kernel == "reciprocal")
     if tensor.dtype == "int32":  # Its codes can pass the bounds of `to_codes`.
         codes = cast(quantize(*lax.stop_gradient((x, quant.scale, quant.zero_point)), "int32"), "int32")
-    return clamp(Result(codes), (None, None), quant, INT_TYPES[tensor.dtype], x)
+    return clamp(Result(codes), (None, None), quant, tensor.int_type, x)
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "wanted"))

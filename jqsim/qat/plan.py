@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from jqsim.capture import Captured
 from jqsim.capture.expressions import Expr
@@ -64,6 +64,12 @@ def along(x: Any, rank: int, axis: int | None) -> Any:
     return x if axis is None or not x.ndim else x.reshape(-1, *[1] * (rank - 1 - axis))
 
 
+class Widths(NamedTuple):
+    graph: Graph
+    per_tensor: frozenset[int]  # The weights that have one scale.
+    powers_of_two: frozenset[int]  # The tensors whose scales are.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
     graph: Graph
@@ -74,37 +80,48 @@ class Plan:
     channel_axes: dict[int, int | None]  # For each constant that has scales of its own.
     learn_scales: bool
     origin: Origin = dataclasses.field(default_factory=Origin)  # Empty for a captured model.
+    powers_of_two: frozenset[int] = frozenset()  # The tensors whose scales are.
+    bounded: dict[int, int] = dataclasses.field(default_factory=dict)  # The widths that layers' sums must fit.
 
     def __deepcopy__(self, _: Any) -> "Plan":
         return self  # It never changes, and copies that share it share compiled code too.
+
+    def int_type(self, index: int) -> IntType:
+        """The codes that a constant may take. As the runtimes ask, weights of 8 bits or more leave out the lowest."""
+        found = self.origin.types.get(index, self.graph.tensors[index].int_type)
+        symmetric = index in self.channel_axes and index not in self.origin.types and found.bits >= 8
+        return dataclasses.replace(found, symmetric=True) if symmetric else found
 
     def channels(self, index: int) -> int:
         axis = self.channel_axes[index]
         return 1 if axis is None else self.graph.tensors[index].shape[axis]
 
 
-def make_plan(captured: Captured, target: Target, learn_scales: bool) -> Plan:
-    graph = captured.graph
+def make_plan(captured: Captured, widths: Widths, target: Target, learn_scales: bool) -> Plan:
+    graph = widths.graph
     group_of = {index: Group([index]) for index in graph.activations}
     channel_axes: dict[int, int | None] = {}
     for node in graph.nodes:
         if node.op.shares_quant:
             join(group_of, (*node.inputs, node.output))
         elif isinstance(node.op, Weighted):
-            channel_axes[node.inputs[1]] = node.op.channel_axis
+            channel_axes[node.inputs[1]] = None if node.inputs[1] in widths.per_tensor else node.op.channel_axis
         else:
             channel_axes.update({i: None for i in node.inputs if i in captured.constants})
     for node in graph.nodes:
-        op = node.op
+        op, reach = node.op, 1.5 if graph.tensors[node.output].dtype == "int16" else 1  # Finer codes saturate later.
         if op.fixed_output:
-            group_of[node.output].fixed = op.fixed_output
+            group_of[node.output].fixed = (
+                (2.0**-15, 0) if graph.tensors[node.output].dtype == "int16" else op.fixed_output
+            )
         for index in group_of.keys() & node.inputs:
             group = group_of[index]
             if op.input_scales:
                 group.narrow(op.input_scales)
             # Saturation commutes with selection, so only what is selected has to fit the range.
             if not op.selects:
-                group.observed[index] = max(group.observed.get(index, 0), op.saturates_at)
+                group.observed[index] = max(group.observed.get(index, 0), op.saturates_at * reach)
     for index in graph.outputs:
         group_of[index].observed[index] = math.inf
-    return Plan(graph, captured.constants, captured.output_tree, target, distinct(group_of), channel_axes, learn_scales)
+    parts = graph, captured.constants, captured.output_tree, target, distinct(group_of), channel_axes, learn_scales
+    return Plan(*parts, powers_of_two=widths.powers_of_two)

@@ -1,9 +1,8 @@
 """From what trains to what ships: the file's scales and integer constants, and their gradients."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,16 +12,28 @@ from jax import Array, lax
 
 from jqsim.capture.expressions import Path, evaluate
 from jqsim.graph.interpreter import Value, clamp
+from jqsim.graph.structure import Node
 from jqsim.numerics.affine import steps
-from jqsim.numerics.dtypes import INT_TYPES
+from jqsim.numerics.dtypes import IntType
 from jqsim.numerics.ste import ste
 from jqsim.numerics.wide import Wide, from_float, shifted_sum, wide
 from jqsim.ops.base import Quant, Result
 from jqsim.ops.weighted import Weighted
+from jqsim.qat.bounding import bounded_scale
 from jqsim.qat.plan import LEAST_WEIGHT_SCALE, Plan, along
 
-_INT8 = INT_TYPES["int8"]
-_WEIGHT = dataclasses.replace(_INT8, symmetric=True)
+# The step of least squared error for a narrow type, in standard deviations of normal weights (J. Max, 1960).
+_STEPS = {
+    "binary": 0.8,
+    "ternary": 1.22,
+    "int2": 1.0,
+    "int3": 0.586,
+    "int4": 0.335,
+    "int5": 0.188,
+    "int6": 0.104,
+    "int7": 0.057,
+}
+_INT16_MARGIN = 32  # Kernels for int16 take multipliers up to this many times smaller than those for int8.
 # Stands in for infinite padding and bounds: it saturates as they would, and keeps gradients free of NaN.
 _HUGE = 2.0**80
 INT32_FLOATS = (-(2.0**31), 2.0**31 - 128)
@@ -54,18 +65,27 @@ def real_constants(plan: Plan, variables: Mapping[Path, Array]) -> dict[int, Arr
     return reals
 
 
-def _base(w: Array, axis: int | None) -> Array:
-    """The scale at which each channel's largest weight has the largest code."""
-    others = [i for i in range(w.ndim) if i != axis]
-    return jnp.abs(w).max(others).reshape(-1) * (1 / _WEIGHT.max)
+def _base(w: Array, axis: int | None, dtype: IntType) -> Array:
+    """The scale at which each channel's largest weight has the largest code, or for a narrow type a finer one."""
+    others = tuple(i for i in range(w.ndim) if i != axis)
+    base = jnp.abs(w).max(others) * (1 / dtype.max)
+    if dtype.bits < 8:
+        base = jnp.minimum(base, jnp.sqrt(jnp.square(w).mean(others)) * _STEPS[dtype.name])
+    return base.reshape(-1)
+
+
+def _power_above(scale: Array) -> Array:
+    """The least power of two that is no smaller."""
+    bits = lax.bitcast_convert_type(scale, jnp.uint32)
+    return jnp.where(scale < np.inf, lax.bitcast_convert_type((bits + 0x7FFFFF) >> 23 << 23, jnp.float32), scale)
 
 
 @functools.partial(jax.jit, static_argnames="plan")
 def weight_bases(plan: Plan, variables: Mapping[Path, Array]) -> Array:
     """Scales to keep fixed. A channel of zeros gets its layer's largest, so that it has room to grow."""
     reals = real_constants(plan, variables)
-    bases = [_base(reals[index], axis) for index, axis in plan.channel_axes.items()]
-    bases = [jnp.where(b > 0, b, jnp.where(b.max() > 0, b.max(), 1 / _WEIGHT.max)) for b in bases]
+    bases = [_base(reals[index], axis, plan.int_type(index)) for index, axis in plan.channel_axes.items()]
+    bases = [jnp.where(b > 0, b, jnp.where(b.max() > 0, b.max(), 1 / 127)) for b in bases]
     return jnp.concatenate([jnp.zeros(0, jnp.float32), *bases])
 
 
@@ -78,14 +98,19 @@ def _round(x: Array) -> Array:
     return jnp.round(x).clip(*INT32_FLOATS).astype(jnp.int32)
 
 
-def _least_weight_scale(w: Array, bias: Array, input_scale: Array, size: Any) -> Array:
-    """The scale at which the bias leaves room in int32 for any sum of products, or is no larger than `size`."""
-    products = w.size // bias.size * (_INT8.max - _INT8.min) * _WEIGHT.max
-    room = np.float32(min(2**30, max(2**31 - 2**10 - products, 2**24)))
+def _least_weight_scale(w: Array, bias: Array, input_scale: Array, size: Any, wide: bool) -> Array:
+    """The scale at which the bias leaves room for any sum of products, or is no larger than `size`.
+
+    That is room in int32, or for a `wide` bias in the 40 bits of an Ethos-U55.
+    """
+    room = np.float32(2**38 if wide else min(2**30, max(2**31 - 2**10 - w.size // bias.size * 255 * 127, 2**24)))
     return jnp.abs(bias) / (input_scale * np.maximum(room, size))
 
 
 def _scales(plan: Plan, state: State, reals: Mapping[int, Array]) -> dict[int, Quant]:
+    def snapped(indices: Iterable[int], scale: Array) -> Array:
+        return scale if plan.powers_of_two.isdisjoint(indices) else _power_above(scale)
+
     origin = plan.origin
     activation_factors, weight_factors = (
         jnp.exp(logs.clip(-_MAX_LOG_FACTOR, _MAX_LOG_FACTOR))
@@ -96,32 +121,49 @@ def _scales(plan: Plan, state: State, reals: Mapping[int, Array]) -> dict[int, Q
     group_of = {index: number for number, group in enumerate(plan.groups) for index in group.members}
     zero_points = list(jnp.unstack(_round(state.zero_points)))
     for number, group in enumerate(plan.groups):
+        group_scales[number] = snapped(group.members, group_scales[number])
         if group.fixed:
             group_scales[number], zero_points[number] = jnp.float32(group.fixed[0]), jnp.int32(group.fixed[1])
 
     own = {index: jnp.asarray(quant.scale) for index, quant in origin.quants.items() if index not in group_of}
     bases, factors = _by_weight(plan, state.weight_bases), _by_weight(plan, weight_factors)
     for index, axis in plan.channel_axes.items():
-        base = _base(reals[index], axis) if plan.learn_scales and not origin.quants else bases[index]
-        own[index] = jnp.maximum(base * factors[index], LEAST_WEIGHT_SCALE).reshape(() if axis is None else -1)
+        base = (
+            _base(reals[index], axis, plan.int_type(index)) if plan.learn_scales and not origin.quants else bases[index]
+        )
+        own[index] = snapped([index], jnp.maximum(base * factors[index], LEAST_WEIGHT_SCALE))
+        own[index] = own[index].reshape(() if axis is None else -1)
 
     def scale(index: int) -> Array:
         return own[index] if index in own else group_scales[group_of[index]]
+
+    def bounded(node: Node, bits: int) -> Array:
+        (x, w, bias), axis = node.inputs, getattr(node.op, "channel_axis", 0)
+        rows, dtype = jnp.moveaxis(reals[w], axis, 0), plan.graph.tensors[x].int_type
+        offsets = reals[bias] / scale(x) if bias in reals else jnp.zeros(len(rows), jnp.float32)
+        span = dtype.min - zero_points[group_of[x]], dtype.max - zero_points[group_of[x]]
+        found = bounded_scale(rows.reshape(len(rows), -1), offsets, own[w], span, plan.int_type(w), bits)
+        return found if own[w].ndim else found.max()
 
     # In running order, a group's scale is final before any layer outside the group reads it.
     for node in plan.graph.nodes:
         if isinstance(node.op, Weighted):
             x, w, bias = node.inputs
-            if w in reals and bias in reals and plan.graph.tensors[bias].dtype == "int32":
-                least = _least_weight_scale(reals[w], reals[bias], scale(x), origin.bias_sizes.get(bias, np.float32(0)))
-                own[w] = jnp.maximum(own[w], least if own[w].ndim else least.max())
+            is_wide, size = plan.graph.tensors[bias].dtype == "int64", origin.bias_sizes.get(bias, np.float32(0))
+            if w in reals and bias in reals and not (is_wide and origin.quants):
+                least = _least_weight_scale(reals[w], reals[bias], scale(x), size, is_wide)
+                own[w] = snapped([w], jnp.maximum(own[w], least if own[w].ndim else least.max()))
+            if node.output in plan.bounded:
+                own[w] = snapped([w], bounded(node, plan.bounded[node.output]))
             if w in origin.dead and w in own:
                 own[w] = jnp.where(origin.dead[w], origin.quants[w].scale, own[w])
             if bias in reals or not node.op.biased:
                 own[bias] = scale(w) * scale(x)
         if node.output in group_of and not node.op.shares_quant and not plan.groups[group_of[node.output]].fixed:
             floor = node.op.least_output_scale(*map(scale, node.inputs)) * origin.slack.get(node.output, 1.0)
-            group_scales[group_of[node.output]] = jnp.maximum(scale(node.output), floor)
+            floor *= _INT16_MARGIN if plan.graph.tensors[node.output].dtype == "int16" and not origin.quants else 1
+            number = group_of[node.output]
+            group_scales[number] = snapped(plan.groups[number].members, jnp.maximum(scale(node.output), floor))
 
     quants = {index: Quant(group_scales[number], zero_points[number]) for index, number in group_of.items()}
     own_zero_points = {index: quant.zero_point for index, quant in origin.quants.items()}
@@ -135,7 +177,9 @@ def _divisor(plan: Plan, index: int, scale: Array, rank: int) -> Array:
 
 def _codes(plan: Plan, index: int, quant: Quant, real: Array) -> Array | Wide:
     scale, offsets = _divisor(plan, index, quant.scale, real.ndim), plan.origin.offsets.get(index, np.int64(0))
-    if index not in plan.origin.bias_sizes:
+    if plan.graph.tensors[index].narrow == "binary":
+        return 2 * _round(jnp.floor(real / scale * 0.5).clip(-2, 1)) + 1
+    if index not in plan.origin.bias_sizes and plan.graph.tensors[index].dtype != "int64":
         return _round(real / scale + quant.zero_point.astype(jnp.float32)) + offsets.astype(np.int32)
     whole = steps(real, scale, "half_even")  # So large that the last bit of the division counts.
     if plan.graph.tensors[index].dtype == "int64":
@@ -195,8 +239,7 @@ def _constant(plan: Plan, index: int, quant: Quant, codes: Any, real: Array | No
         return Value(codes, real)
     scale = along(quant.scale, codes.ndim, plan.channel_axes.get(index))
     scale = jnp.maximum(scale, LEAST_WEIGHT_SCALE) if index in plan.origin.dead else scale
-    dtype = plan.origin.types.get(index, _WEIGHT if index in plan.channel_axes else _INT8)
-    return clamp(Result(codes), (None, None), quant._replace(scale=scale), dtype, real)
+    return clamp(Result(codes), (None, None), quant._replace(scale=scale), plan.int_type(index), real)
 
 
 @functools.partial(jax.jit, static_argnames="plan")

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Collection
+from typing import Any
 
-from jqsim.errors import choose
-from jqsim.targets import cmsis_nn, ethos_u, litert, tflm, tosa, xnnpack
+from jqsim.errors import Error, choose
+from jqsim.targets import cmsis_nn, custom, ethos_u, litert, tflm, tosa, xnnpack
 from jqsim.targets.arithmetic import Arithmetic, Row
 
 
@@ -16,6 +17,25 @@ class Target:
 
     name: str
     _rows: tuple[Row, ...] = dataclasses.field(repr=False, hash=False)
+
+    def replace(self, **changes: Any) -> "Target":
+        """This target with other arithmetic in its convolutions, fully connected layers and matrix products.
+
+        Args:
+            rounding: A rule of `jq.rescale`.
+            multiplier_bits: From 1, which is a pure shift, to 31.
+            accumulator_bits: From 2 to 48, the sign included.
+            overflow: "wrap" or "saturate": what the finished sum, with its bias, does at that width.
+
+        >>> import jqsim as jq
+        >>> jq.target("tflm").replace(rounding="single", multiplier_bits=4)
+        Target(name='tflm@2026-10-23+rounding=single+multiplier_bits=4')
+        """
+        base, *earlier = self.name.split("+")
+        given = {key: value for key, value in changes.items() if value is not None}
+        merged = custom.checked(dict(part.split("=") for part in earlier) | given)
+        name = "+".join([base, *(f"{key}={value}" for key, value in merged.items())])
+        return Target(name, tuple(custom.changed(row, merged) for row in TARGETS[base]._rows)) if merged else self
 
     @functools.cached_property
     def _index(self) -> dict[tuple[str, str], list[Row]]:
@@ -64,8 +84,17 @@ def target(name: str | Target | None = "tflm") -> Target:
     """
     if isinstance(name, Target):
         return name
+    if isinstance(name, str) and "+" in name:
+        base, *changes = name.split("+")
+        if not all(change.count("=") == 1 for change in changes):
+            raise Error(f"Cannot read the target {name!r}. Write it as tflm+multiplier_bits=4+rounding=single.")
+        return target(base).replace(**dict(change.split("=") for change in changes))
     name = choose("target", "tflm" if name is None else name, [*ALIASES, *TARGETS])
     return TARGETS[ALIASES.get(name, name)]
+
+
+def is_custom(target: Target) -> bool:
+    return "+" in target.name
 
 
 def find_row(target: Target, kind: str, types: str, traits: Collection[str]) -> Row | None:

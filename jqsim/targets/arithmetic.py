@@ -20,6 +20,9 @@ class Arithmetic:
     ties: str = "half_away"  # Where it rounds a float, as for the codes of an activation's bounds.
     lanes: int = 0  # The width of a vector loop that rounds otherwise than the scalar loop after it.
     accumulator_bits: int | None = None  # Where a sum of products wraps sooner than its type does.
+    # These two are for `Target.replace`. With the first, no step of the rescale overflows.
+    multiplier_bits: int | None = None
+    overflow: str | None = None  # "wrap" or "saturate": what the finished sum does at `accumulator_bits`.
     cell_rounding: str = "double"  # Of the 32-bit products inside an LSTM's cell.
     pooling_bits: int = 31  # The width of the multiplier by which an average divides.
     limit: float = 2.0**30  # The runtime rejects a multiplier from here on.

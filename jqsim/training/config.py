@@ -18,6 +18,7 @@ from pydantic import (
 
 from jqsim import targets
 from jqsim.errors import Error, suggestion
+from jqsim.qat import rules
 
 FORMAT_VERSION = 1
 
@@ -74,12 +75,49 @@ class Data(Section):
         return self
 
 
+class Rule(Section):
+    pattern: str = ".*"
+    weights: str | None = None
+    activations: str | None = None
+    per_channel: bool | None = None
+    power_of_two: bool | None = None
+
+    @model_validator(mode="after")
+    def _is_a_rule(self) -> Self:
+        self.built()
+        return self
+
+    def built(self) -> rules.Rule:
+        return rules.Rule(**self.model_dump())
+
+
 class Quantization(Section):
     target: Annotated[str, AfterValidator(lambda name: targets.target(name).name)] = "tflm"
     method: Literal["minmax", "percentile", "mse"] = "minmax"
     percentile: Annotated[float, Field(gt=50, le=100)] = 99.99
     calibration_rows: Count = 1024
     learn_scales: bool = True
+    avoid_overflow: bool = False
+    reestimate: bool | None = None
+    rounding: str | None = None
+    multiplier_bits: int | None = None
+    accumulator_bits: int | None = None
+    overflow: str | None = None
+    rules: list[Rule] | None = None
+
+    @model_validator(mode="after")
+    def _is_a_target(self) -> Self:
+        self.chosen_target()
+        return self
+
+    def chosen_target(self) -> targets.Target:
+        changes = self.model_dump(include={"rounding", "multiplier_bits", "accumulator_bits", "overflow"})
+        return targets.target(self.target).replace(**changes)
+
+    def arguments(self) -> dict[str, Any]:
+        """For `jq.prepare`."""
+        options = self.model_dump(include={"method", "percentile", "learn_scales", "avoid_overflow", "reestimate"})
+        return {"target": self.chosen_target(), "rules": [rule.built() for rule in self.rules or ()], **options}
 
 
 class Train(Section):
@@ -104,7 +142,11 @@ class Config(Section):
 
 
 def read_config(path: Path, settings: Sequence[str] = ()) -> Config:
-    """The config at `path`, with each "section.key=value" of `settings` applied, and paths made absolute."""
+    return validate(path, read_keys(path, settings))
+
+
+def read_keys(path: Path, settings: Sequence[str]) -> dict[str, Any]:
+    """The TOML at `path`, with each "section.key=value" of `settings` applied."""
     try:
         raw = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -117,6 +159,11 @@ def read_config(path: Path, settings: Sequence[str] = ()) -> Config:
         _apply(raw, setting)
     if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
         raise Error(f"{path} has format_version {version}, which needs a newer jqsim. Upgrade jqsim.")
+    return raw
+
+
+def validate(path: Path, raw: dict[str, Any]) -> Config:
+    """The config of one run, with its paths made absolute."""
     try:
         return Config.model_validate(raw, context={"folder": path.absolute().parent})
     except ValidationError as error:
@@ -125,13 +172,25 @@ def read_config(path: Path, settings: Sequence[str] = ()) -> Config:
 
 def _apply(raw: dict[str, Any], setting: str) -> None:
     name, equals, text = (part.strip() for part in setting.partition("="))
-    section, _, key = name.partition(".")
-    if not (equals and key and isinstance(raw.setdefault(section, {}), dict)):
-        raise Error(f"Cannot apply --set {setting}. Write it as section.key=value, such as train.seed=1.")
     try:
-        raw[section][key] = tomllib.loads(f"value = {text}")["value"]
+        value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        raw[section][key] = text  # A bare word: the shell has taken its quotes.
+        value = text  # A bare word: the shell has taken its quotes.
+    set_key(raw, name if equals else "", value, f"--set {setting}")
+
+
+def set_key(raw: dict[str, Any], name: str, value: Any, source: str) -> None:
+    """A number in the dotted name picks from a list, as in quantization.rules.0.weights."""
+    *path, key = name.split(".")
+    table: Any = raw
+    try:
+        for part in path:
+            table = table[int(part)] if isinstance(table, list) else table.setdefault(part, {})
+    except (ValueError, IndexError, AttributeError):
+        table = None
+    if not (path and key and isinstance(table, dict)):
+        raise Error(f"Cannot apply {source}. Write it as section.key=value, such as train.seed=1.")
+    table[key] = value
 
 
 def _explain(problem: Any) -> str:
@@ -140,7 +199,7 @@ def _explain(problem: Any) -> str:
     match problem["type"]:
         case "extra_forbidden":
             section: Any = Config.model_fields[sections[0]].annotation if sections else Config
-            keys = list(section.model_fields)
+            keys = list((Rule if "rules" in sections else section).model_fields) + ["sweep"] * (not sections)
             return f"{name}: there is no such key.{suggestion(key, keys)} The keys here are: {', '.join(keys)}."
         case "missing":
             return f"{name}: add a [{name}] section."

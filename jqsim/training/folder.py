@@ -18,22 +18,23 @@ FORMAT_VERSION = 1  # Of the folder as a whole, and of each checkpoint.
 
 
 class RunFolder:
+    FILES = (
+        "model.tflite",
+        "model.jqsim",
+        "model.tosa",
+        "test.npz",
+        "metrics.json",
+        "report.html",
+        "resolved.toml",
+        "checkpoints",
+    )
+
     def __init__(self, out: Path | None, config: Path) -> None:
         """Choose the folder, and make nothing yet. The default is the first free one of runs/NAME, runs/NAME-2..."""
         numbered = (Path("runs", f"{config.stem}-{i}") for i in itertools.count(2))
         self.path = out or next(p for p in itertools.chain([Path("runs", config.stem)], numbered) if not p.exists())
-        self.model, self.tosa, self.test, self.metrics, self.report, self.config, self.checkpoints = files = [
-            self.path / name
-            for name in (
-                "model.tflite",
-                "model.tosa",
-                "test.npz",
-                "metrics.json",
-                "report.html",
-                "resolved.toml",
-                "checkpoints",
-            )
-        ]
+        files = [self.path / name for name in self.FILES]
+        self.model, self.native, self.tosa, self.test, self.metrics, self.report, self.config, self.checkpoints = files
         if taken := [file.name for file in files if file.exists() and file != self.config]:
             raise Error(f"{self.path} already holds {', '.join(taken)}. Choose another --out, or move those away.")
 
@@ -47,7 +48,7 @@ class RunFolder:
     @property
     def models(self) -> list[Path]:
         """The files that hold the trained model. The last is the one for its target."""
-        return [path for path in (self.model, self.tosa) if path.exists()]
+        return [path for path in (self.model, self.native, self.tosa) if path.exists()]
 
     def write_test(self, **arrays: Any) -> None:
         data = io.BytesIO()

@@ -17,10 +17,11 @@ pre { font-size: 13px; line-height: 1.3; overflow-x: auto; background: #f6f6f6; 
 def summary(metrics: dict[str, Any]) -> list[tuple[str, str]]:
     return [
         ("Float accuracy", f"{metrics['float_accuracy']:.2%}"),
-        ("Post-training int8 accuracy", f"{metrics['ptq_accuracy']:.2%}"),
-        ("Trained int8 accuracy", f"{metrics['qat_accuracy']:.2%}"),
+        ("Post-training integer accuracy", f"{metrics['ptq_accuracy']:.2%}"),
+        ("Trained integer accuracy", f"{metrics['qat_accuracy']:.2%}"),
         ("Weights", f"{metrics['weights']:,}"),
         ("File size", f"{metrics['file_bytes']:,} bytes"),
+        *[("Sums that overflow", f"{sum(metrics.get('overflows', {}).values()):,}")] * ("overflows" in metrics),
     ]
 
 
@@ -30,7 +31,7 @@ def _loss_curves(losses: dict[str, list[float]]) -> str:
 
     figure = Figure(figsize=(8, 3), layout="constrained")
     axes, start = figure.subplots(), 1
-    for phase, label in (("float", "float"), ("qat", "exact int8")):
+    for phase, label in (("float", "float"), ("qat", "exact")):
         if values := losses[phase]:
             axes.plot(range(start, start + len(values)), values, marker=".", label=label)
             start += len(values)

@@ -26,6 +26,8 @@ def check_on_runtime(target: str, model: Path, test: Path, arena: int) -> dict[s
     """How many of the outputs in `test` the runtime gives differently, or why it was "skipped", or its "failure"."""
     family, _, release = target.partition("@")
     maker = family.partition("-")[0]
+    if model.suffix == ".jqsim":
+        return {"name": "a runtime", "skipped": "none has this arithmetic"}
     if maker in _DEVICES:
         return {"name": _DEVICES[maker], "skipped": "no package runs one on this machine"}
     title, package, last_older, older = _RUNTIMES[maker]

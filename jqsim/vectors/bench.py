@@ -65,7 +65,11 @@ class Bench:
         self.setup: Setup = jax.device_get(set_up(graph, target, quants, tables=False)[count][0])
         rule = self.setup.rule
         self.site: Site = dataclasses.replace(graph.site(self.node, quants), rule=rule)
-        stated = rule.rounding in _BY_MULTIPLIER and not rule.lanes and rule.kernel not in ("direct", "float_table")
+        stated = (
+            rule.rounding in _BY_MULTIPLIER
+            and not (rule.lanes or rule.multiplier_bits or rule.overflow)
+            and rule.kernel not in ("direct", "float_table")
+        )
         require(stated, f"{target.name} does not compute it with the multipliers and shifts that the headers hold")
 
     def check(self) -> None:

@@ -15,7 +15,7 @@ from jqsim.ops.binary import Add, SquaredDifference
 from jqsim.ops.pooling import AveragePool, Pool
 from jqsim.ops.recurrent import Lstm, Svdf
 from jqsim.ops.weighted import Conv, TransposedConv, Weighted, slide
-from jqsim.vectors.case import Case, bounds
+from jqsim.vectors.case import Case
 from jqsim.vectors.text import identifier
 
 _INTERNAL = ("biased", "declares_int32", "computed_size", "general", "detach", "may_shift")
@@ -78,8 +78,10 @@ def _case(layer: Layer, codes: Mapping[int, np.ndarray], totals: np.ndarray | No
         case.add("shift", shifts, "int32")
         case.defines["rounding"] = rule["rounding"]
     case.defines["kernel"] = site.rule.kernel
+    if site.rule.overflow:
+        case.defines |= {"accumulator_bits": site.rule.accumulator_bits, "overflow": site.rule.overflow}
     if site.result.scaled and site.result.dtype != "int64":
-        whole = bounds(site.result.dtype)
+        whole = site.result.int_type.min, site.result.int_type.max
         low, high = (end if b is None else int(np.clip(b, *whole)) for b, end in zip(setup.bounds, whole, strict=True))
         case.defines |= {"activation_min": low, "activation_max": high}
     return case

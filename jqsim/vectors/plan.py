@@ -39,7 +39,7 @@ def _parse(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
-        if data[4:8] == b"TFL3":
+        if data[4:8] == b"TFL3" or data.startswith(b"PK\x03\x04"):
             raise Error(f"{path} is a model. Give an input after it, as a .npy or .npz.")
         if len(data) > _MAX_BYTES:
             raise Error(f"{path} passes a plan's limit of 16 MiB. Split it.")

@@ -8,18 +8,18 @@ import numpy as np
 from jax import Array
 
 from jqsim.numerics.multiplier import Multiplier
-from jqsim.numerics.rescale import ROUNDINGS, rescale
+from jqsim.numerics.rescale import RUNTIME_ROUNDINGS, rescale
 from jqsim.numerics.scales import FixedScale
 from jqsim.numerics.wide import Wide, to_float, wide
 from jqsim.vectors.case import Bounds, shows
 
-_RULES = (*ROUNDINGS, "reduced", "float32")
+_RULES = (*RUNTIME_ROUNDINGS, "reduced", "float32")
 _BLOCK = 2**13  # Blocks of one size need one compilation.
 
 
 @jax.jit
 def _all_rules(total: Wide, multiplier: Array, shift: Array) -> Array:
-    exact = [rescale(total, FixedScale(multiplier, shift), rule, dtype="int32") for rule in ROUNDINGS]
+    exact = [rescale(total, FixedScale(multiplier, shift), rule, dtype="int32") for rule in RUNTIME_ROUNDINGS]
     scale = Multiplier(multiplier, shift, "reduced")
     in_float = jnp.rint((to_float(total) * scale.float32).clip(-(2.0**30), 2.0**30)).astype(jnp.int32)
     return jnp.stack([*exact, scale(total), in_float])

@@ -39,6 +39,8 @@ def write(model: IntegerModel) -> bytes:
             y = RULES[node.op.kind](Step(**fields, codes=[values[i] for i in node.inputs], op=node.op, block=block))
             if node.op.activation != "none":
                 y = block.clamp(y, *(setup.bounds if site.result.scaled else ACTIVATIONS[node.op.activation]))
+            if site.result.narrow and not node.op.selects:
+                y = block.clamp(y, site.result.int_type.min, site.result.int_type.max)
             y = values[node.output] = block.reshape(y, site.result.shape)
         except Error as error:
             raise Error(

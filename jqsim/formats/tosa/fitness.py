@@ -14,7 +14,7 @@ _SAME_STEPS = {"advanced": "standard", "simplified": "standard", "float64_knots"
 
 
 def is_tosa(target: targets.Target) -> bool:
-    return target.name.startswith("tosa")
+    return target.name.startswith("tosa") and not targets.is_custom(target)
 
 
 def under_tosa(model: IntegerModel) -> IntegerModel:
@@ -38,5 +38,5 @@ def under_tosa(model: IntegerModel) -> IntegerModel:
 def _expressible(rule: Arithmetic, tosa: Arithmetic) -> bool:
     """An int48 takes a 16-bit multiplier only, and an int32 rounds once or twice."""
     roundings = ("reduced",) if tosa.rounding == "reduced" else ("single", "double")
-    plain_sums = not rule.lanes and (rule.accumulator_bits or 32) >= 32
+    plain_sums = not rule.lanes and (rule.accumulator_bits or 32) >= 32 and not rule.overflow
     return _SAME_STEPS.get(rule.kernel, rule.kernel) == tosa.kernel and rule.rounding in roundings and plain_sums

@@ -1,0 +1,61 @@
+"""Hardware that does not exist yet: a target with other arithmetic in the operators that accumulate products."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from jqsim.errors import Error, choose, suggestion
+from jqsim.numerics.rescale import ROUNDINGS
+from jqsim.targets.arithmetic import CONVOLUTIONS, Row
+
+_PRODUCTS = (*CONVOLUTIONS.split(), "conv_3d", "fully_connected", "batch_matmul")
+_CHOICES = {
+    "rounding": ROUNDINGS,
+    "multiplier_bits": range(1, 32),
+    "accumulator_bits": range(2, 49),
+    "overflow": ("wrap", "saturate"),
+}
+
+
+def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The changes in a fixed order. A number may be given as text, as in a target's name."""
+    for key in changes.keys() - _CHOICES.keys():
+        raise Error(f"A target has no {key!r}.{suggestion(key, _CHOICES)} Choose from: {', '.join(_CHOICES)}.")
+    return {key: _value(key, changes[key]) for key in _CHOICES if key in changes}
+
+
+def _value(key: str, value: Any) -> Any:
+    choices: Any = _CHOICES[key]
+    if not isinstance(choices, range):
+        return choose(key, value, choices)
+    try:
+        number = int(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        number = 0
+    if number not in choices or isinstance(value, bool):
+        raise Error(f"{key} must be a whole number from {choices[0]} to {choices[-1]}, not {value!r}.")
+    return number
+
+
+def changed(row: Row, changes: Mapping[str, Any]) -> Row:
+    """What the changes leave open stays as it was. `reduced` counts as single rounding with 15 bits."""
+    rule = row.arithmetic
+    if rule is None or row.kind not in _PRODUCTS:
+        return row
+    rule = rule.but(library="", strict=False)
+    if changes.keys() & {"accumulator_bits", "overflow"}:
+        usual = rule.accumulator_bits or (48 if row.types.startswith("int16") and rule.rounding != "double" else 32)
+        sums = {"accumulator_bits": changes.get("accumulator_bits", usual), "overflow": changes.get("overflow", "wrap")}
+        rule = rule.but(**sums, otherwise=rule.otherwise and rule.otherwise.but(**sums))
+    # A runtime's own rule reads only 32 bits of a sum, unless it is one for 16x8.
+    wider = (rule.accumulator_bits or 0) > 32 and rule.rounding not in ("reduced", "float64")
+    if wider or changes.keys() & {"rounding", "multiplier_bits"}:
+        rule = rule.but(
+            rounding=changes.get("rounding", rule.rounding if rule.rounding in ROUNDINGS else "single"),
+            multiplier_bits=changes.get("multiplier_bits", 15 if rule.rounding == "reduced" else 31),
+            scaling="tflite",
+            lanes=0,
+            otherwise=None,
+            limit=2.0**30,
+        )
+    return row._replace(arithmetic=rule)

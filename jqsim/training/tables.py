@@ -1,0 +1,62 @@
+"""A sweep's results: the mean and the spread over seeds, as JSON, CSV and a plot."""
+
+import csv
+import io
+import json
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jqsim.formats import write_atomically
+from jqsim.training.folder import FORMAT_VERSION
+
+STAGES = {"float": "float", "ptq": "post-training", "qat": "trained"}
+
+
+def summarise(labels: dict[str, str], folder: str, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The spread is the sample's standard deviation, and 0 for one seed."""
+    row: dict[str, Any] = {"settings": labels, "folder": folder, "seeds": len(runs)}
+    for stage in STAGES:
+        values = [metrics[f"{stage}_accuracy"] for metrics in runs]
+        row |= {
+            f"{stage}_mean": statistics.fmean(values),
+            f"{stage}_spread": statistics.stdev(values) if values[1:] else 0.0,
+        }
+    checks = [metrics["runtime"] for metrics in runs]
+    return row | {"exact": all("skipped" in check or check.get("differing") == 0 for check in checks)}
+
+
+def write(out: Path, rows: Sequence[dict[str, Any]]) -> None:
+    text = io.StringIO()
+    flat = [{**row["settings"], **{key: value for key, value in row.items() if key != "settings"}} for row in rows]
+    table = csv.DictWriter(text, list(flat[0]))
+    table.writeheader()
+    # A spreadsheet would take some names for formulas.
+    table.writerows(
+        {key: f"'{x}" if str(x)[:1] in "=+-@" and isinstance(x, str) else x for key, x in row.items()} for row in flat
+    )
+    write_atomically(out / "results.csv", text.getvalue().encode())
+    write_atomically(
+        out / "results.json", json.dumps({"format_version": FORMAT_VERSION, "rows": rows}, indent=2).encode()
+    )
+    write_atomically(out / "results.png", _plot(rows))
+
+
+def _plot(rows: Sequence[dict[str, Any]]) -> bytes:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, min(1.6 + 0.4 * len(rows), 60)), layout="constrained")
+    axes = figure.subplots()
+    for offset, (stage, label) in zip((-0.2, 0, 0.2), STAGES.items(), strict=True):
+        means, spreads = ([100 * row[f"{stage}_{part}"] for row in rows] for part in ("mean", "spread"))
+        axes.errorbar(means, [i + offset for i in range(len(rows))], xerr=spreads, fmt="o", markersize=4, label=label)
+    axes.set_yticks(range(len(rows)), [", ".join(row["settings"].values()) or "base" for row in rows], parse_math=False)
+    axes.set_ylabel(", ".join(key.rpartition(".")[2] for key in rows[0]["settings"]), parse_math=False)
+    axes.set(xlabel="test accuracy (%), mean and standard deviation over seeds", ylim=(len(rows) - 0.5, -0.5))
+    axes.grid(axis="x", alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    data = io.BytesIO()
+    figure.savefig(data, format="png", dpi=130)
+    return data.getvalue()
