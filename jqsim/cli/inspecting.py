@@ -56,7 +56,7 @@ def inspect(path: Path, target: str | None, as_json: bool) -> int:
 
 
 def _shape(tensor: dict[str, Any]) -> str:
-    return f"{tensor['dtype']} {'x'.join(map(str, tensor['shape']))}".strip()
+    return f"{tensor.get('narrow', tensor['dtype'])} {'x'.join(map(str, tensor['shape']))}".strip()
 
 
 def _span(values: Any, form: str = "") -> str:
