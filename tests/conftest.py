@@ -25,10 +25,8 @@ settings.load_profile("quick")
 
 # Tracing, fusion, float rounding and the high multiply differ most between versions of JAX.
 OLDEST = re.compile(
-    r"test_(scales|rescale|casts|edge_cases|tensors)\.py|test_capture\.py::(?!test_functions)"
-    r"|test_training\.py::(?!test_29_residual|test_gradients_point|test_rows_sharded.*Auto)"
-    r"|test_no_integer_differs\[(mean|softmax|quantize|resize_bilinear|div|logistic)\]"
-    r"|test_training_derives_what_vela|test_given_scales|\[okay_nabu-litert-ref"
+    r"test_(scales|rescale|casts)\.py"
+    r"|test_no_integer_differs\[(mean|softmax|quantize)\]|test_training_derives_what_vela"
 )
 
 
