@@ -10,15 +10,14 @@ from oracles import assert_same, tflm
 
 import jqsim as jq
 from jqsim.formats import tflite_writer
-from jqsim.graph import execution
 from jqsim.graph.checks import check
 from jqsim.graph.structure import Graph, Node
+from jqsim.numerics.backends import gpu_paths
 from jqsim.ops import (
     activations,
     binary,
     conversions,
     curves,
-    kernels,
     movement,
     pooling,
     reductions,
@@ -133,12 +132,9 @@ def test_no_integer_differs(name):
 
 
 @pytest.mark.parametrize("name", [name for name, (op, *_) in CASES.items() if isinstance(op, weighted.Weighted)])
-def test_the_kernels_for_other_back_ends(name, monkeypatch):
-    calls = []
-    monkeypatch.setattr(kernels.lax, "platform_dependent", lambda *a, cpu, default: calls.append(1) or default(*a))
-    execution._side_by_side.clear_cache()
-    assert not any(differences(name, 8))
-    assert calls or name == "depthwise"
+def test_the_kernels_for_other_back_ends(name):
+    with gpu_paths(True):
+        assert not any(differences(name, 8))
 
 
 def assert_gives(model, inputs, expected):

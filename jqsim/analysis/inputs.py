@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jqsim.errors import Error, suggestion
-from jqsim.formats.arrays import read_arrays
+from jqsim.formats.arrays import blocks, read_arrays, spool
 from jqsim.graph.execution import Feeds
 from jqsim.graph.model import IntegerModel, feed
 from jqsim.graph.ports import Port
 
-_BLOCK = 2**20  # Floats are quantized this many at a time.
 _NOT_INPUTS = re.compile(r"labels?|y|outputs?\d*|golden", re.IGNORECASE)
 
 
@@ -81,24 +80,26 @@ def _shaped(port: Port, x: np.ndarray) -> np.ndarray:
 
 
 def _codes(port: Port, x: np.ndarray, notes: list[str]) -> np.ndarray:
-    if port.dtype == "float32":
+    """A block at a time, so that memory does not grow with the rows."""
+    if x.dtype == port.dtype:
         return x
-    if x.dtype.kind != "f":
+    rows, saturated = np.atleast_1d(x), 0
+    codes, quantizes = spool(rows.shape, port.dtype), x.dtype.kind == "f" and port.dtype != "float32"
+    for part in blocks(rows.shape):
+        with np.errstate(over="ignore"):
+            block = np.asarray(rows[part], np.float32 if port.scale else np.float64) if quantizes else rows[part]
+            codes[part] = np.asarray(port.quantize(block)) if quantizes else block
+            if quantizes and port.scale:
+                saturated += int(
+                    (np.abs(block / np.float32(port.scale) + port.zero_point - codes[part]) > 0.5001).sum()
+                )
         other_bytes = {x.dtype.name, port.dtype} == {"int8", "uint8"}
-        if other_bytes or (x.dtype != port.dtype and not np.array_equal(x.astype(port.dtype), x)):
+        if not quantizes and port.dtype != "float32" and (other_bytes or not np.array_equal(codes[part], block)):
             raise Error(
                 f"The input {port.name!r} takes {port.dtype} codes, and these are {x.dtype} from {x.min()} to "
                 f"{x.max()}. Save codes as {port.dtype}, or real values as floats, which are then quantized."
             )
-        return x
-    flat, codes, saturated = x.reshape(-1), np.empty(x.size, port.dtype), 0
-    for start in range(0, x.size, _BLOCK):
-        with np.errstate(over="ignore"):
-            block = np.asarray(flat[start : start + _BLOCK], np.float32 if port.scale else np.float64)
-            found = codes[start : start + _BLOCK] = np.asarray(port.quantize(block))
-            if port.scale:
-                saturated += int((np.abs(block / np.float32(port.scale) + port.zero_point - found) > 0.5001).sum())
-    if port.scale:
+    if quantizes and port.scale:
         notes.append(
             f"Quantized {port.name!r} to {port.dtype} with scale {port.scale:.6g} and zero point {port.zero_point}: "
             f"{saturated:,} of {x.size:,} values saturated ({saturated / x.size:.2%})."

@@ -3,11 +3,12 @@
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import jqsim
+from jqsim.cli.cache import keep_compiled_code
 from jqsim.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -32,9 +33,31 @@ def _options(
     """
 
 
+Coordinator = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="To share the work among processes: where process 0 listens.")
+]
+Processes = Annotated[int | None, typer.Option(metavar="N", help="How many processes there are.")]
+ProcessIndex = Annotated[int | None, typer.Option(metavar="I", help="This one's number, from 0.")]
+DetectCluster = Annotated[
+    bool, typer.Option("--detect-cluster", help="Let JAX find those three from Slurm, Open MPI or a cloud.")
+]
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value is not None and value is not False}
+
+
+@app.command()
+def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="The project's folder.")]) -> None:
+    """Write a config.toml and a model.py that train as they are."""
+    from jqsim.cli.starting import init
+
+    init(directory)
+
+
 @app.command()
 def train(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML config, such as configs/digits.toml.")],
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML config, such as `jqsim init` writes.")],
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run's folder. By default, a new one under runs/.")
     ] = None,
@@ -42,11 +65,27 @@ def train(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.seed=1. May be repeated."),
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in --out, or else with the config's latest.")
+    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that run instead.")] = False,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process_index: ProcessIndex = None,
+    detect_cluster: DetectCluster = False,
 ) -> None:
     """Train in float, then on the exact integers, and export a .tflite."""
+    if resume and overwrite:
+        raise Error("--resume keeps a run and --overwrite replaces it. Give one of them.")
     from jqsim.cli.training import train
 
-    raise typer.Exit(train(config, out, settings or []))
+    keep_compiled_code()
+    flags = _given(
+        coordinator=coordinator, processes=processes, process_index=process_index, detect_cluster=detect_cluster
+    )
+    raise typer.Exit(
+        train(config, out, settings or [], "resume" if resume else "overwrite" if overwrite else "new", flags)
+    )
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A quantized .tflite, or a .jqsim.")]
@@ -84,11 +123,19 @@ def run(
     check_range: Annotated[
         bool, typer.Option("--check-range", help="Count the values that overflow, or that TOSA leaves undefined.")
     ] = False,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process_index: ProcessIndex = None,
+    detect_cluster: DetectCluster = False,
 ) -> None:
     """Compute a model's outputs exactly as a runtime would."""
     from jqsim.cli.running import run
+    from jqsim.training.cluster import Cluster, joined
 
-    raise typer.Exit(run(model, inputs, target, output, labels, sequence, tensor or [], accumulator or [], check_range))
+    keep_compiled_code()
+    with joined(Cluster(coordinator, processes, process_index, detect_cluster), "Start them all again."):
+        status = run(model, inputs, target, output, labels, sequence, tensor or [], accumulator or [], check_range)
+    raise typer.Exit(status)
 
 
 @app.command()
@@ -114,6 +161,7 @@ def diff(
     """Explain where two runtimes, or a device, differ."""
     from jqsim.cli.diffing import against_observed, between_targets
 
+    keep_compiled_code()
     if targets and not observed:
         raise typer.Exit(between_targets(model, inputs, targets, sequence, as_json))
     if observed and not targets:
@@ -124,15 +172,21 @@ def diff(
 @app.command()
 def export(
     model: Model,
-    out: Annotated[Path, typer.Argument(metavar="OUT.tosa", help="The file to write.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT.tosa|OUT.h", help="The file to write.")],
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="INPUT", help="For a header's check, inputs as for `run`. By default, random codes."),
+    ] = None,
     target: Annotated[
-        str | None, typer.Option(metavar="T", help="Whose integers it must give. By default the file's own, or tosa.")
+        str | None,
+        typer.Option(metavar="T", help="Whose integers it must give. By default the file's own, or tosa or tflm."),
     ] = None,
 ) -> None:
-    """Write a model as a TOSA 1.0 graph."""
+    """Write a model as a C header for TFLite Micro, or as a TOSA 1.0 graph."""
     from jqsim.cli.exporting import export
 
-    export(model, out, target)
+    keep_compiled_code()
+    export(model, out, inputs or [], target)
 
 
 @app.command()
@@ -153,7 +207,18 @@ def vectors(
     """Write test vectors: the cases of a plan, or every layer of a model on an input."""
     from jqsim.cli.vectors import vectors
 
+    keep_compiled_code()
     vectors(source, inputs or [], out, seed, target)
+
+
+@app.command()
+def selftest(
+    gpu_paths: Annotated[bool, typer.Option("--gpu-paths", help="Make a CPU run the code meant for a GPU.")] = False,
+) -> None:
+    """Check this device against known answers from the runtimes."""
+    from jqsim.cli.selftest import selftest
+
+    raise typer.Exit(selftest(gpu_paths))
 
 
 def main() -> None:

@@ -9,9 +9,11 @@ from jqsim import formats
 from jqsim.analysis.inputs import read_inputs, read_labels
 from jqsim.cli.display import progress
 from jqsim.errors import Error
-from jqsim.formats.arrays import to_npz
+from jqsim.formats.arrays import spool, write_npz
+from jqsim.graph.devices import all_devices
 from jqsim.graph.execution import Request, execute
 from jqsim.graph.model import find_accumulators, find_tensors, numbers, out_of_range, reset_state
+from jqsim.training.cluster import leads
 
 
 def run(
@@ -31,18 +33,20 @@ def run(
     score = labels and read_labels(labels, model.outputs[0], inputs.rows)
     wanted = find_tensors(graph, None if "all" in tensors else tensors)
     summed = find_accumulators(graph, None if "all" in accumulators else accumulators)
-    if output:
+    if output and leads():
         _check_output(output, [path, *files, *([labels] if labels else [])])
     with progress("Rows", inputs.rows) as advance:
         request, state = Request(graph, graph.outputs + wanted, summed), reset_state(model) if sequence else None
-        found, _ = execute(request, numbers(model), inputs.feeds, state, advance)
+        found, _ = execute(request, numbers(model), inputs.feeds, state, advance, all_devices(), spool)
+    if not leads():
+        return 0
     names = [f"output{i}" for i in range(len(graph.outputs))] + [graph.tensors[i].name for i in wanted]
     names += [f"{graph.tensors[i].name}:accumulator" for i in summed]
     # An output keeps its name, even if some layer has it too.
     results = dict(zip(names, map(inputs.join, found), strict=True))
     results |= zip(names, map(inputs.join, found[: len(graph.outputs)]), strict=False)
     if output:
-        formats.write_atomically(output, to_npz(results))
+        formats.write_atomically(output, lambda file: write_npz(file, results))
 
     for note in inputs.notes:
         print(note)

@@ -1,5 +1,7 @@
 """`jqsim train`."""
 
+import contextlib
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,11 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Column, Table
 
 from jqsim.cli.display import print_table
+from jqsim.errors import Error
 from jqsim.training import report, run, runtime, sweep, tables
-from jqsim.training.config import read_keys, validate
-from jqsim.training.folder import RunFolder
+from jqsim.training.cluster import Cluster, joined, leads
+from jqsim.training.config import read_keys, set_key, validate
+from jqsim.training.folder import Mode, RunFolder
 
 
 def _bars(title: str = "") -> Progress:
@@ -20,26 +24,52 @@ def _bars(title: str = "") -> Progress:
         print(title, flush=True)
     columns = (
         TextColumn("{task.description}"),
-        BarColumn(24),
+        BarColumn(8),
         TaskProgressColumn(),
         TimeElapsedColumn(),
         TextColumn("{task.fields[note]}"),
     )
-    return Progress(*columns, console=Console(highlight=False))
+    return Progress(*columns, console=Console(highlight=False), disable=not leads())
 
 
-def train(path: Path, out: Path | None, settings: Sequence[str]) -> int:
-    """Run and print, and return the exit status."""
+def train(path: Path, out: Path | None, settings: Sequence[str], mode: Mode, flags: dict[str, Any]) -> int:
+    """Run and print, and return the exit status. `flags` are keys of the section `distributed`."""
     keys = read_keys(path, settings)
+    for key, value in flags.items():
+        set_key(keys, f"distributed.{key}", value, f"--{key}")
     if "sweep" in keys:
-        return _sweep(sweep.grid(path, keys), out or Path("runs", path.stem))
-    config, folder = validate(path, keys), RunFolder(out, path)
-    with _bars() as progress:
-        metrics = run.train(config, folder, progress)
+        points = sweep.grid(path, keys)
+        if mode == "overwrite" or points[0].configs[0].distributed.cluster() != Cluster():
+            raise Error(
+                "A sweep runs in one process, and always resumes. Leave out --overwrite and the cluster's keys."
+            )
+        return _sweep(points, out or Path("runs", path.stem))
+    config = validate(path, keys)
+    with (
+        joined(config.distributed.cluster(), "Start them all again with --resume."),
+        contextlib.closing(RunFolder(out, path, mode)) as folder,
+    ):
+        if not folder.admits(config):
+            if leads():
+                print(f"{folder.path} is finished, so there is nothing to resume.")
+            return 0
+        try:
+            with _bars() as progress:
+                metrics = run.train(config, folder, progress)
+        except KeyboardInterrupt:
+            print(
+                "jqsim: interrupted." + " Run the same command with --resume to go on." * folder.started,
+                file=sys.stderr,
+            )
+            raise
+        return _conclude(metrics, folder) if metrics else 0
+
+
+def _conclude(metrics: dict[str, Any], folder: RunFolder) -> int:
     table = Table("", Column(justify="right"), box=box.SIMPLE, show_header=False, pad_edge=False)
     for row in report.summary(metrics):
         table.add_row(*row)
-    progress.console.print(table)
+    Console(highlight=False).print(table)
     checked = metrics["runtime"]
     print(runtime.verdict(checked))
     print(f"Wrote {', '.join(map(str, folder.models))} and {folder.report}.")
@@ -48,7 +78,9 @@ def train(path: Path, out: Path | None, settings: Sequence[str]) -> int:
 
 def _sweep(points: Sequence[sweep.Point], out: Path) -> int:
     def cells(row: dict[str, Any]) -> list[str]:
-        figures = (f"{row[f'{stage}_mean']:.2%} ± {100 * row[f'{stage}_spread']:.2f}" for stage in tables.STAGES)
+        pairs = ((row[f"{stage}_mean"], row[f"{stage}_spread"]) for stage in tables.STAGES)
+        shares = row["metric"] == "accuracy"
+        figures = (f"{a:.2%} ± {100 * b:.2f}" if shares else f"{a:.4g} ± {b:.2g}" for a, b in pairs)
         return [*row["settings"].values(), *figures]
 
     rows, axes = sweep.sweep(points, out, _bars), list(points[0].labels)

@@ -2,7 +2,9 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 
 import jax
 
@@ -19,14 +21,18 @@ def save(model: IntegerModel, path: str | os.PathLike[str]) -> None:
     """Write `model` as a `.tflite`, a TOSA 1.0 `.tosa` or a `.jqsim`. A failed write leaves an older file whole."""
     if not isinstance(model, IntegerModel):
         raise Error(f"jq.save takes an IntegerModel, not {type(model).__name__}. Call .freeze() on a prepared model.")
-    path = Path(path)
+    write_atomically(Path(path), serialise(model, Path(path)))
+
+
+def serialise(model: IntegerModel, path: Path) -> bytes:
+    """In the format that `path` names."""
     writer = {".tflite": tflite_writer, ".tosa": tosa, ".jqsim": native}.get(path.suffix.lower())
     if writer is None:
         raise Error(f"The name {str(path)!r} does not say which format to write. End it in .tflite, .tosa or .jqsim.")
     if writer is tflite_writer and (reason := tflite_writer.beyond_tflite(model)):
         raise Error(reason)
     check_before_saving(under_tosa(model) if writer is tosa else model)
-    write_atomically(path, writer.write(model))
+    return writer.write(model)
 
 
 def check_before_saving(model: IntegerModel) -> None:
@@ -39,7 +45,7 @@ def check_before_saving(model: IntegerModel) -> None:
             raise Error(f"jqsim does not write a model that a runtime gets wrong. {finding}")
     for finding in findings:
         if finding.level == "warning":
-            warnings.warn(str(finding), stacklevel=3)
+            warnings.warn(str(finding), stacklevel=4)
 
 
 def load(path: str | os.PathLike[str], target: str | targets.Target | None = None) -> IntegerModel:
@@ -75,11 +81,15 @@ def load_unchecked(path: str | os.PathLike[str], target: str | targets.Target | 
         raise Error(f"{path}: {error}") from None
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | Callable[[IO[bytes]], object]) -> None:
+    """Bytes, or what a function writes to a file. Whenever the process stops, `path` is the old or the new, whole."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         try:
-            partial.write_bytes(data)
+            with partial.open("wb") as file:
+                data(file) if callable(data) else file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

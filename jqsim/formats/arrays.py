@@ -1,33 +1,94 @@
-"""NumPy's `.npy` and `.npz` files, never unpickled."""
+"""NumPy's `.npy` and `.npz` files, never unpickled. Large arrays stay on disk, mapped into memory."""
 
 import io
+import math
+import shutil
+import struct
+import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
 from jqsim.errors import Error
 
 DAMAGE = (ValueError, EOFError, SyntaxError, TypeError, OverflowError, RuntimeError, tokenize.TokenError)
+IN_MEMORY = 2**22  # Bytes. A larger array is mapped.
+MOST_UNPACKED = 2**36  # Bytes that one compressed array may grow to.
+
+
+def spool(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """As `np.empty`, but a large array is a temporary file."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size <= IN_MEMORY:
+        return np.empty(shape, dtype)
+    if size > shutil.disk_usage(folder := tempfile.gettempdir()).free:
+        raise Error(f"{folder} has no room for {size:,} bytes of working data. Free some, or set TMPDIR.")
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, dtype, "w+", shape=shape)
+
+
+def blocks(shape: tuple[int, ...], elements: int = 2**20) -> Iterator[slice]:
+    """Slices of the first axis that hold about so many elements each."""
+    step = max(elements // max(math.prod(shape[1:]), 1), 1)
+    return (slice(start, start + step) for start in range(0, shape[0], step))
+
+
+def unpack(stream: IO[bytes], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """The rest of a compressed stream as an array."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size > MOST_UNPACKED:
+        raise Error("it unpacks to more than 64 GiB, the limit; save it without compression")
+    data = spool((size,), np.uint8)
+    for part in blocks(data.shape):
+        data[part] = np.frombuffer(stream.read(len(data[part])), np.uint8).reshape(data[part].shape)
+    if stream.read(1):
+        raise ValueError("it has more data than its header says")
+    return data.view(dtype).reshape(shape)
+
+
+def _member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> np.ndarray:
+    with archive.open(info) as stream:
+        old = np.lib.format.read_magic(stream) == (1, 0)
+        header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = header(stream)
+        start, size = stream.tell(), math.prod(shape) * dtype.itemsize
+        if dtype.hasobject:
+            raise ValueError(f"{info.filename} would have to be unpickled")
+        if start + size != info.file_size:
+            raise ValueError(f"{info.filename} does not have the size that its header gives")
+        shape = shape[::-1] if fortran else shape
+        if info.compress_type != zipfile.ZIP_STORED or size <= IN_MEMORY:
+            array = unpack(stream, shape, dtype)
+        else:
+            while stream.read(2**20):  # That checks its CRC.
+                pass
+            names = struct.unpack("<2H", np.fromfile(path, np.uint8, 4, offset=info.header_offset + 26).tobytes())
+            array = np.memmap(path, dtype, "r", info.header_offset + 30 + sum(names) + start, shape)
+    return array.T if fortran else array
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """The arrays by name. The one array of a `.npy` has the name "", and stays on disk until it is read."""
+    """The arrays by name. The one array of a `.npy` has the name ""."""
     try:
         with path.open("rb") as file:
             start = file.read(32)
-            if start.startswith(b"PK"):
-                with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                    return {name: a for name in archive.files if isinstance(a := archive[name], np.ndarray)}
+        if start.startswith(b"PK"):
+            with zipfile.ZipFile(path) as archive:
+                stored = [
+                    i for i in archive.infolist() if i.filename.endswith(".npy") and "__MACOSX/" not in i.filename
+                ]
+                return {info.filename[:-4]: _member(path, archive, info) for info in stored}
         if start.startswith(b"\x93NUMPY"):
             return {"": np.load(path, mmap_mode="r", allow_pickle=False)}
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
-    except MemoryError:
-        raise Error(f"{path} claims more data than fits in memory. Save it as a .npy, or in parts.") from None
+    except Error as error:
+        raise Error(f"{path}: {str(error).removesuffix('.')}.") from None
     except (*DAMAGE, zipfile.BadZipFile, zlib.error) as error:
         raise Error(
             f"{path} is cut short, damaged or holds Python objects ({error}). Save plain arrays again."
@@ -37,11 +98,21 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     raise Error(f"{path} is {'not a .npy or .npz file' if start else 'empty'}. Write it with np.save or np.savez.")
 
 
+def write_npz(file: IO[bytes], arrays: Mapping[str, np.ndarray], compress: bool = False) -> None:
+    """As `np.savez`, which cannot take every name, and a block at a time."""
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED) as archive:
+        for name, given in arrays.items():
+            array = np.asarray(given)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                if array.nbytes <= IN_MEMORY:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+                    continue
+                header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                for part in blocks(array.shape):
+                    member.write(array[part].tobytes())
+
+
 def to_npz(arrays: Mapping[str, np.ndarray]) -> bytes:
-    """As `np.savez`, which cannot take every name."""
-    data = io.BytesIO()
-    with zipfile.ZipFile(data, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, np.asarray(array), allow_pickle=False)
+    write_npz(data := io.BytesIO(), arrays)
     return data.getvalue()

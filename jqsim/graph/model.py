@@ -137,14 +137,14 @@ def find_accumulators(graph: Graph, names: Iterable[str] | str | None) -> tuple[
 
 
 def numbers(model: IntegerModel) -> Numbers:
-    """The model's arrays with its setups, which are kept from one call to the next."""
-    setups = vars(model).get("_setups")
-    if setups is None:
-        setups = for_kernels(set_up(model._graph, model.target, model._quants))
-        if not is_traced(model._quants):
-            with jax.core.eval_context():
-                setups = vars(model)["_setups"] = jax.device_put(setups)
-    return Numbers(setups, model._quants, model._constants)
+    """The model's arrays with its setups, which stay on the device from one call to the next."""
+    if kept := vars(model).get("_numbers"):
+        return kept
+    found = Numbers(for_kernels(set_up(model._graph, model.target, model._quants)), model._quants, model._constants)
+    if not is_traced(found):
+        with jax.core.eval_context():
+            found = vars(model)["_numbers"] = jax.device_put(found)
+    return found
 
 
 def out_of_range(model: IntegerModel, feeds: Feeds, state: State | None = None) -> dict[str, int]:

@@ -62,7 +62,7 @@ class Port:
 
 
 def _refuse_nan(x: AnyArray, name: str) -> None:
-    if is_float(x) and not is_traced(x) and np.isnan(x).any():
+    if is_float(x) and not is_traced(x) and x.size and np.isnan(np.max(np.asarray(x))):
         raise Error(f"The values for {name!r} contain NaN, which has no code. Replace or drop them.")
 
 

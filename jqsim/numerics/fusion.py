@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqsim.numerics.backends import by_backend
+
 
 def once(x: Array) -> Array:
     """The integers `x`, computed once and stored.
@@ -15,7 +17,7 @@ def once(x: Array) -> Array:
     if jax.__version_info__ >= (0, 11, 2):
         return lax.optimization_barrier(x)
     # Older CPU back ends drop a barrier before they fuse, but nothing fuses across a conditional.
-    return lax.platform_dependent(x, cpu=_through_conditional, default=lax.optimization_barrier)
+    return by_backend(x, cpu=_through_conditional, other=lax.optimization_barrier)
 
 
 def _through_conditional(x: Array) -> Array:

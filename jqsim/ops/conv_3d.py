@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqsim.ops import kernels
+from jqsim.ops import integer_kernels, kernels
 from jqsim.ops.base import MAX_ELEMENTS, Shape, require
 from jqsim.ops.kernels import Pair, Window
 from jqsim.ops.weighted import Weighted
@@ -45,4 +45,4 @@ class Conv3d(Weighted):
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
         image, kernel, window = self._planar(x, w, zero_point)
-        return kernels.exact_conv(image, kernel, zero_point, window).reshape(*self.positions(x.shape, w.shape), -1)
+        return integer_kernels.conv(image, kernel, zero_point, window).reshape(*self.positions(x.shape, w.shape), -1)

@@ -11,7 +11,7 @@ from jax import Array
 from jqsim.numerics.wide import wide
 from jqsim.ops.base import Call, Constants, Op, Ratio, Result, Shape, Site, Sums, require
 from jqsim.ops.binary import broadcast
-from jqsim.ops.kernels import limbs
+from jqsim.ops.integer_kernels import dot, limbs
 from jqsim.ops.weighted import accumulator_bits, corner_sums, finish_sum, product_sums
 
 
@@ -50,7 +50,7 @@ class BatchMatmul(Op):
             for b, b_zero, b_shift in limbs(right, call.inputs[1].zero_point):
                 rows, columns = a.sum(-1, jnp.int32, keepdims=True), b.sum(-2, jnp.int32, keepdims=True)
                 zeros = b_zero * (rows - a.shape[-1] * a_zero) + a_zero * columns
-                terms.append((jnp.matmul(a, b, preferred_element_type=jnp.int32) - zeros, a_shift + b_shift))
+                terms.append((dot(a, b) - zeros, a_shift + b_shift))
         total, saturated = finish_sum(terms, wide(0) if left.dtype == jnp.int16 else jnp.int32(0), call.rule)
         return Result(call.multipliers[0](total) + call.output.zero_point, accumulator=total, saturated=saturated)
 

@@ -13,7 +13,7 @@ from jqsim.numerics import words
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.multiplier import Multiplier
 from jqsim.numerics.wide import Wide, shifted_sum, to_float, to_words, wide
-from jqsim.ops import kernels
+from jqsim.ops import integer_kernels, kernels
 from jqsim.ops.base import MAX_ELEMENTS, Call, Constants, Op, Ratio, Result, Shape, Site, Sums, in_lanes, require
 from jqsim.ops.kernels import Pair, Window, same_pads
 from jqsim.targets.arithmetic import Arithmetic
@@ -141,8 +141,8 @@ class Weighted(Op):
 
     def exact(self, call: Call) -> Result:
         (x, weights, bias), terms = call.codes, []
-        ((w, w_zero, _),) = kernels.limbs(weights, call.inputs[1].zero_point)
-        for codes, zero_point, shift in kernels.limbs(x, call.inputs[0].zero_point):
+        ((w, w_zero, _),) = integer_kernels.limbs(weights, call.inputs[1].zero_point)
+        for codes, zero_point, shift in integer_kernels.limbs(x, call.inputs[0].zero_point):
             part = self.exact_product(codes, w, zero_point)
             if self.has_weight_offset(call):
                 part -= w_zero * self.exact_product(codes, self.ones(x, w), zero_point)
@@ -211,7 +211,7 @@ class Conv(Weighted):
         return kernels.conv(x, w, self.window(x.shape, w.shape))
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
-        return kernels.exact_conv(x, w, zero_point, self.window(x.shape, w.shape))
+        return integer_kernels.conv(x, w, zero_point, self.window(x.shape, w.shape))
 
     def traits(self, site: Site) -> Mapping[str, bool]:
         return {**super().traits(site), "grouped": site.operands[0].shape[3:] != site.operands[1].shape[3:]}
@@ -236,7 +236,7 @@ class DepthwiseConv(Conv):
         return kernels.depthwise(x, w, self.window(x.shape, w.shape))
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
-        return kernels.exact_depthwise(x, w, zero_point, self.window(x.shape, w.shape))
+        return integer_kernels.depthwise(x, w, zero_point, self.window(x.shape, w.shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -275,7 +275,7 @@ class TransposedConv(Weighted):
         return kernels.conv(x, jnp.flip(w, (1, 2)), self.window(x.shape, w.shape))
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
-        return kernels.exact_conv(x, jnp.flip(w, (1, 2)), zero_point, self.window(x.shape, w.shape))
+        return integer_kernels.conv(x, jnp.flip(w, (1, 2)), zero_point, self.window(x.shape, w.shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -301,5 +301,5 @@ class FullyConnected(Weighted):
         return kernels.matmul(x.reshape(*self.positions(x.shape, w.shape), -1), w)
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
-        total = kernels.exact_matmul(x.reshape(-1, w.shape[1]), w, zero_point)
+        total = integer_kernels.matmul(x.reshape(-1, w.shape[1]), w, zero_point)
         return total.reshape(*self.positions(x.shape, w.shape), -1)

@@ -1,144 +1,21 @@
-"""The config of a training run: its schema, and reading and writing it."""
+"""Read a config, and explain its mistakes."""
 
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any
 
-import tomli_w
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import ValidationError
 
-from jqsim import targets
 from jqsim.errors import Error, suggestion
-from jqsim.qat import rules
+from jqsim.formats.text import decode
+from jqsim.training.schema import FORMAT_VERSION, Config, Rule
 
-FORMAT_VERSION = 1
-
-
-def _beside_config(path: str, info: ValidationInfo) -> str:
-    return str((info.context or {}).get("folder", Path()) / Path(path).expanduser())
-
-
-def _source(source: str, info: ValidationInfo) -> str:
-    file, _, function = source.rpartition(":")
-    if not file or not function.isidentifier():
-        raise ValueError('write it as "model.py:build", a file and the function in it that builds the model')
-    return f"{_beside_config(file, info)}:{function}"
-
-
-File = Annotated[str, AfterValidator(_beside_config)]
-Count = Annotated[int, Field(ge=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False, validate_default=True)
-
-
-class Model(Section):
-    name: Literal["mlp", "resnet", "ds_cnn"] | None = None
-    source: Annotated[str, AfterValidator(_source)] | None = None
-    file: File | None = None
-    width: Count | None = None
-    depth: Count | None = None
-
-    @model_validator(mode="after")
-    def _one_model(self) -> Self:
-        if [self.name, self.source, self.file].count(None) != 2:
-            raise ValueError(
-                'give either name = "mlp", "resnet" or "ds_cnn", or source = "model.py:build", or file = "model.tflite"'
-            )
-        if not self.name and (self.width or self.depth):
-            raise ValueError("width and depth are for the built-in networks; leave them out")
-        return self
-
-
-class Data(Section):
-    name: Literal["digits", "fashion-mnist"] | None = None
-    directory: File | None = None
-    train: File | None = None
-    test: File | None = None
-
-    @model_validator(mode="after")
-    def _one_data_set(self) -> Self:
-        if [self.train, self.test].count(None) != (2 if self.name else 0):
-            raise ValueError('give either name = "digits" or "fashion-mnist", or both train and test files')
-        if self.directory and self.name != "fashion-mnist":
-            raise ValueError('directory is for name = "fashion-mnist"; leave it out')
-        return self
-
-
-class Rule(Section):
-    pattern: str = ".*"
-    weights: str | None = None
-    activations: str | None = None
-    per_channel: bool | None = None
-    power_of_two: bool | None = None
-
-    @model_validator(mode="after")
-    def _is_a_rule(self) -> Self:
-        self.built()
-        return self
-
-    def built(self) -> rules.Rule:
-        return rules.Rule(**self.model_dump())
-
-
-class Quantization(Section):
-    target: Annotated[str, AfterValidator(lambda name: targets.target(name).name)] = "tflm"
-    method: Literal["minmax", "percentile", "mse"] = "minmax"
-    percentile: Annotated[float, Field(gt=50, le=100)] = 99.99
-    calibration_rows: Count = 1024
-    learn_scales: bool = True
-    avoid_overflow: bool = False
-    reestimate: bool | None = None
-    rounding: str | None = None
-    multiplier_bits: int | None = None
-    accumulator_bits: int | None = None
-    overflow: str | None = None
-    rules: list[Rule] | None = None
-
-    @model_validator(mode="after")
-    def _is_a_target(self) -> Self:
-        self.chosen_target()
-        return self
-
-    def chosen_target(self) -> targets.Target:
-        changes = self.model_dump(include={"rounding", "multiplier_bits", "accumulator_bits", "overflow"})
-        return targets.target(self.target).replace(**changes)
-
-    def arguments(self) -> dict[str, Any]:
-        """For `jq.prepare`."""
-        options = self.model_dump(include={"method", "percentile", "learn_scales", "avoid_overflow", "reestimate"})
-        return {"target": self.chosen_target(), "rules": [rule.built() for rule in self.rules or ()], **options}
-
-
-class Train(Section):
-    float_epochs: Annotated[int, Field(ge=0)] = 10
-    qat_epochs: Annotated[int, Field(ge=0)] = 3
-    batch_size: Count = 64
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    float_learning_rate: Annotated[float, Field(gt=0)] = 3e-3
-    qat_learning_rate: Annotated[float, Field(gt=0)] = 1e-4
-    weight_decay: Annotated[float, Field(ge=0)] = 0.01
-
-
-class Config(Section):
-    format_version: Literal[1] = 1
-    model: Model
-    data: Data
-    quantization: Quantization = Quantization()
-    train: Train = Train()
-
-    def to_toml(self) -> str:
-        return tomli_w.dumps(self.model_dump(exclude_none=True))
+MOST_BYTES, MOST_NESTING = 2**20, 32
+SECTIONS: dict[str, Any] = {
+    name: field.annotation for name, field in Config.model_fields.items() if name != "format_version"
+}
 
 
 def read_config(path: Path, settings: Sequence[str] = ()) -> Config:
@@ -148,13 +25,20 @@ def read_config(path: Path, settings: Sequence[str] = ()) -> Config:
 def read_keys(path: Path, settings: Sequence[str]) -> dict[str, Any]:
     """The TOML at `path`, with each "section.key=value" of `settings` applied."""
     try:
-        raw = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Give the path of a TOML config.") from None
-    except UnicodeDecodeError:
-        raise Error(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(data) > MOST_BYTES:
+        raise Error(f"{path} is larger than 1 MiB, the limit for a config. Give the path of a TOML config.")
+    text = decode(data, path)
+    try:
+        raw = _parse(text, str(path))
     except tomllib.TOMLDecodeError as error:
-        raise Error(f"{path} is not valid TOML: {error}. Correct that line.") from None
+        hint = " Write paths with / or in 'single quotes'." * ("\\" in text) + ' Use plain "quotes".' * (
+            "\u201c" in text
+        )
+        raise Error(f"{path} is not valid TOML: {error}. Correct that line.{hint}") from None
     for setting in settings:
         _apply(raw, setting)
     if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
@@ -162,18 +46,47 @@ def read_keys(path: Path, settings: Sequence[str]) -> dict[str, Any]:
     return raw
 
 
+def _parse(text: str, source: str) -> dict[str, Any]:
+    """The parser's time is quadratic in the parts of a dotted key, so those are counted first."""
+    too_deep = Error(f"{source} nests more than {MOST_NESTING} deep, the limit for a config. Flatten it.")
+    bare = re.sub(r""""(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#.*""", "", text)
+    if any(part.count(".") > MOST_NESTING for part in re.split(r"[\n=,]", bare)):
+        raise too_deep
+    try:
+        raw = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except tomllib.TOMLDecodeError:
+        raise
+    except ValueError:
+        raise Error(f"{source} has a number of thousands of digits. Correct it.") from None
+    level: list[Any] = [raw]
+    for _ in range(MOST_NESTING + 1):
+        level = [x for part in level if isinstance(part, dict | list) for x in _members(part)]
+    if level:
+        raise too_deep
+    return raw
+
+
+def _members(part: dict[str, Any] | list[Any]) -> Any:
+    return part.values() if isinstance(part, dict) else part
+
+
 def validate(path: Path, raw: dict[str, Any]) -> Config:
     """The config of one run, with its paths made absolute."""
     try:
-        return Config.model_validate(raw, context={"folder": path.absolute().parent})
+        config = Config.model_validate(raw, context={"folder": path.absolute().parent})
     except ValidationError as error:
-        raise Error("\n  ".join([f"{path} needs correcting:", *map(_explain, error.errors())])) from None
+        raise Error("\n  ".join([f"{path} needs correcting:", *map(_explain, error.errors()[:20])])) from None
+    if config.model.weights and "float_epochs" not in config.train.model_fields_set:
+        return config.model_copy(update={"train": config.train.model_copy(update={"float_epochs": 0})})
+    return config
 
 
 def _apply(raw: dict[str, Any], setting: str) -> None:
     name, equals, text = (part.strip() for part in setting.partition("="))
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
+        value = _parse(f"value = {text}", f"--set {name}")["value"]
     except tomllib.TOMLDecodeError:
         value = text  # A bare word: the shell has taken its quotes.
     set_key(raw, name if equals else "", value, f"--set {setting}")
@@ -193,18 +106,30 @@ def set_key(raw: dict[str, Any], name: str, value: Any, source: str) -> None:
     table[key] = value
 
 
+def _unknown_key(sections: list[str], key: str) -> str:
+    section = Rule if "rules" in sections else SECTIONS[sections[0]] if sections else Config
+    keys = list(section.model_fields) + ["sweep"] * (not sections)
+    homes = [name for name, other in SECTIONS.items() if key.lower() in other.model_fields and other is not section]
+    hint = f" It belongs under [{homes[0]}]." if homes and key.lower() not in keys else suggestion(key, keys)
+    return f"there is no such key.{hint} The keys here are: {', '.join(keys)}."
+
+
 def _explain(problem: Any) -> str:
     *sections, key = map(str, problem["loc"])
-    name = ".".join([*sections, key])
+    name, given = ".".join([*sections, key]), problem["input"]
     match problem["type"]:
         case "extra_forbidden":
-            section: Any = Config.model_fields[sections[0]].annotation if sections else Config
-            keys = list((Rule if "rules" in sections else section).model_fields) + ["sweep"] * (not sections)
-            return f"{name}: there is no such key.{suggestion(key, keys)} The keys here are: {', '.join(keys)}."
+            return f"{name}: {_unknown_key(sections, key)}"
         case "missing":
             return f"{name}: add a [{name}] section."
         case "model_type":
             return f"{name}: write it as a section, [{name}]."
         case "value_error":
             return f"{name}: {str(problem['ctx']['error']).removesuffix('.')}."
-    return f"{name}: {problem['msg'].replace('Input should', 'it must')}, not {problem['input']!r}."
+        case "literal_error":
+            hint = suggestion(str(given), re.findall(r"'([^']+)'", problem["ctx"]["expected"]))
+        case kind:
+            hint = " Leave out the quotes." * (
+                isinstance(given, str) and kind in ("int_type", "float_type", "bool_type")
+            )
+    return f"{name}: {problem['msg'].replace('Input should', 'it must')}, not {given!r:.80}.{hint}"

@@ -1,19 +1,15 @@
 """What a run needs where its model is a `.tflite`: the data in the file's units, its logits, and a float baseline."""
 
-from collections.abc import Callable
-
 import jax
 import numpy as np
 
 from jqsim import formats
 from jqsim.errors import Error
-from jqsim.graph.interpreter import evaluate_float
 from jqsim.graph.model import IntegerModel
 from jqsim.ops.softmax import Softmax
-from jqsim.qat import module, quantizers
-from jqsim.training import loop
-from jqsim.training.config import Config
-from jqsim.training.data import Dataset, Split
+from jqsim.qat import module
+from jqsim.training.data.rows import Dataset
+from jqsim.training.schema import Config
 
 _PASSES_VALUES = ("reshape", "squeeze", "expand_dims", "requantize", "dequantize")
 
@@ -28,28 +24,24 @@ def open_file(config: Config, data: Dataset) -> tuple[IntegerModel, Config, Data
         raise Error(
             f"{config.model.file} must have one input and one output, for one row. Fine-tune it with jq.prepare."
         )
-    port, scores = ports[0], ports[1].shape
-    if (
-        np.prod(scores) != scores[-1]
-        or scores[-1] < data.classes
-        or (ports[1].scale is None and ports[1].dtype != "float32")
-    ):
+    port, scores, count = ports[0], ports[1].shape, int(np.prod(ports[1].shape))
+    fits = data.outputs <= count == scores[-1] if data.classes else count == data.outputs
+    if not fits or (ports[1].scale is None and ports[1].dtype != "float32"):
         raise Error(
-            f"The labels go up to {data.classes - 1}, so {config.model.file} must give {data.classes} scores, "
-            f"but it gives {ports[1].dtype} of shape {scores}. For another loss, fine-tune it with jq.prepare."
+            f"For this data, {config.model.file} must give {data.outputs} {'scores' if data.classes else 'values'}, "
+            f"but it gives {ports[1].dtype} of shape {scores}. Check data.task, or fine-tune it with jq.prepare."
         )
     if [n for n in data.shape if n != 1] != [n for n in port.shape if n != 1]:
         raise Error(
             f"The data's rows have shape {data.shape}, and {config.model.file} takes {port.shape[1:]}. Reshape them."
         )
-
-    def real(split: Split) -> Split:
-        x = np.asarray(port.dequantize(split.x)) if split.stored_as == port.dtype else split.x
-        return split._replace(x=x.reshape(len(x), *port.shape[1:]))
-
+    data = data.for_outputs(count).with_inputs(row=port.shape[1:])
+    if config.data.normalize == "auto" and port.scale:  # What has the type of the file's input holds its codes.
+        coded = [name for name, split in data.splits.items() if split.x.stored.dtype == port.dtype]
+        data = data.with_inputs(coded, offset=port.zero_point, scale=1 / port.scale)
     quantization = config.quantization.model_copy(update={"target": model.target.name})
     train = config.train.model_copy(update={"float_epochs": 0})
-    return model, config.model_copy(update={"quantization": quantization, "train": train}), Dataset(*map(real, data))
+    return model, config.model_copy(update={"quantization": quantization, "train": train}), data
 
 
 def logits(qat: module.TrainableModel, x: jax.Array) -> jax.Array:
@@ -63,14 +55,3 @@ def logits(qat: module.TrainableModel, x: jax.Array) -> jax.Array:
     (value,) = module.run(qat, [x], (index,))
     assert value.real is not None
     return factor * value.real.reshape(len(x), -1)
-
-
-def float_outputs(qat: module.TrainableModel, x: np.ndarray) -> np.ndarray:
-    """The file's graph in float, with its weights dequantized."""
-    plan = qat._plan
-    kept = {index: value.codes if value.real is None else value.real for index, value in plan.origin.kept.items()}
-    constants = kept | quantizers.real_constants(plan, qat._state().variables)
-    forward: Callable[..., jax.Array] = jax.jit(
-        lambda constants, x: evaluate_float(plan.graph, constants, [x[:, None]], plan.graph.outputs)[0][:, 0]
-    )
-    return loop.in_batches(lambda rows: forward(constants, rows), x)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from flax import nnx
 from jax import Array
@@ -101,4 +101,35 @@ class DsCnn(nnx.Module):
         return self.head(x.mean((1, 2)))
 
 
-NETWORKS: dict[str, type[Mlp | ResNet | DsCnn]] = {"mlp": Mlp, "resnet": ResNet, "ds_cnn": DsCnn}
+class Cnn1d(nnx.Module):
+    """`depth` convolutions along time, each of which halves its length and adds `width` channels."""
+
+    def __init__(self, shape: Shape, classes: int, rngs: nnx.Rngs, width: int = 16, depth: int = 3) -> None:
+        sizes = [shape[-1], *range(width, width * depth + 1, width)]
+        self.blocks = nnx.List([ConvNorm(a, b, (7,), rngs, stride=2) for a, b in itertools.pairwise(sizes)])
+        self.head = nnx.Linear(sizes[-1], classes, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        for block in self.blocks:
+            x = nnx.relu(block(x))
+        return self.head(x.mean(1))
+
+
+class Autoencoder(nnx.Module):
+    """`depth` dense layers on each side of a bottleneck that is a sixteenth as wide."""
+
+    def __init__(self, shape: Shape, outputs: int, rngs: nnx.Rngs, width: int = 128, depth: int = 2) -> None:
+        self.encoder = Mlp(shape, code := max(width // 16, 1), rngs, width, depth)
+        self.decoder = Mlp((code,), outputs, rngs, width, depth)
+
+    def __call__(self, x: Array) -> Array:
+        return self.decoder(self.encoder(x))
+
+
+NETWORKS: dict[str, Callable[..., nnx.Module]] = {
+    "mlp": Mlp,
+    "resnet": ResNet,
+    "ds_cnn": DsCnn,
+    "cnn_1d": Cnn1d,
+    "autoencoder": Autoencoder,
+}

@@ -1,35 +1,35 @@
 """A whole run: float training, calibration, exact training, export and the check on the runtime."""
 
 import contextlib
-import functools
 import operator
+import platform
 import time
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from rich.progress import Progress
 
 import jqsim
-from jqsim import formats
 from jqsim.capture import capture
 from jqsim.capture.source import as_source
 from jqsim.errors import Error
-from jqsim.formats.tflite_writer import beyond_tflite
-from jqsim.formats.tosa.fitness import is_tosa
 from jqsim.qat import module
 from jqsim.qat.prepare import prepare
 from jqsim.qat.widths import assign
-from jqsim.targets import is_custom
-from jqsim.training import fine_tuning, loop, report, sharing
-from jqsim.training.config import Config, Quantization
-from jqsim.training.data import Dataset, load_data
+from jqsim.training import fine_tuning, loop, measures, report, sharing, shipping
+from jqsim.training.cluster import leads
+from jqsim.training.data import load_data
+from jqsim.training.data.rows import Dataset
+from jqsim.training.evaluation import Evaluator, metric, score
 from jqsim.training.folder import RunFolder
-from jqsim.training.models import build_model
-from jqsim.training.runtime import check_on_runtime
+from jqsim.training.models import blaming, build_model, for_capture
+from jqsim.training.schema import Config
 
 
 @contextlib.contextmanager
@@ -45,100 +45,124 @@ class _Start(NamedTuple):
     config: Config
     data: Dataset
     qat: module.TrainableModel
-    logits: Callable[..., Any]  # logits(qat, x)
-    float_outputs: np.ndarray  # On the test set.
-    float_losses: list[float]
+    predict: Callable[..., Any]  # predict(qat, x) is what the loss sees.
+    float_score: float
+    float_history: dict[str, list[float]]
 
 
-def _check_model(net: nnx.Module, data: Dataset, quantization: Quantization) -> None:
-    """Refuse now what would otherwise be refused after the float training."""
-    captured = capture(as_source(net, None), [data.shape])
-    assign(captured, quantization.arguments()["rules"], quantization.chosen_target())
+def _checked(net: nnx.Module, data: Dataset, config: Config) -> Dataset:
+    """Refuse now what would otherwise be refused after the float training. Gives the data for this model."""
+    with blaming(config.model.source, data.shape):
+        captured = capture(as_source(*for_capture(net)), [data.shape])
+    assign(captured, config.quantization.arguments()["rules"], config.quantization.chosen_target())
     shapes = [captured.graph.tensors[i].shape[1:] for i in captured.graph.outputs]
-    if captured.output_tree.num_nodes != 1 or len(shapes[0]) != 1 or shapes[0][0] < data.classes:
+    count = int(np.prod(shapes[0]))
+    fits = len(shapes[0]) == 1 and count >= data.outputs if data.classes else count == data.outputs
+    if captured.output_tree.num_nodes != 1 or not fits:
         raise Error(
-            f"The labels go up to {data.classes - 1}, so the model must return one array with {data.classes} logits "
+            f"For this data, the model must return one array with {data.outputs} {'logits' if data.classes else 'values'} "
             f"for each row, but its rows have shape {' and '.join(map(str, shapes))}. Change its last layer."
         )
+    return data.for_outputs(count)
 
 
-def _output_codes(qat: module.TrainableModel, x: np.ndarray) -> np.ndarray:
-    return loop.in_batches(lambda rows: module.run(qat, [rows], qat._plan.graph.outputs)[0].codes, x)
+def _announce(data: Dataset, progress: Progress) -> None:
+    counts = ", ".join(f"{len(split.x):,} {name}" for name, split in data.splits.items())
+    lines = [*data.notes, f"Rows of shape {data.shape}: {counts}."]
+    if data.columns:
+        lines.append(f"Columns: {', '.join(data.columns)}.")
+    if data.classes:
+        sizes = zip(data.classes[:20], np.bincount(data.train.y[:], minlength=data.outputs), strict=False)
+        listed = ", ".join(f"{name} ({size:,})" for name, size in sizes) + ", ..." * (data.outputs > 20)
+        lines.append(f"Classes, from output 0 on: {listed}.")
+    for line in lines if leads() else ():
+        progress.console.print(line, markup=False, emoji=False, soft_wrap=True)
 
 
 def _from_float(config: Config, data: Dataset, folder: RunFolder, progress: Progress, shared: Path | None) -> _Start:
     with _stage(progress, "Building"):
-        net, quantization = build_model(config.model, data, config.train.seed), config.quantization
-        _check_model(net, data, quantization)
+        net, quantization = build_model(config.model, data.shape, data.outputs, config.train.seed), config.quantization
+        _announce(data := _checked(net, data, config), progress)
         folder.create(config.to_toml())
+    evaluator = Evaluator(net, lambda net, x: [net(x).astype(jnp.float32)])
     stored = shared and sharing.file_for(shared, config, data)
     if stored and stored.exists():
-        losses = sharing.restore(stored, net)
+        history = sharing.restore(stored, net)
     else:
-        losses = loop.fit(net, data.train, config.train, "float", progress)
+        with blaming(config.model.source, data.shape):
+            history = loop.fit("float", evaluator, operator.call, data, config, folder, progress)
         if stored:
-            sharing.store(stored, net, losses)
+            sharing.store(stored, net, history)
     with _stage(progress, "Calibration"):
         folder.write_checkpoint("float", net)
         rows = np.random.default_rng(config.train.seed).permutation(len(data.train.x))[: quantization.calibration_rows]
-        qat = prepare(net, data.train.x[rows], **quantization.arguments())
-        return _Start(config, data, qat, operator.call, loop.float_outputs(net, data.test.x), losses)
+        function, variables = for_capture(net)
+        qat = prepare(function, data.train.x[rows], variables=variables, **quantization.arguments())
+        return _Start(config, data, qat, operator.call, score(evaluator(data.test.x)[0], data.test), history)
 
 
 def _from_file(config: Config, data: Dataset, folder: RunFolder, progress: Progress) -> _Start:
     with _stage(progress, "Opening"):
         model, config, data = fine_tuning.open_file(config, data)
         qat = prepare(model, **config.quantization.arguments())
-        model.inputs[0].quantize(np.concatenate([data.train.x[:1], data.test.x]))  # An unscaled input can refuse.
+        shipping.input_codes(model, data)  # An unscaled input can refuse.
+        _announce(data, progress)
         folder.create(config.to_toml())
-        return _Start(config, data, qat, fine_tuning.logits, fine_tuning.float_outputs(qat, data.test.x), [])
+        (outputs,) = Evaluator(qat, lambda qat, x: measures.in_float(qat, x, qat._plan.graph.outputs))(data.test.x)
+    predict = fine_tuning.logits if data.classes else operator.call
+    return _Start(config, data, qat, predict, score(outputs, data.test), {"losses": [], "validation": []})
 
 
-def train(config: Config, folder: RunFolder, progress: Progress, shared: Path | None = None) -> dict[str, Any]:
-    """Fill `folder`, and return the metrics. Float training is kept in the folder `shared`, or taken from there."""
-    start = time.perf_counter()
-    begin: Any = _from_file if config.model.file else functools.partial(_from_float, shared=shared)
+def _values_and_codes(qat: module.TrainableModel, x: jax.Array) -> list[Any]:
+    (value,) = module.run(qat, [x], qat._plan.graph.outputs)
+    return [value.real, value.codes]
+
+
+def train(config: Config, folder: RunFolder, progress: Progress, shared: Path | None = None) -> dict[str, Any] | None:
+    """Fill `folder`, and give the metrics in the leading process.
+
+    Float training is kept in the folder `shared`, or taken from there.
+    """
+    started = time.perf_counter()
     with _stage(progress, "Loading"):
-        data = load_data(config.data)
-    config, data, qat, logits, float_outputs, float_losses = begin(config, data, folder, progress)
-    ptq_accuracy = loop.accuracy(_output_codes(qat, data.test.x), data.test.y)
-    losses = {"float": float_losses, "qat": loop.fit(qat, data.train, config.train, "qat", progress, logits)}
+        data = load_data(config)
+    if config.model.file:
+        start = _from_file(config, data, folder, progress)
+    else:
+        start = _from_float(config, data, folder, progress, shared)
+    config, data, qat = start[:3]
+    evaluator = Evaluator(qat, _values_and_codes)
+    scores = {"float": start.float_score, "ptq": score(evaluator(data.test.x)[0], data.test)}
+    history = {"float": start.float_history}
+    history["qat"] = loop.fit("qat", evaluator, start.predict, data, config, folder, progress)
     with _stage(progress, "Export"):
+        values, codes = evaluator(data.test.x)
+        if not leads():
+            return None
         folder.write_checkpoint("qat", qat)
-        model, outputs = qat.freeze(), _output_codes(qat, data.test.x)
-        codes = model.inputs[0].quantize(data.test.x)
-        folder.write_test(inputs=codes, outputs=outputs, labels=data.test.y)
-        formats.save(model, folder.native if beyond_tflite(model) else folder.model)
-        if is_tosa(model.target):
-            formats.save(model, folder.tosa)
-
+        model, scores["qat"] = qat.freeze(), score(values, data.test)
+        inputs = shipping.write(folder, model, data, codes)
     with _stage(progress, "Checking"):
-        # Room for every tensor at once, and for an int32 accumulator of each.
-        arena = 2**20 + sum(5 * tensor.size + 1024 for tensor in model._graph.tensors)
-        checked = check_on_runtime(model.target.name, folder.models[-1], folder.test, arena)
-    metrics = {
-        "float_accuracy": loop.accuracy(float_outputs, data.test.y),
-        "ptq_accuracy": ptq_accuracy,
-        "qat_accuracy": loop.accuracy(outputs, data.test.y),
-        "test_rows": len(outputs),
-        "weights": sum(model._graph.tensors[index].size for index in model._constants),
-        "file_bytes": folder.models[-1].stat().st_size,
-        "target": model.target.name,
-        "runtime": checked,
-        **({"overflows": model.out_of_range(codes)} if is_custom(model.target) else {}),
-        "tflite_micro": (
-            {key: value for key, value in checked.items() if key != "name"}
-            if model.target.name.startswith("tflm") and "skipped" not in checked
-            else None
-        ),
-        "losses": losses,
-        "seconds": round(time.perf_counter() - start, 1),
-        "versions": {
-            "jqsim": jqsim.__version__,
-            **{name: version(name) for name in ("jax", "flax", "optax")},
-        },
-    }
-    folder.write_metrics(metrics)
-    page = report.page(folder.path.resolve().name, metrics, repr(model), config.to_toml())
-    formats.write_atomically(folder.report, page.encode())
+        metrics = {
+            "task": data.task,
+            **{f"{stage}_accuracy": None for stage in scores},
+            **{f"{stage}_{metric(data)}": value for stage, value in scores.items()},
+            "test_rows": len(codes),
+            "classes": list(data.classes),
+            **shipping.check(folder, model, inputs),
+            **{key: {phase: found[key] for phase, found in history.items()} for key in ("losses", "validation")},
+            "layers": measures.layers(qat, model, data.test.x),
+            "seed": config.train.seed,
+            "devices": f"{jax.device_count()} {jax.devices()[0].device_kind}",
+            "seconds": round(time.perf_counter() - started, 1),
+            "versions": versions(),
+        }
+        page = report.page(folder.path.resolve().name, metrics, data, values, config.to_toml())
+        folder.write(folder.report, page.encode(errors="replace"))
+        folder.write_json(folder.metrics, metrics)  # Last: it marks the run as finished.
     return metrics
+
+
+def versions() -> dict[str, str]:
+    packages = {name: version(name) for name in ("jax", "flax", "optax", "numpy")}
+    return {"jqsim": jqsim.__version__, **packages, "python": platform.python_version()}

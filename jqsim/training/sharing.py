@@ -11,9 +11,9 @@ from flax import nnx
 from jqsim.errors import Error
 from jqsim.formats import write_atomically
 from jqsim.formats.arrays import read_arrays, to_npz
-from jqsim.training.config import Config
-from jqsim.training.data import Dataset
+from jqsim.training.data.rows import Dataset
 from jqsim.training.folder import FORMAT_VERSION
+from jqsim.training.schema import Config
 
 
 def _variables(net: nnx.Module) -> dict[str, nnx.Variable]:
@@ -25,27 +25,27 @@ def _variables(net: nnx.Module) -> dict[str, nnx.Variable]:
 
 def file_for(folder: Path, config: Config, data: Dataset) -> Path:
     """Named after all that float training depends on."""
-    keys = config.model.model_dump(), config.train.model_dump(exclude={"qat_epochs", "qat_learning_rate"})
-    digest = hashlib.sha256(json.dumps(keys).encode())
+    train = config.train.model_dump(exclude={"qat_epochs", "qat_learning_rate", "checkpoint_seconds"})
+    keys = [section.model_dump() for section in (config.model, config.data, config.augment)]
     source = Path(config.model.source.rpartition(":")[0]).read_bytes() if config.model.source else b""
-    for part in (source, np.ascontiguousarray(data.train.x).data, data.train.y.tobytes()):
-        digest.update(part)
+    digest = hashlib.sha256(json.dumps([train, keys, data.digest]).encode() + source)
     return folder / f"seed{config.train.seed}-{digest.hexdigest()[:12]}.npz"
 
 
-def store(path: Path, net: nnx.Module, losses: list[float]) -> None:
+def store(path: Path, net: nnx.Module, history: dict[str, list[float]]) -> None:
     arrays = {name: np.asarray(x[...]) for name, x in _variables(net).items()}
     arrays = {name: x.astype(np.float32) if x.dtype.kind == "V" else x for name, x in arrays.items()}  # As bfloat16 is.
+    arrays |= {key: np.array(values) for key, values in history.items()}
     path.parent.mkdir(exist_ok=True)
-    write_atomically(path, to_npz({"format_version": np.array(FORMAT_VERSION), "losses": np.array(losses), **arrays}))
+    write_atomically(path, to_npz({"format_version": np.array(FORMAT_VERSION), **arrays}))
 
 
-def restore(path: Path, net: nnx.Module) -> list[float]:
-    """Put the trained variables into `net`, and give the losses."""
+def restore(path: Path, net: nnx.Module) -> dict[str, list[float]]:
+    """Put the trained variables into `net`, and give the losses and the validation scores."""
     arrays, variables = read_arrays(path), _variables(net)
     if any(name not in arrays or arrays[name].shape != x.shape for name, x in variables.items()):
         raise Error(f"{path} holds the float training of another model. Delete it, and the sweep will train again.")
     for name, x in variables.items():
         x[...] = jnp.asarray(arrays[name], x.dtype)
     net.eval()
-    return arrays["losses"].tolist()
+    return {key: arrays[key].tolist() for key in ("losses", "validation")}

@@ -1,10 +1,10 @@
 """A grid of runs over seeds. Runs that differ only after float training share it, and finished ones are skipped."""
 
+import contextlib
 import copy
 import itertools
 import json
 import re
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +14,9 @@ from rich.progress import Progress
 
 from jqsim.errors import Error
 from jqsim.training import run, tables
-from jqsim.training.config import Config, set_key, validate
+from jqsim.training.config import read_config, set_key, validate
 from jqsim.training.folder import RunFolder
+from jqsim.training.schema import Config
 
 _MOST_RUNS = 10_000
 
@@ -64,6 +65,8 @@ def grid(path: Path, raw: dict[str, Any]) -> list[Point]:
         points.append(Point({key: label for key, label, _ in cell}, configs))
         if len(points) * len(configs) > _MOST_RUNS:
             raise Error(f"{path}: the sweep has more than {_MOST_RUNS:,} runs. Shorten its lists.")
+    if len({config.data.task == "classification" for point in points for config in point.configs}) > 1:
+        raise Error(f"{path}: accuracy and RMS error cannot share a table. Keep data.task out of the sweep.")
     if len({point.folder.lower() for point in points}) < len(points):
         raise Error(f"{path}: two cells of the sweep would share a folder. Name them under [sweep.variants].")
     return points
@@ -80,15 +83,15 @@ def sweep(points: Sequence[Point], out: Path, progress: Callable[[str], Progress
         for point in points
         for config in point.configs
     }
-    done = {path: _is_finished(path, text) for text, path in paths.items()}
+    configs = {paths[config.to_toml()]: config for point in points for config in point.configs}
+    done = {path: _is_finished(path, config) for path, config in configs.items()}
     results = []
     for point in points:
         found = []
         for config in point.configs:
             if not done[path := paths[config.to_toml()]]:
-                with progress(str(path)) as bars:
-                    _start(path, config)
-                    run.train(config, RunFolder(path, path), bars, out / "float")
+                with progress(str(path)) as bars, contextlib.closing(_start(path, config)) as folder:
+                    run.train(config, folder, bars, out / "float")
                 done[path] = True
                 jax.clear_caches()
             found.append(json.loads((path / "metrics.json").read_text(encoding="utf-8")))
@@ -97,22 +100,28 @@ def sweep(points: Sequence[Point], out: Path, progress: Callable[[str], Progress
     return results
 
 
-def _is_finished(path: Path, config: str) -> bool:
-    """A run's folder holds `sweep.toml`, its config as the sweep gave it, from the start, and its report last."""
+def _is_finished(path: Path, config: Config) -> bool:
+    """A run's folder holds `sweep.toml`, its config as the sweep gave it, from the start, and its results last."""
     if not path.exists():
         return False
-    finished, marker = (path / "report.html").exists(), path / "sweep.toml"
-    if any(path.iterdir()) and (not marker.exists() or (finished and marker.read_text(encoding="utf-8") != config)):
+    finished = (path / "report.html").exists() and (path / "metrics.json").exists()
+    if any(path.iterdir()) and (not (path / "sweep.toml").exists() or (finished and not _is_of(path, config))):
         raise Error(f"{path} holds a run of another config. Choose another --out, or move that folder away.")
     return finished
 
 
-def _start(path: Path, config: Config) -> None:
-    """Clear away what an interrupted run of this sweep left."""
+def _is_of(path: Path, config: Config) -> bool:
+    return (path / "sweep.toml").exists() and read_config(path / "sweep.toml").to_toml() == config.to_toml()
+
+
+def _start(path: Path, config: Config) -> RunFolder:
+    """An interrupted run goes on, unless its config has changed."""
+    folder = RunFolder(path, path, "resume" if _is_of(path, config) else "overwrite")
     try:
-        for name in RunFolder.FILES:
-            shutil.rmtree(path / name) if (path / name).is_dir() else (path / name).unlink(missing_ok=True)
         path.mkdir(parents=True, exist_ok=True)
-        (path / "sweep.toml").write_text(config.to_toml(), encoding="utf-8")
+        for stale in folder.checkpoints.glob("*-resume.npz") if folder.mode == "overwrite" else ():
+            stale.unlink()
     except OSError as error:
         raise Error(f"Cannot make the folder {path}: {error.strerror}. Choose another --out.") from None
+    folder.write(path / "sweep.toml", config.to_toml().encode())
+    return folder

@@ -1,0 +1,26 @@
+"""Text as editors and spreadsheets save it."""
+
+import codecs
+from pathlib import Path
+
+from jqsim.errors import Error
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def encoding(start: bytes) -> str:
+    """By the byte-order mark, and UTF-8 without one."""
+    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+
+
+def decode(data: bytes, path: Path) -> str:
+    try:
+        return data.decode(encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise Error(f"{path} is not UTF-8 text, from line {line} on. Save it as UTF-8.") from None

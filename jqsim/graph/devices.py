@@ -1,0 +1,37 @@
+"""Rows spread over all of JAX's devices, in this process and in any that it has joined."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+ROWS = "rows"
+
+
+def all_devices() -> Mesh | None:
+    """None where there is only one."""
+    return Mesh(np.array(jax.devices()), (ROWS,), axis_types=(AxisType.Auto,)) if jax.device_count() > 1 else None
+
+
+def _place(tree: Any, sharding: NamedSharding) -> Any:
+    """Every process holds the whole of each array, and hands its own devices their parts."""
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), to_host(tree))
+
+
+def by_rows(tree: Any, mesh: Mesh | None) -> Any:
+    """Each array cut along its first axis, whose length the count of devices must divide."""
+    return _place(tree, NamedSharding(mesh, jax.P(ROWS))) if mesh else tree
+
+
+def copied(tree: Any, mesh: Mesh | None) -> Any:
+    return _place(tree, NamedSharding(mesh, jax.P())) if mesh else jax.device_put(tree)
+
+
+def gathered(tree: Any, mesh: Mesh | None) -> Any:
+    """Under `jit`: whole on every device, so that every process can read it."""
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, jax.P())) if mesh else tree
+
+
+def to_host(tree: Any) -> Any:
+    return jax.tree.map(np.asarray, tree)

@@ -1,0 +1,43 @@
+"""The files of a folder of data, without what operating systems and editors leave in it."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from jqsim.errors import Error
+
+MOST_DEPTH = 8
+_LITTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir")
+_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+
+
+def walk(folder: Path, depth: int = 0) -> list[Path]:
+    """In an order that letter case does not change."""
+    if depth > MOST_DEPTH:
+        raise Error(
+            f"{folder} is more than {MOST_DEPTH} folders deep, the limit. Move its files up, or remove the link."
+        )
+    try:
+        names = sorted(os.listdir(folder), key=lambda name: (name.casefold(), name))
+    except OSError as error:
+        raise Error(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from None
+    paths = (folder / n for n in names if not n.startswith((".", "~$")) and n.casefold() not in _LITTER)
+    return [file for path in paths for file in (walk(path, depth + 1) if path.is_dir() else [path])]
+
+
+def with_suffix(files: list[Path], suffixes: Collection[str]) -> list[Path]:
+    return [file for file in files if file.suffix.lower() in suffixes]
+
+
+def class_folders(root: Path, files: list[Path]) -> list[str]:
+    """For each file, the name of the folder under `root` that holds it."""
+    names = [file.relative_to(root).parts[0] for file in files]
+    if {name.casefold() for name in names} <= _SPLITS:
+        raise Error(f"{root} holds splits, not classes. Name {root / names[-1]} and its neighbours in the config.")
+    return names
+
+
+def note_skipped(root: Path, files: list[Path], used: list[Path], notes: list[str]) -> None:
+    if skipped := sorted(set(files) - set(used)):
+        listed = ", ".join(str(file.relative_to(root)) for file in skipped[:3]) + ", ..." * (len(skipped) > 3)
+        notes.append(f"{root}: left out {len(skipped):,} other file(s): {listed}.")

@@ -1,0 +1,267 @@
+"""The keys of a config. Their descriptions here are the text of docs/config.md."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import tomli_w
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    model_validator,
+)
+
+from jqsim import targets
+from jqsim.qat import rules
+from jqsim.training.cluster import Cluster
+
+FORMAT_VERSION = 1
+
+
+def _beside_config(path: str, info: ValidationInfo) -> str:
+    if not path.strip() or "\0" in path:
+        raise ValueError("give the path of a file or a folder")
+    return str((info.context or {}).get("folder", Path()) / os.path.expanduser(path))
+
+
+def _source(source: str, info: ValidationInfo) -> str:
+    file, _, function = source.rpartition(":")
+    if not file or not function.isidentifier():
+        raise ValueError('write it as "model.py:build", a file and the function in it that builds the model')
+    return f"{_beside_config(file, info)}:{function}"
+
+
+def _held_out(value: Any, info: ValidationInfo) -> str | float:
+    if isinstance(value, str):
+        return _beside_config(value, info)
+    if not (isinstance(value, float) and 0 < value < 1):
+        raise ValueError(f"give a path in quotes, or a fraction of the training data such as 0.2, not {value!r}")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _key(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+File = Annotated[str, AfterValidator(_beside_config)]
+HeldOut = Annotated[Any, PlainValidator(_held_out)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False, validate_default=True)
+
+
+class Model(Section):
+    """Give one of `source`, `name` and `file`."""
+
+    source: Annotated[str, AfterValidator(_source)] | None = _key(
+        None, 'Your own NNX or Linen model, as `"FILE.py:FUNCTION"`.'
+    )
+    name: Literal["mlp", "resnet", "ds_cnn", "cnn_1d", "autoencoder"] | None = _key(
+        None, "A built-in network. `resnet` and `ds_cnn` take images, and `cnn_1d` rows of (time, channels)."
+    )
+    file: File | None = _key(None, "A feed-forward `.tflite` to fine-tune.")
+    weights: File | None = _key(
+        None,
+        "Float weights to start from: an Orbax checkpoint or a `.safetensors`. `train.float_epochs` is then 0 unless set.",
+    )
+    width: Count | None = _key(
+        None, "Units or channels of a built-in network: 128, 16, 64, 16 and 128, in the order above.", le=2**14
+    )
+    depth: Count | None = _key(
+        None,
+        "Its layers, stages or blocks: 2, 3, 4, 3 and 2. The defaults give MLPerf Tiny's ResNet-8 and DS-CNN.",
+        le=256,
+    )
+
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        if [self.name, self.source, self.file].count(None) != 2:
+            raise ValueError('give either source = "model.py:build", or a name such as "mlp", or file = "model.tflite"')
+        if not self.name and (self.width or self.depth):
+            raise ValueError("width and depth are for the built-in networks; leave them out")
+        if self.file and self.weights:
+            raise ValueError("a file holds its own weights; leave weights out")
+        return self
+
+
+class Data(Section):
+    """Give `name`, or `train` and `test`. [Your data](data.md) describes the formats."""
+
+    name: Literal["digits", "fashion-mnist", "vibration"] | None = _key(None, "A built-in data set.")
+    directory: File | None = _key(
+        None, "Where Fashion-MNIST's IDX files are, if not in `/usr/share/datasets/fashion-mnist`."
+    )
+    train: File | None = _key(None, "A `.npz`, `.npy`, IDX or CSV file, or a folder of images or of CSV files.")
+    test: HeldOut | None = _key(None, "The same, or a fraction of `train` to hold out.")
+    validation: HeldOut | None = _key(None, "The same. It is scored after each epoch, and never trained on.")
+    train_labels: File | None = _key(None, "A `.npy` or IDX file of labels or targets, where `train` has none.")
+    test_labels: File | None = _key(None, "The same for `test`.")
+    validation_labels: File | None = _key(None, "The same for `validation`.")
+    task: Literal["classification", "regression", "autoencoder"] = _key(
+        "classification", "The loss is cross-entropy for the first, and the mean squared error for the others."
+    )
+    classes: Names | None = _key(
+        None, "The labels in the order of the model's outputs; or names for an array's indices."
+    )
+    normalize: Literal["auto", "none", "standard", "bytes"] = _key(
+        "auto",
+        "`standard` gives each channel, and regression's targets, mean 0 and deviation 1. `bytes` divides by 255. "
+        "`auto` is `standard` for CSV, `bytes` for images and IDX bytes, and otherwise `none`.",
+    )
+    label: Names | None = _key(
+        None,
+        "CSV: the label column, or regression's columns. By default, the one named label, class, target or activity.",
+    )
+    columns: Names | None = _key(
+        None, "CSV: the input columns, in order. By default, all others but time stamps and row numbers."
+    )
+    group: str | None = _key(None, "CSV: a column that names the recording. No window spans two.")
+    window: Count | None = _key(None, "CSV: successive lines in one row, which is then (window, columns).")
+    stride: Count | None = _key(None, "CSV: lines from one window's start to the next. By default, `window`.")
+    header: bool = _key(True, 'CSV: whether a line names the columns. If not, they are `"1"`, `"2"` and so on.')
+    delimiter: Literal[",", ";", "\t", "|", " "] | None = _key(None, "CSV: by default, found from the file.")
+    decimal: Literal[".", ","] | None = _key(None, "CSV: by default, found from the file.")
+    image_size: Annotated[list[Annotated[int, Field(ge=1, le=4096)]], Field(min_length=2, max_length=2)] | None = _key(
+        None, "Images: resize to `[height, width]`. Without it, all must have one size."
+    )
+    colour: bool | None = _key(
+        None, "Images: three channels or one. By default, three if any training image has colour."
+    )
+
+    @model_validator(mode="after")
+    def _one_data_set(self) -> Self:
+        if [self.train, self.test].count(None) != (2 if self.name else 0):
+            raise ValueError(
+                'give either a name such as "digits", or both train and test; test = 0.2 holds out a fifth'
+            )
+        if self.directory and self.name != "fashion-mnist":
+            raise ValueError('directory is for name = "fashion-mnist"; leave it out')
+        if self.stride and not self.window:
+            raise ValueError("stride needs a window")
+        if self.classes and self.task != "classification":
+            raise ValueError("classes is for classification; leave it out")
+        for split in ("train", "test", "validation"):
+            if getattr(self, f"{split}_labels") and not isinstance(getattr(self, split), str):
+                raise ValueError(f"{split}_labels needs a file for {split}; leave it out")
+        if sum(part for part in (self.test, self.validation) if isinstance(part, float)) >= 1:
+            raise ValueError("test and validation leave nothing to train on; lower them")
+        return self
+
+
+class Augment(Section):
+    """Drawn afresh for each training row, after normalisation. An autoencoder's target has all but the noise."""
+
+    flip: bool = _key(False, "Mirror half of the images from left to right.")
+    shift: int = _key(0, "Move an image or a window by up to this many places, repeating its edge.", ge=0, le=4096)
+    gain: float = _key(0.0, "Multiply each row by a factor within this much of 1.", ge=0, lt=1)
+    noise: float = _key(0.0, "Add Gaussian noise of this standard deviation.", ge=0)
+
+
+class Rule(Section):
+    pattern: str = ".*"
+    weights: str | None = None
+    activations: str | None = None
+    per_channel: bool | None = None
+    power_of_two: bool | None = None
+
+    @model_validator(mode="after")
+    def _is_a_rule(self) -> Self:
+        self.built()
+        return self
+
+    def built(self) -> rules.Rule:
+        return rules.Rule(**self.model_dump())
+
+
+class Quantization(Section):
+    """The arguments of [`jq.prepare`](models.md), and the fields of a [custom target](narrow.md#custom-targets)."""
+
+    target: Annotated[str, AfterValidator(lambda name: targets.target(name).name)] = _key(
+        "tflm", "The [runtime](reference.md) whose arithmetic is trained. A `model.file` keeps its own by default."
+    )
+    method: Literal["minmax", "percentile", "mse"] = _key("minmax", "How calibration chooses a range.")
+    percentile: float = _key(99.99, "For that method.", gt=50, le=100)
+    calibration_rows: Count = _key(1024, "How many training rows, drawn at random, calibration sees.")
+    learn_scales: bool = _key(True, "Whether scales train.")
+    avoid_overflow: bool = _key(False, "Whether to bound the weights to the accumulator.")
+    reestimate: bool | None = _key(
+        None, "Whether to fit BatchNorm's statistics to the quantized layers. By default, at 4 bits or fewer."
+    )
+    rounding: str | None = _key(None, "The rescale's rule, in place of the target's.")
+    multiplier_bits: int | None = _key(None, "The multiplier's width, in place of the target's.")
+    accumulator_bits: int | None = _key(None, "The accumulator's width, in place of the target's.")
+    overflow: str | None = _key(None, 'What that accumulator does: `"wrap"` or `"saturate"`.')
+    rules: list[Rule] | None = _key(
+        None, 'Tables with the fields of a [rule](narrow.md#rules), such as `[{ pattern = "head", weights = "int4" }]`.'
+    )
+
+    @model_validator(mode="after")
+    def _is_a_target(self) -> Self:
+        self.chosen_target()
+        return self
+
+    def chosen_target(self) -> targets.Target:
+        changes = self.model_dump(include={"rounding", "multiplier_bits", "accumulator_bits", "overflow"})
+        return targets.target(self.target).replace(**changes)
+
+    def arguments(self) -> dict[str, Any]:
+        """For `jq.prepare`."""
+        options = self.model_dump(include={"method", "percentile", "learn_scales", "avoid_overflow", "reestimate"})
+        return {"target": self.chosen_target(), "rules": [rule.built() for rule in self.rules or ()], **options}
+
+
+class Train(Section):
+    """AdamW. Each phase warms up for a tenth of its steps, then decays to zero by a cosine."""
+
+    float_epochs: int = _key(10, "Epochs in float.", ge=0, le=10**6)
+    qat_epochs: int = _key(3, "Epochs on the exact integers.", ge=0, le=10**6)
+    batch_size: Count = _key(
+        64, "Rows in a step, over all devices. Each epoch shuffles, and leaves out the rows that do not fill a batch."
+    )
+    seed: int = _key(
+        0, "For the initial weights, the shuffling, the augmentation and the calibration rows.", ge=0, lt=2**32
+    )
+    float_learning_rate: float = _key(3e-3, "The peak rate in float.", gt=0)
+    qat_learning_rate: float = _key(1e-4, "The peak rate on the exact integers.", gt=0)
+    weight_decay: float = _key(0.01, "On kernels only.", ge=0)
+    checkpoint_seconds: float = _key(15.0, "The time between checkpoints.", ge=0)
+
+
+class Distributed(Section):
+    """For [several processes](devices.md#several-processes). The command's flags of the same names win."""
+
+    coordinator: str | None = _key(None, '`"HOST:PORT"`, where process 0 listens.')
+    processes: int | None = _key(None, "How many there are.")
+    process_index: int | None = _key(None, "This one's number, from 0.")
+    detect_cluster: bool = _key(
+        False, "Let JAX fill in the rest from Slurm, Open MPI, Kubernetes or a cloud's metadata."
+    )
+
+    def cluster(self) -> Cluster:
+        return Cluster(**self.model_dump())
+
+
+class Config(Section):
+    format_version: Literal[1] = 1
+    model: Model
+    data: Data
+    augment: Augment = Augment()
+    quantization: Quantization = Quantization()
+    train: Train = Train()
+    distributed: Distributed = Distributed()
+
+    def to_toml(self) -> str:
+        """All but `distributed`, which belongs to one process and not to the run."""
+        return tomli_w.dumps(self.model_dump(exclude_none=True, exclude={"distributed"}))
