@@ -7,10 +7,12 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from jax.experimental.compilation_cache import compilation_cache
 
 from jqsim import cli
 
 jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_enable_compilation_cache", False)  # Or a command would turn the user's own on.
 
 settings.register_profile(
     "quick",
@@ -54,6 +56,23 @@ def jqsim(monkeypatch, capsys, tmp_path):
 
     monkeypatch.chdir(tmp_path)
     return run
+
+
+@pytest.fixture
+def compiled_once(tmp_path_factory, monkeypatch):
+    """For tests that run a command several times: one cache of compiled code, for child processes too."""
+    settings = {
+        "jax_enable_compilation_cache": True,
+        "jax_compilation_cache_dir": str(tmp_path_factory.getbasetemp() / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in settings.items():
+        jax.config.update(name, value)
+        monkeypatch.setenv(name.upper(), str(value))
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture

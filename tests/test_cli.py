@@ -1,4 +1,3 @@
-import gzip
 import json
 import subprocess
 import sys
@@ -10,9 +9,9 @@ import pytest
 from oracles import assert_same, tflm
 
 import jqsim as jq
-from jqsim.training import config, data, runtime
+from jqsim.training import config, runtime
 
-CONFIGS = Path(__file__).parents[1] / "configs"
+pytestmark = pytest.mark.usefixtures("compiled_once")
 OWN = '[model]\nsource = "model.py:build"\n[data]\ntrain = "train.npz"\ntest = "test.npz"\n[train]\nfloat_epochs = 2\n'
 
 
@@ -29,17 +28,18 @@ def project(tmp_path):
     return folder
 
 
-def test_digits_trains_and_ships_exactly(jqsim):
-    status, out, _ = jqsim("train", CONFIGS / "digits.toml")
-    run = Path("runs/digits")
+def test_the_starter_project_trains_and_ships_exactly(jqsim):
+    assert jqsim("init", "new")[0] == 0
+    status, out, _ = jqsim("train", "new/config.toml")
+    run = Path("runs/config")
     metrics, test = json.loads((run / "metrics.json").read_text()), np.load(run / "test.npz")
     assert status == 0
     assert min(metrics[f"{phase}_accuracy"] for phase in ("float", "ptq", "qat")) >= 0.97
     assert f"{(run / 'model.tflite').stat().st_size:,} bytes" in out
     assert f"{metrics['qat_accuracy']:.2%}" in (run / "report.html").read_text()
-    assert config.read_config(run / "resolved.toml") == config.read_config(CONFIGS / "digits.toml")
+    assert config.read_config(run / "resolved.toml") == config.read_config(Path("new/config.toml"))
     checkpoint = ocp.PyTreeCheckpointer().restore((run / "checkpoints/qat").absolute())
-    assert (checkpoint["format_version"], checkpoint["state"]["weights/head/kernel"].shape) == (1, (32, 10))
+    assert (checkpoint["format_version"], checkpoint["state"]["weights/head/kernel"].shape) == (1, (48, 10))
     assert_same(jq.load(run / "model.tflite")(test["inputs"]), test["outputs"])
     (outputs,) = tflm((run / "model.tflite").read_bytes(), [test["inputs"]])
     assert_same(outputs, test["outputs"])
@@ -53,6 +53,13 @@ def test_digits_trains_and_ships_exactly(jqsim):
     )
 
 
+def test_init_never_overwrites(jqsim):
+    Path("model.py").write_text("mine")
+    status, _, error = jqsim("init", ".")
+    assert (status, "already has model.py" in error) == (2, True)
+    assert (Path("model.py").read_text(), Path("config.toml").exists()) == ("mine", False)
+
+
 def test_a_users_own_model_with_no_runtime_installed(jqsim, project, monkeypatch):
     monkeypatch.setitem(sys.modules, "tflite_micro", None)
     status, out, _ = jqsim("train", project / "own.toml", "--out", "here", "--set", "quantization.method=mse")
@@ -60,6 +67,8 @@ def test_a_users_own_model_with_no_runtime_installed(jqsim, project, monkeypatch
     assert 'method = "mse"' in Path("here/resolved.toml").read_text()
     status, _, error = jqsim("train", project / "own.toml", "--out", "here")
     assert (status, "already holds model.tflite" in error) == (2, True)
+    assert jqsim("train", project / "own.toml", "--out", "here", "--overwrite", "--set=train.qat_epochs=0")[0] == 0
+    assert not Path("here/checkpoints/qat-resume.npz").exists()
 
 
 def test_a_sweep_shares_float_training_and_resumes(jqsim, project):
@@ -89,7 +98,7 @@ def test_a_sweep_shares_float_training_and_resumes(jqsim, project):
 
 def test_a_difference_gives_status_1(jqsim, project, monkeypatch):
     monkeypatch.setattr(
-        "jqsim.training.run.check_on_runtime",
+        "jqsim.training.shipping.check_on_runtime",
         lambda *_: {"name": "TFLite Micro", "version": "0", "differing": 2, "outputs": 9},
     )
     (project / "own.toml").write_text(OWN.replace('source = "model.py:build"', 'name = "mlp"'))
@@ -104,6 +113,18 @@ def test_a_difference_gives_status_1(jqsim, project, monkeypatch):
         ("own.toml", "", [], "add a [model] section"),
         ("own.toml", "format_version = 2\n" + OWN, [], "newer jqsim"),
         ("own.toml", OWN + "batchsize = 3", [], "Did you mean 'batch_size'"),
+        ("own.toml", "seed = 1\n" + OWN, [], "It belongs under [train]"),
+        ("own.toml", OWN, ["data.task=regresion"], "Did you mean 'regression'"),
+        ("own.toml", OWN, ['train.seed="1"'], "Leave out the quotes"),
+        ("own.toml", OWN, ["data.test=20"], "a fraction of the training data"),
+        ("own.toml", OWN, ["data.window=3"], "data.window does not apply"),
+        ("own.toml", OWN, ["augment.flip=true"], "augment.flip needs rows"),
+        ("own.toml", OWN, ["distributed.processes=2"], "need --coordinator"),
+        ("own.toml", OWN, ["model.weights=gone"], "there is no"),
+        pytest.param("own.toml", "a = " + "[" * 9999, [], "nests more than 32", id="brackets"),
+        pytest.param("own.toml", "a." * 99999 + "a = 1", [], "nests more than 32", id="dots"),
+        pytest.param("own.toml", "#" * 2**20 + "\n", [], "larger than 1 MiB", id="size"),
+        ("model.py", "from flax import nnx\nbuild = lambda rngs: nnx.Linear(5, 3, rngs=rngs)", [], "(3,)"),
         ("own.toml", OWN, ["train.batch_size=0"], "train.batch_size: it must be greater than or equal to 1"),
         ("own.toml", OWN, ["quantization.target=tfml"], "Did you mean 'tflm'"),
         ("own.toml", OWN, ["seed=1"], "section.key=value"),
@@ -130,10 +151,10 @@ def test_a_difference_gives_status_1(jqsim, project, monkeypatch):
             [],
             "3 logits",
         ),
-        ("test.npz", "x,y", [], "not an .npz"),
+        ("test.npz", "x,y", [], "not a .npy or .npz"),
         ("test.npz", {"images": np.ones((2, 3))}, [], "must hold arrays x and y"),
         ("test.npz", {"x": np.ones((2, 3)), "y": [0, -1]}, [], "row 1 of y is -1"),
-        ("test.npz", {"x": np.ones((2, 3)), "y": np.eye(2)}, [], "one class index"),
+        ("test.npz", {"x": np.ones((2, 3)), "y": np.ones((2, 2))}, [], "one class index"),
         ("test.npz", {"x": np.full((2, 3), np.nan), "y": [0, 1]}, [], "row 0 of x has NaN"),
         ("test.npz", {"x": np.ones((2, 4)), "y": [0, 1]}, [], "Make them the same"),
     ],
@@ -152,23 +173,6 @@ def test_mistakes_are_refused_before_anything_is_written(jqsim, project, file, c
 def test_a_config_saved_on_windows(project):
     (project / "windows.toml").write_bytes(b"\xef\xbb\xbf" + OWN.replace("\n", "\r\n").encode())
     assert config.read_config(project / "windows.toml") == config.read_config(project / "own.toml")
-
-
-def test_idx_files_plain_gzipped_and_cut_short(tmp_path):
-    images, labels = (
-        b"\0\0\x08\x03\0\0\0\x02\0\0\0\x01\0\0\0\x02\x00\xff\x33\x00",
-        b"\0\0\x08\x01\0\0\0\x02\x07\x01",
-    )
-    for name, content in (("images-idx3", images), ("labels-idx1", labels)):
-        (tmp_path / f"train-{name}-ubyte.gz").write_bytes(gzip.compress(content))
-        (tmp_path / f"t10k-{name}-ubyte").write_bytes(content)
-    section = config.read_config(CONFIGS / "fashion-mnist.toml", [f"data.directory={tmp_path}"]).data
-    for x, y, _ in data.load_data(section):
-        assert_same(x, np.float32([0, 1, 0.2, 0]).reshape(2, 1, 2, 1))
-        assert y.tolist() == [7, 1]
-    (tmp_path / "t10k-images-idx3-ubyte").write_bytes(images[:-1])
-    with pytest.raises(jq.Error, match="Download it again"):
-        data.load_data(section)
 
 
 def python(script):

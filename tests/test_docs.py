@@ -6,6 +6,7 @@ import pkgutil
 import re
 from pathlib import Path
 
+import config_page
 import operator_table
 import pytest
 
@@ -35,23 +36,32 @@ def test_docstring_examples():
     assert not any(result.failed for result in results)
 
 
-def test_the_config_page_has_every_key(tmp_path):
-    sections = {
-        name: field.annotation for name, field in config.Config.model_fields.items() if name != "format_version"
-    }
-    keys = {f"{name}.{key}" for name, section in sections.items() for key in section.model_fields}
-    assert (
-        set(re.findall(r"(?:^\| |, )`(\w+\.\w+)`(?=,| \|)", PAGES["training.md"].split("## The run")[0], re.MULTILINE))
-        == keys
-    )
-    (tmp_path / "c.toml").write_text(blocks("training.md", "toml")[0])
-    assert config.read_config(tmp_path / "c.toml").data.train == str(tmp_path / "train.npz")
+def test_the_config_page_is_up_to_date():
+    assert PAGES["config.md"] == config_page.page(), "Run: python tests/config_page.py"
+
+
+def test_the_configs_shown_and_shipped_are_valid(tmp_path):
+    shown = [text for page in PAGES for text in blocks(page, "toml") if text.startswith("[model]")]
+    for text in [*shown, *(path.read_text() for path in ROOT.glob("configs/*.toml"))]:
+        (tmp_path / "c.toml").write_text(text)
+        assert config.read_config(tmp_path / "c.toml").format_version == 1
+    assert shown
+
+
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for name, anchor in re.findall(r"\]\((?:docs/)?([\w-]+\.md)?(?:#([\w-]+))?\)", text):
+            headings = re.findall(r"^#+ (.*)", PAGES[name or page], re.MULTILINE)
+            assert anchor in ["", *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings)], (
+                page,
+                anchor,
+            )
 
 
 def test_every_public_name_loads_and_is_documented():
     for name in jq.__all__:
         assert getattr(jq, name).__doc__
-        assert re.search(rf"`(jq\.)?{name}\b", "".join(PAGES.values())), name
+        assert re.search(rf"`(jq\.)?{name}\b", PAGES["api.md"]), name
 
 
 def test_the_operator_table_is_up_to_date():

@@ -18,7 +18,6 @@ import jqsim as jq
 from jqsim import vela
 from jqsim.formats import tflite_reader, tflite_writer
 from jqsim.training.config import read_config
-from jqsim.training.data import Dataset, Split
 from jqsim.training.models import build_model
 
 pytestmark = pytest.mark.usefixtures("arm_tools_installed")
@@ -152,14 +151,13 @@ def test_mlperf_tiny_is_programmed_as_the_target_computes(corpus, name, target):
     assert not compiled.on_cpu and len(checks) > 100 and all(checks)
 
 
-@pytest.mark.parametrize(("name", "shape"), [("digits", (8, 8)), ("fashion-mnist", (28, 28))])
+@pytest.mark.parametrize(("name", "shape"), [("digits", (8, 8)), ("fashion-mnist", (28, 28)), ("vibration", (128, 3))])
 def test_the_shipped_configs_run_wholly_on_a_u55(name, shape):
     config, x = (
         read_config(trials.RECORDED.parents[1] / f"configs/{name}.toml"),
         np.random.default_rng(0).random((8, *shape)),
     )
-    split = Split(x.astype(np.float32), np.arange(8) + 2)
-    model = jq.prepare(build_model(config.model, Dataset(split, split), 0), x, "ethos-u55").freeze()
+    model = jq.prepare(build_model(config.model, x.shape[1:], 10, 0), x, "ethos-u55").freeze()
     compiled = readback.Compiled.of(tflite_writer.write(model), "ethos-u55")
     assert not compiled.on_cpu and all(readback.checks(compiled, model, "ethos-u55"))
 

@@ -16,14 +16,14 @@ from jqsim.training.schema import Config
 def narrowed(run: Path, config: Config) -> float:
     """The accuracy of the weights that `run` trained, calibrated for the widths of another config."""
     state = ocp.PyTreeCheckpointer().restore((run / "checkpoints/qat").absolute())["state"]
-    net, data = Network(nnx.Rngs(0)), load_data(config.data)
-    x, test = data.train.x, data.test
+    net, data = Network(nnx.Rngs(0)), load_data(config)
+    x, test = data.train.x[:], data.test
     for path, variable in nnx.iter_graph(net):
         if isinstance(variable, nnx.Variable):
             variable[...] = state["/".join(map(str, ("weights", *path)))]
     rows = np.random.default_rng(config.train.seed).permutation(len(x))[: config.quantization.calibration_rows]
     model = jq.prepare(net, x[rows], **config.quantization.arguments()).freeze()
-    return float((np.asarray(model(model.inputs[0].quantize(test.x))).argmax(1) == test.y).mean())
+    return float((np.asarray(model(model.inputs[0].quantize(test.x[:]))).argmax(1) == test.y).mean())
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The `jqsim` command. Heavy imports wait inside the commands, so that `--help` is quick."""
 
+import errno
 import sys
 import warnings
 from pathlib import Path
@@ -227,4 +228,9 @@ def main() -> None:
         app(prog_name="jqsim")
     except Error as error:
         print(f"jqsim: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EFBIG):
+            raise
+        print(f"jqsim: {error.strerror}, for working files. Make room, or set TMPDIR, and run again.", file=sys.stderr)
         sys.exit(2)

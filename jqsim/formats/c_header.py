@@ -17,7 +17,6 @@ _METHODS = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
     "BATCH_MATMUL": "BatchMatMul",
     "PADV2": "PadV2",
-    "CUMSUM": "CumSum",
 }
 _CHECK = """
 #ifdef __cplusplus
@@ -52,7 +51,7 @@ def check_rows(model: IntegerModel) -> int:
 
 def random_inputs(model: IntegerModel) -> dict[int, np.ndarray]:
     """Codes from the whole range, floats from -1 to 1, and 0 for an index."""
-    random, found = np.random.RandomState(0), {}
+    random, found = np.random.RandomState(0), dict[int, np.ndarray]()
     for index in model._graph.inputs:
         tensor = model._graph.tensors[index]
         ends = (tensor.int_type.min, tensor.int_type.max + 1) if tensor.scaled else (-1, 1)

@@ -23,7 +23,7 @@ def _in_forward_pass(loss: Callable[..., Any], names: Sequence[str], state: list
     """The variable that was read last before the first result that is not finite."""
     traced = jax.make_jaxpr(loss)(state)
     jaxpr, last = traced.jaxpr, None
-    results = [var for eqn in jaxpr.eqns for var in eqn.outvars if not isinstance(var, jax.core.DropVar)]
+    results = [var for eqn in jaxpr.eqns for var in eqn.outvars if type(var).__name__ != "DropVar"]
     traced_results = jaxpr.replace(outvars=results, debug_info=jaxpr.debug_info._replace(result_paths=None))
     values = dict(zip(map(id, results), jax.core.eval_jaxpr(traced_results, traced.consts, *state), strict=True))
     owners = {id(var): name for var, name in zip(jaxpr.invars, names, strict=True) if name.startswith("params/")}

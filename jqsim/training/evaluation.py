@@ -29,7 +29,9 @@ class Variables:
 
     def unflatten(self, arrays: list[Any]) -> Any:
         pairs = zip(map(jnp.asarray, arrays), self._generators, strict=True)
-        return self._structure.unflatten(jax.random.wrap_key_data(x, impl=way) if way else x for x, way in pairs)
+        return jax.tree.unflatten(
+            self._structure, [jax.random.wrap_key_data(x, impl=way) if way else x for x, way in pairs]
+        )
 
 
 def _is_key(x: Any) -> bool:

@@ -13,7 +13,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 _TRAINING = {"train": True, "training": True, "is_training": True, "deterministic": False, "use_running_average": False}
 
 
-def _mode(module: linen.Module, training: bool) -> dict[str, bool]:
+def _mode(module: linen.Module, training: bool) -> dict[str, Any]:
     names = inspect.signature(module.__call__).parameters  # type: ignore[operator]
     return {name: value == training for name, value in _TRAINING.items() if name in names}
 

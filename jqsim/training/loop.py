@@ -47,6 +47,7 @@ class _Trainer:
     def __init__(self, model: nnx.Module, optimizer: Any, size: int, predict: Callable[..., jax.Array]) -> None:
         model.train()
         self._model, self._optimizer, self._size, self._predict = model, optimizer, size, predict
+        self._definition: Any
         self._definition, params, rest = nnx.split(model, nnx.Param, ...)  # type: ignore[misc]
         tree = {"params": params, "rest": rest, "optimizer": jax.jit(optimizer.init)(params)}
         self._variables, self.mesh = Variables(tree), devices.all_devices()

@@ -1,6 +1,7 @@
 """Build the float model that a config names."""
 
 import contextlib
+import functools
 import importlib.util
 import inspect
 import sys
@@ -97,8 +98,8 @@ def _call(build: Any, known: dict[str, Any]) -> Any:
     if isinstance(build, linen.Module):
         return build
     is_linen = isinstance(build, type) and issubclass(build, linen.Module)
-    parameters = inspect.signature(build.__init__ if isinstance(build, type) else build).parameters.values()
-    parameters = list(parameters)[isinstance(build, type) :]  # type: ignore[assignment]
+    function = functools.partial(build.__init__, None) if isinstance(build, type) else build  # type: ignore[misc]
+    parameters = inspect.signature(function).parameters.values()
     named = {
         p.name: known[p.name] for p in parameters if p.name in known and (p.default is p.empty or p.name == "rngs")
     }

@@ -56,7 +56,8 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], left: int) -
 
 
 def _bar(text: str, share: float) -> Cell:
-    return text, "linear-gradient(to right, #cfe3f5 {0:.0%}, transparent {0:.0%})".format(min(max(share, 0), 1))
+    end = f"{min(max(share, 0), 1):.0%}"
+    return text, f"linear-gradient(to right, #cfe3f5 {end}, transparent {end})"
 
 
 def _layer(layer: dict[str, Any]) -> list[Cell]:

@@ -60,8 +60,9 @@ def _checked(net: nnx.Module, data: Dataset, config: Config) -> Dataset:
     fits = len(shapes[0]) == 1 and count >= data.outputs if data.classes else count == data.outputs
     if captured.output_tree.num_nodes != 1 or not fits:
         raise Error(
-            f"For this data, the model must return one array with {data.outputs} {'logits' if data.classes else 'values'} "
-            f"for each row, but its rows have shape {' and '.join(map(str, shapes))}. Change its last layer."
+            f"For this data, the model must return one array with {data.outputs} "
+            f"{'logits' if data.classes else 'values'} for each row, but its rows have shape "
+            f"{' and '.join(map(str, shapes))}. Change its last layer."
         )
     return data.for_outputs(count)
 

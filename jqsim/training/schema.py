@@ -74,14 +74,14 @@ class Model(Section):
     file: File | None = _key(None, "A feed-forward `.tflite` to fine-tune.")
     weights: File | None = _key(
         None,
-        "Float weights to start from: an Orbax checkpoint or a `.safetensors`. `train.float_epochs` is then 0 unless set.",
+        "An Orbax checkpoint or `.safetensors` to start from. `train.float_epochs` is then 0 unless set.",
     )
     width: Count | None = _key(
-        None, "Units or channels of a built-in network: 128, 16, 64, 16 and 128, in the order above.", le=2**14
+        None, "Units or channels of a built-in network: 128, 16, 64, 16 and 128, in the order above."
     )
     depth: Count | None = _key(
         None,
-        "Its layers, stages or blocks: 2, 3, 4, 3 and 2. The defaults give MLPerf Tiny's ResNet-8 and DS-CNN.",
+        "Its layers, stages or blocks: 2, 3, 4, 3 and 2. Those give MLPerf Tiny's ResNet-8 and DS-CNN.",
         le=256,
     )
 

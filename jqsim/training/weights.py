@@ -33,7 +33,7 @@ def _orbax(path: Path) -> dict[str, Any]:
     items = [path] if (path / "_METADATA").exists() else [file.parent for file in path.glob("*/_METADATA")]
     if not items:
         raise ValueError("it has no _METADATA")
-    found = {}
+    found: dict[str, Any] = {}
     for item in items:
         reader = checkpoints.orbax()
         layout = reader.metadata(os.path.abspath(item)).item_metadata.tree
@@ -53,7 +53,7 @@ def _read(path: Path) -> dict[str, Any]:
         return _orbax(path) if path.is_dir() else load_file(path)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, json.JSONDecodeError, SafetensorError) as error:
         raise Error(
-            f"{path} cannot be read as an Orbax checkpoint or a safetensors file ({error!s:.200}). Save it again as one."
+            f"{path} is not a whole Orbax checkpoint or safetensors file ({error!s:.200}). Save it again as one."
         ) from None
 
 

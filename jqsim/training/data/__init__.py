@@ -28,7 +28,7 @@ def load_data(config: Config) -> Dataset:
     if keys.task == "classification":
         given = keys.classes or (builtin.CLOTHES if keys.name == "fashion-mnist" else None)
         targets, names, from_one = labels.to_indices(list(parts.values()), given)
-        if len(names) < 2:
+        if len(names) < 2 and not isinstance(first.y, np.ndarray):
             raise Error(f"{first.source} has only one class. Add another, or change data.task.")
     elif keys.task == "regression":
         targets = [_numbers(part, first) for part in parts.values()]

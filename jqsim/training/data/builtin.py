@@ -54,7 +54,7 @@ def _vibration(seed: int, count: int, keys: Data, notes: list[str]) -> Stored:
     """A simulated three-axis accelerometer on a motor, in g at 1 kHz: `count` recordings in each of four states."""
     random, names, lines = np.random.RandomState(seed), ["healthy", "imbalance", "misalignment", "bearing"], 512
     states = np.arange(4 * count)[:, None, None] % 4
-    hertz, start, fault = (random.uniform(*span, states.shape) for span in ((20, 35), (0, 1), (0.15, 0.4)))
+    hertz, start, fault = (random.uniform(a, b, states.shape) for a, b in ((20, 35), (0, 1), (0.15, 0.4)))
     turns = hertz * np.arange(lines)[:, None] / 1000 + start
     once, twice = (np.sin(2 * np.pi * (n * turns + [0, 0.25, 0.1])) for n in (1, 2))
     knocks = np.exp(-8 * (3.6 * turns % 1)) * np.sin(2 * np.pi * 11 * turns)

@@ -158,7 +158,7 @@ class Sheet:
         return value
 
     def _check_marks(self) -> None:
-        usual = self._decimal or next(iter(self._marks), ".")
+        usual = self._decimal or [*self._marks, "."][0]
         for mark, (line, cell) in self._marks.items():
             if mark != usual:
                 raise self.error(line, f"{cell!r} has {mark!r}, and the decimal mark is {usual!r}. Use one mark only")

@@ -78,7 +78,7 @@ def _from_words(parts: Sequence[Words], given: Sequence[str] | None) -> tuple[li
     """Without `given`, numbers come in their order and words alphabetically, each in its commonest spelling."""
     counts = collections.Counter[str]()
     for spelling, count in zip(parts[0].spellings, np.bincount(parts[0].indices), strict=False):
-        counts[" ".join(spelling.split())] += count
+        counts[" ".join(spelling.split())] += int(count)
     spelt = {plain(name): name for name, _ in sorted(counts.items(), key=lambda pair: pair[::-1])}
     order = sorted(spelt, key=lambda key: (0, int(key), "") if is_whole(key) else (1, 0, key))
     names = list(given or (key if is_whole(key) else spelt[key] for key in order))
