@@ -63,8 +63,8 @@ def test_run_takes_several_inputs_in_either_form_and_a_sequence(jqsim):
 
 def test_long_work_shows_a_bar(jqsim, model, monkeypatch):
     monkeypatch.setattr(display, "_PATIENCE", -1)
-    monkeypatch.setattr(execution, "CHUNK_ELEMENTS", 40)
-    assert "16/16" in jqsim("run", "m.tflite", "x.npy")[2]
+    np.save("x.npy", np.zeros((20000, 6), np.int8))
+    assert "20000/20000" in jqsim("run", "m.tflite", "x.npy")[2]
 
 
 @pytest.mark.parametrize(

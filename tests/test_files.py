@@ -106,12 +106,11 @@ def test_refusals(model, call, message):
 
 
 def test_a_failed_save_keeps_the_old_file(model, path, monkeypatch):
-    def full_disk(self, data):
-        self.write_text("half")
+    def full_disk(descriptor):
         raise OSError(28, "No space left on device")
 
     before = path.read_bytes()
-    monkeypatch.setattr(Path, "write_bytes", full_disk)
+    monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(jq.Error, match="No space"):
         jq.save(model, path)
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)

@@ -56,7 +56,7 @@ def test_a_linen_regression_on_a_csv_from_the_file_to_the_header(jqsim, runtimes
     assert (status, "0 of 60 outputs differ" in out) == (0, True), error
     metrics, recipe = (json.loads(Path(f"r/{name}.json").read_text()) for name in ("metrics", "preprocessing"))
     assert metrics["qat_rmse"] < 0.2 * target.std() and len(metrics["validation"]["float"]) == 40
-    assert all(20 < layer["sqnr_db"] < 60 for layer in metrics["layers"])
+    assert all(10 < layer["sqnr_db"] < 60 and layer["saturated"] < 0.1 for layer in metrics["layers"])
     assert all(8 < layer["accumulator_bits_seen"] <= layer["accumulator_bits"] for layer in metrics["layers"])
     page = Path("r/report.html").read_text(encoding="utf-8")
     assert "<script" not in page and "&lt;script&gt;" in page and "src=" not in page

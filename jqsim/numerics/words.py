@@ -24,9 +24,11 @@ def mulhi(a: Array, b: Array) -> Array:
     """The high 32 bits of the 64-bit product, for two int32s or two uint32s."""
     if jax.__version_info__ >= (0, 12):  # Before that, it is missing or fails to compile for several devices.
         return lax.mulhi(*jnp.broadcast_arrays(a, b))
-    a_low, a_high, b_low, b_high = a & 0xFFFF, a >> 16, b & 0xFFFF, b >> 16
-    middle = a_high * b_low + ((a_low * b_low >> 16) & 0xFFFF)
-    return a_high * b_high + (middle >> 16) + ((a_low * b_high + (middle & 0xFFFF)) >> 16)
+    # JAX cuts a 64-bit constant short once this context has ended, so the shift's count is computed from an operand.
+    a, b, count = jnp.broadcast_arrays(a, b, (a & 0) + 32)
+    with jax.enable_x64():
+        x, y, count = (lax.convert_element_type(v, np.dtype(f"{a.dtype.kind}8")) for v in (a, b, count))
+        return lax.convert_element_type(lax.shift_right_logical(lax.mul(x, y), count), a.dtype)
 
 
 def constant(value: int, count: int) -> Words:

@@ -140,7 +140,7 @@ def depthwise(x: Array, w: Array, zero_point: Array, window: Window) -> Array:
     w = w.astype(jnp.int32)
 
     def by_channels(x: Array, w: Array, fill: Array) -> Array:
-        return kernels.depthwise(x, w, window, fill)
+        return kernels.shifted_multiplies(x, w, window, fill)
 
     if window.stride[1] == 1 and x.shape[3] == w.shape[3] < _VECTOR:
         total = by_backend(

@@ -5,6 +5,7 @@ import itertools
 import operator
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -65,9 +66,32 @@ def conv(x: Array, w: Array, window: Window) -> Array:
     return lax.conv_general_dilated(x, w, window.stride, window.pads, window.spread, window.dilation, layout)
 
 
-def depthwise(x: Array, w: Array, window: Window, fill: Array | int = 0) -> Array:
+def shifted_multiplies(x: Array, w: Array, window: Window, fill: Array | int = 0) -> Array:
     """NHWC by 1HWO, in the type of `w`."""
     x = jnp.repeat(x, w.shape[3] // x.shape[3], axis=3)
     taps = jnp.unstack(w.reshape(-1, w.shape[3]))
     slices = _shifted(x, w.shape[1:3], window, fill)
     return functools.reduce(operator.add, (s.astype(w.dtype) * tap for s, tap in zip(slices, taps, strict=True)))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def depthwise(x: Array, w: Array, window: Window) -> Array:
+    return shifted_multiplies(x, w, window)
+
+
+@depthwise.defjvp
+def _depthwise_jvp(window: Window, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The weights' part is a loop. Unrolled, its gradient would hold every tap's products in memory at once."""
+    (x, w), (dx, dw), (down, across) = primals, tangents, window.dilation
+    image = padded(jnp.repeat(x, w.shape[3] // x.shape[3], axis=3), window, 0)
+    size = (len(x), image.shape[1] - (w.shape[1] - 1) * down, image.shape[2] - (w.shape[2] - 1) * across, w.shape[3])
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def term(image: Array, index: Array, tap: Array) -> Array:
+        row, column = lax.div(index, w.shape[2]) * down, lax.rem(index, w.shape[2]) * across
+        part = lax.dynamic_slice(image, (0, row, column, 0), size, allow_negative_indices=False)
+        return lax.slice(part, (0, 0, 0, 0), size, (1, *window.stride, 1)) * tap
+
+    taps = jnp.arange(w.shape[1] * w.shape[2], dtype=int), dw.reshape(-1, w.shape[3])
+    slope, _ = lax.scan(lambda total, tap: (total + term(image, *tap), None), shifted_multiplies(dx, w, window), taps)
+    return depthwise(x, w, window), slope

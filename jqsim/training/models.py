@@ -59,8 +59,8 @@ def _built_in(model: schema.Model, shape: Shape, outputs: int, seed: int) -> nnx
 
 
 @contextlib.contextmanager
-def blaming(source: str | None, shape: Shape) -> Iterator[None]:
-    """Turn an exception in the user's model into a message with its line."""
+def blaming(source: str | None, shape: Shape, certain: bool = True) -> Iterator[None]:
+    """Turn an exception in the user's model into a message with its line. Unless `certain`, it must have one."""
     try:
         yield
     except Exception as error:
@@ -68,6 +68,8 @@ def blaming(source: str | None, shape: Shape) -> Iterator[None]:
             raise
         file = source.rpartition(":")[0]
         lines = [f", line {f.lineno}" for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+        if not lines and not certain:
+            raise
         raise Error(
             f"{file}{''.join(lines[-1:])} raised {type(error).__name__}: {error!s:.600}. "
             f"Correct the file. The data's rows have shape {shape}."

@@ -20,7 +20,7 @@ h1, p { overflow-wrap: anywhere; } h2 { margin-top: 2.2rem; } .note { color: #55
 .scroll { overflow-x: auto; } table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 td, th { padding: .25rem .55rem; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap; }
 th { vertical-align: bottom; white-space: normal; } .text { text-align: left; } .small { font-size: 14px; }
-td.text { max-width: 18rem; white-space: normal; overflow-wrap: break-word; }
+td.text { max-width: 30rem; white-space: normal; overflow-wrap: break-word; }
 .verdict { padding: .6rem 1rem; border-left: 5px solid; } .good { border-color: #2a8; background: #e9f8f2; }
 .bad { border-color: #c33; background: #fdecec; } .open { border-color: #d90; background: #fff6e0; }
 svg { max-width: 100%; height: auto; } pre { font-size: 13px; overflow-x: auto; background: #f6f6f6; padding: 1rem; }
@@ -66,7 +66,7 @@ def _layer(layer: dict[str, Any]) -> list[Cell]:
     return [
         layer["name"],
         layer["operator"],
-        f"{layer['type']} {'x'.join(map(str, layer['shape'][1:]))}",
+        f"{layer['type']}\xa0{'x'.join(map(str, layer['shape'][1:]))}",
         *(f"{layer[key]:,}" if layer[key] else "" for key in ("macs", "weight_bytes")),
         "" if noise is None else _bar(f"{noise:.1f} dB", noise / 60),
         "" if saturated is None else (f"{saturated:.2%}", "#fff0c8" * (saturated > 0.01)),

@@ -90,7 +90,7 @@ def _from_float(config: Config, data: Dataset, folder: RunFolder, progress: Prog
     if stored and stored.exists():
         history = sharing.restore(stored, net)
     else:
-        with blaming(config.model.source, data.shape):
+        with blaming(config.model.source, data.shape, certain=False):
             history = loop.fit("float", evaluator, operator.call, data, config, folder, progress)
         if stored:
             sharing.store(stored, net, history)
