@@ -32,6 +32,20 @@ OLDEST = re.compile(
 )
 
 
+# These compile thousands of small programs and run each once, so LLVM's optimizer is most of their time. The self-test,
+# the published models and the tests of arithmetic and of training always run the optimized code that users get.
+UNOPTIMIZED = re.compile(
+    r"test_(targets|capture|fine_tuning|tosa|vectors|rules|custom_targets|random_models|commands|cmsis_nn|vela|tensors"
+    r"|loading|files|projects|bitserial)\.py"
+)
+
+
+@pytest.fixture(autouse=True)
+def optimization(request):
+    quick = UNOPTIMIZED.fullmatch(request.path.name) and not os.environ.get("JQSIM_OPTIMIZE")
+    jax.config.update("jax_disable_most_optimizations", bool(quick))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

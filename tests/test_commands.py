@@ -13,7 +13,6 @@ from oracles import assert_same
 
 import jqsim as jq
 from jqsim.cli import display
-from jqsim.graph import execution
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Saving, loading and calling a frozen model."""
 
 import json
-from pathlib import Path
 
 import jax
 import numpy as np

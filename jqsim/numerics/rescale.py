@@ -55,22 +55,33 @@ def multiply32(x: Array, multiplier: Array, shift: Array, rounding: str) -> Arra
     """
     right = jnp.maximum(shift - 31, 0)
     x = x << jnp.maximum(31 - shift, 0)
+    if rounding in RUNTIME_ROUNDINGS:
+        return _in_64_bits(x, multiplier, right + 31, rounding, saturate=False)
     low = unsigned(x * multiplier)
     floor = (words.mulhi(x, multiplier) << 1) | signed(low >> 31)  # floor(x * M / 2**31)
-    if rounding not in RUNTIME_ROUNDINGS:
-        half = jnp.where(right == 0, signed(low >> 30), floor >> jnp.clip(right - 1, 0, 31)) & 1 == 1
-        more = (x != 0) & (multiplier != 0) & (_trailing_zeros(x) + _trailing_zeros(multiplier) < 30 + right)
-        whole = floor >> jnp.minimum(right, 31)
-        return whole + signed(_increment(rounding, whole & 1 == 1, half, more, floor < 0))
-    nearest = floor + signed((low >> 30) & 1)
-    first = {"single": floor, "double": nearest + (x >> 31), "double_up": nearest}[rounding]
-    return jnp.where(right == 0, nearest, ((first >> jnp.clip(right - 1, 0, 31)) + 1) >> 1)
+    half = jnp.where(right == 0, signed(low >> 30), floor >> jnp.clip(right - 1, 0, 31)) & 1 == 1
+    more = (x != 0) & (multiplier != 0) & (_trailing_zeros(x) + _trailing_zeros(multiplier) < 30 + right)
+    whole = floor >> jnp.minimum(right, 31)
+    return whole + signed(_increment(rounding, whole & 1 == 1, half, more, floor < 0))
+
+
+def _in_64_bits(x: Array, multiplier: Array, shift: Array, rounding: str, saturate: bool) -> Array:
+    """One of the runtimes' rules, for a shift of 1 or more. It is half the work of the same on 32-bit words."""
+    shift, nudge = jnp.minimum(shift, 63), signed((shift > 31) & (rounding != "single")) << 30
+    with jax.enable_x64():  # For these lines only: no 64-bit value leaves them.
+        x, multiplier, shift, nudge = (jnp.asarray(v).astype(jnp.int64) for v in (x, multiplier, shift, nudge))
+        half = 1 << (shift - 1)
+        offset = jnp.where(x < 0, half - nudge, half + nudge) if rounding == "double" else half + nudge
+        y = (x * multiplier + offset) >> shift
+        return signed(y.clip(-(2**30), 2**30) if saturate else y)
 
 
 def _narrow(x: Array, scale: FixedScale, rounding: str) -> Array:
     """The rule for an int32, exact up to 2**28 in magnitude and at least that large beyond."""
     spare = jnp.clip(31 - scale.shift, 0, jnp.maximum(lax.clz(scale.multiplier) - 1, 0))
     shift = jnp.maximum(scale.shift + spare, 1)
+    if rounding in RUNTIME_ROUNDINGS:
+        return _in_64_bits(x, once(scale.multiplier << spare), once(shift), rounding, saturate=True)
     # A left shift remains only for a scale of 1/2 or more, so an x that it would wrap saturates anyway.
     limit = jnp.where(shift < 31, jnp.int32(1) << (shift - 1), 2**31 - 1)
     floor = jnp.where(shift < 31, -limit, -(2**31))

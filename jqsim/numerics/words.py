@@ -1,6 +1,6 @@
 """Two's-complement integers of any width, as lists of uint32 arrays with the low word first.
 
-JAX has 64-bit integers only under a global flag, so whatever is wider than 32 bits is built here.
+JAX has 64-bit integers only under a flag, and none wider, so sums and products past 32 bits are built here.
 XLA defines a shift by 32 or more to move every bit out, and the shifts below rely on that.
 """
 
