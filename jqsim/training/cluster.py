@@ -57,6 +57,7 @@ def joined(cluster: Cluster, way_out: str) -> Iterator[None]:
     lost = f"jqsim: a process of this run has stopped, or could not be reached. {way_out}"
     watcher = subprocess.Popen([sys.executable, "-I", "-c", _LAST_WORD, lost], stdin=subprocess.PIPE)
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    jax.config.update("jax_enable_compilation_cache", False)  # A collective from there can wait for ever on a CPU.
     try:
         jax.distributed.initialize(
             cluster.coordinator,
