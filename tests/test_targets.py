@@ -61,6 +61,18 @@ def assert_runtime_agrees(target, outputs, *use):
         assert_same(found, expected.reshape(found.shape), f"{target} {use}")
 
 
+def as_on_this_processor(target, name, types, seeds):
+    """XNNPACK's int4 sums wrap at 28 bits on some processors and at 32 on others. One must explain every seed."""
+    row = trials.row_of(target, name, types)
+    wide = trials.swapped(target, row, row.arithmetic.but(accumulator_bits=32))
+    try:
+        for seed, outputs in accepted(target, name, types, seeds).items():
+            assert_runtime_agrees(target.name, outputs, name, types, seed)
+    except AssertionError:
+        return accepted(wide, name, types, seeds)
+    return accepted(target, name, types, seeds)
+
+
 def accepted(target, name, types, seeds):
     """The seeds whose scales jqsim accepts, with its outputs. It must accept most, or the test would show little."""
     row = trials.row_of(target, name, types)
@@ -81,6 +93,8 @@ def test_no_integer_differs(kind):
             if older:
                 assert (trials.digest(results.values()) if results else None) == recorded["digests"].get(what), what
                 continue
+            if results and trials.row_of(target, name, types).arithmetic.accumulator_bits == 28:
+                results = as_on_this_processor(target, name, types, seeds)
             for seed, outputs in results.items():
                 assert_runtime_agrees(target.name, outputs, name, types, seed)
     assert compared
