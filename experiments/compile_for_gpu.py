@@ -36,7 +36,10 @@ def main(tool: str, *paths: str) -> int:
 
     exact = []
     for path in map(Path, paths):
-        model = jq.load(path, "litert-ref" if "uint8" in path.stem or "movenet" in path.stem else "tflm")
+        try:
+            model = jq.load(path, "tflm")
+        except jq.Error:
+            model = jq.load(path, "litert-ref")
         shapes = [jax.ShapeDtypeStruct((4, *port.shape[1:]), port.dtype) for port in model.inputs]
         exact.append(report(path.stem, lambda model, *x: model(*x), model, *shapes))
     for network, shape in ((DsCnn, (49, 10, 1)), (ResNet, (32, 32, 3))):

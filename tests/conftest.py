@@ -1,11 +1,11 @@
 import importlib.util
 import os
-import re
 import sys
 from pathlib import Path
 
 import jax
 import pytest
+import tiers
 from hypothesis import HealthCheck, settings
 from jax.experimental.compilation_cache import compilation_cache
 
@@ -25,32 +25,18 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-# Tracing, fusion, float rounding and the high multiply differ most between versions of JAX.
-OLDEST = re.compile(
-    r"test_(scales|rescale|casts)\.py"
-    r"|test_no_integer_differs\[(mean|softmax|quantize)\]|test_training_derives_what_vela"
-)
-
-
-# These compile thousands of small programs and run each once, so LLVM's optimizer is most of their time. The self-test,
-# the published models and the tests of arithmetic and of training always run the optimized code that users get.
-UNOPTIMIZED = re.compile(
-    r"test_(targets|capture|fine_tuning|tosa|vectors|rules|custom_targets|random_models|commands|cmsis_nn|vela|tensors"
-    r"|loading|files|projects|bitserial)\.py"
-)
-
-
 @pytest.fixture(autouse=True)
 def optimization(request):
-    quick = UNOPTIMIZED.fullmatch(request.path.name) and not os.environ.get("JQSIM_OPTIMIZE")
+    quick = tiers.UNOPTIMIZED.fullmatch(request.path.name) and not os.environ.get("JQSIM_OPTIMIZE")
     jax.config.update("jax_disable_most_optimizations", bool(quick))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if OLDEST.search(item.nodeid):
-            item.add_marker("oldest")
+        for marker, pattern in (("oldest", tiers.OLDEST), ("thorough", tiers.THOROUGH)):
+            if pattern.search(item.nodeid):
+                item.add_marker(marker)
 
 
 @pytest.fixture
