@@ -9,6 +9,7 @@ import re
 import runpy
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,14 @@ def main(tool: str, *paths: str) -> int:
     from flax import nnx
 
     import jqsim as jq
+    from jqsim.graph.execution import Request, execute
+    from jqsim.graph.model import numbers
     from jqsim.training.networks import DsCnn, ResNet
 
     def report(name: str, function: Callable[..., Any], *arguments: Any) -> bool:
         try:
             found = sorted(set(re.findall(INEXACT, text := ptx(function, *arguments))))
-        except jax.errors.JaxRuntimeError as error:
+        except RuntimeError as error:
             print(f"{name}: did not compile: {error!s:.200}", flush=True)
             return False
         print(f"{name}: {text.count('.entry')} kernels; inexact instructions: {', '.join(found) or 'none'}", flush=True)
@@ -40,8 +43,10 @@ def main(tool: str, *paths: str) -> int:
             model = jq.load(path, "tflm")
         except jq.Error:
             model = jq.load(path, "litert-ref")
-        shapes = [jax.ShapeDtypeStruct((4, *port.shape[1:]), port.dtype) for port in model.inputs]
-        exact.append(report(path.stem, lambda model, *x: model(*x), model, *shapes))
+        # As `model(x)` does it: the weights, multipliers and tables are arguments.
+        graph, ports = model._graph, zip(model._graph.inputs, model.inputs, strict=True)
+        feeds = {index: jax.ShapeDtypeStruct((4, *port.shape), port.dtype) for index, port in ports}
+        exact.append(report(path.stem, partial(execute, Request(graph, graph.outputs)), numbers(model), feeds))
     for network, shape in ((DsCnn, (49, 10, 1)), (ResNet, (32, 32, 3))):
         x = np.random.default_rng(0).normal(size=(16, *shape)).astype(np.float32)
         qat = jq.prepare(network(shape, 10, nnx.Rngs(0)), x)

@@ -147,7 +147,7 @@ def test_a_header_holds_a_model_that_gives_its_expected_outputs(jqsim, runtimes_
     x, y = np.split(np.frombuffer(printed, dtype, 27), [18])
     (found,) = runtimes.run("tflm", printed[27 * dtype.itemsize :], [[row] for row in x.reshape(3, 1, 6)])
     assert_same(found.ravel(), y)
-    assert len({*x.tolist()}) > 12
+    assert len({*x.tolist()}) > 12 and printed[27 * dtype.itemsize :] == Path("m.tflite").read_bytes()
     assert "for TFLite Micro" in jqsim("export", "m.tflite", "m.h", "--target", "litert-ref")[2]
 
 

@@ -42,6 +42,8 @@ def _header(path: Path, out: Path, inputs: Sequence[Path], target: str | None) -
             "Add --target tflm or --target cmsis-nn, if the device is to run it so."
         )
     data, graph = formats.serialise(model, out.with_suffix(".tflite")), model._graph
+    if (given := path.read_bytes())[4:8] == FILE_IDENTIFIER:
+        data = given  # Once it has passed the checks of a save, the very file that the user has tested.
     feeds = read_inputs(model, inputs).feeds if inputs else c_header.random_inputs(model)
     rows = len(feeds[graph.inputs[0]])
     feeds = {
