@@ -195,7 +195,10 @@ def operators(*oracles):
     for kind in trials.KINDS:
         seen = set()
         uses = sorted(trials.uses(kind, everyone), key=lambda use: (" " in use[0], use[1] != "int8"))
-        for use in [*((*use, 3) for use in uses if use[1] != "float32"), *(use for use in LARGE if use[0] == kind)]:
+        for use in [
+            *((*use, 3) for use in uses if use[1] != "float32" or kind in ("div", "sqrt")),
+            *(use for use in LARGE if use[0] == kind),
+        ]:
             rules = {t: kernel(t, use) for t in everyone if not trials.findings(t, *use).keys() & REFUSED}
             width = use[1].partition("*")[0] if kind in ("conv", "fully_connected") else ""
             novel = {rule for rule in rules.values() if (rule, width) not in seen or use in LARGE}

@@ -87,6 +87,8 @@ def test_a_csv_as_people_save_it(csv, name):
         (line(4, '2,"1,5",2,run'), {}, "line 4: '1,5' has ','"),
         (line(4, '2,1.5,2,"run'), {}, "line 4: a quotation mark"),
         (line(4, "2,1.5,2,"), {}, "line 4: the label '' looks missing"),
+        (line(4, "2,1.5,2,Walk."), {}, r"line 4: the label 'Walk\.' looks like 'walk'"),
+        (line(4, "2,1.5,2,\x1b[32mrun\x1b[0m"), {}, "line 4: the label .* looks like 'run'"),
         (CLEAN + ",1,2,Total\n", {}, "line 26: the label 'Total'"),
         (line(1, "time,ax,AX,label"), {}, "line 1: two columns are named"),
         ("a;label\n1,250;x\n980;y\n", {}, "line 2: the ',' in '1,250' may mark decimals or group thousands"),

@@ -15,6 +15,7 @@ from jqsim import targets
 from jqsim.analysis import selftest
 from jqsim.graph import execution
 from jqsim.graph.model import numbers
+from jqsim.numerics import ieee
 from jqsim.numerics.backends import gpu_paths
 from jqsim.ops import integer_kernels
 from jqsim.qat import module
@@ -22,10 +23,9 @@ from jqsim.qat import module
 # What IEEE 754 defines to the last bit, and a GPU does so: no division, no function, no sum in a free order.
 EXACT = re.compile(
     "abs|add|subtract|multiply|negate|m..imum|clamp|compare|select|.*convert|floor|ceil|sign|round_.*|is_finite|"
-    "constant|optimization_barrier|while|case|reshape|broadcast_in_dim|transpose|.*slice|concatenate|gather|pad"
+    "constant|optimization_barrier|while|case|reshape|broadcast_in_dim|transpose|reverse|.*slice|concatenate|gather|pad"
 )
-MOVES = {"reshape", "broadcast_in_dim", "transpose", "slice", "negate", "select"}
-INTEGER_KINDS = sorted({*trials.KINDS} - {"div", "sqrt"})  # A file's own float operators are exact on a CPU only.
+MOVES = {"reshape", "broadcast_in_dim", "transpose", "reverse", "slice", "negate", "select"}
 
 
 def hazards(function, *arguments):
@@ -47,7 +47,8 @@ def hazards(function, *arguments):
             for region in op.regions:
                 found = found.union(*follow(region.blocks[0], itertools.repeat(found), marks))
             floats = any(re.search(r"[x<]b?f\d+>", str(value.type)) for value in (*op.operands, *op.results))
-            if name == "convolution" or (floats and not EXACT.fullmatch(name)):
+            extreme = name == "reduce" and re.search(r"stablehlo.m..imum", str(op))  # The same in any order.
+            if name == "convolution" or (floats and not extreme and not EXACT.fullmatch(name)):
                 found.add(name)
             if floats and "product" in found and name in ("add", "subtract"):
                 found.add("multiply-add")
@@ -70,21 +71,26 @@ def hazards(function, *arguments):
     ],
 )
 def test_the_check_finds_each_hazard(function, hazard):
-    assert hazards(function, np.ones((2, 2), np.float32)) - {"reverse"} == {hazard}
+    assert hazards(function, np.ones((2, 2), np.float32)) == {hazard}
 
 
-@pytest.mark.parametrize("kind", INTEGER_KINDS)
+@pytest.mark.parametrize("kind", trials.KINDS)
 def test_every_operator_lowers_for_cuda_with_no_inexact_float(kind):
     """Under each rule of each target."""
     seen, everyone = set(), targets.TARGETS.values()
     for name, types in trials.uses(kind, everyone):
         trial, _, model = trials.built(name, types, 3)
-        for target in everyone if types != "float32" else ():
+        for target in everyone:
             row = trials.row_of(target, name, types)
             if not (row and row.arithmetic) or "rejected" in trials.findings(target, name, types, 3):
                 continue
             given, graph = numbers(dataclasses.replace(model, target=target)), model._graph
-            key = tuple(setup.rule for (setup,) in given.setups.values()), "16" in types, "grouped" in name
+            key = (
+                tuple(setup.rule for (setup,) in given.setups.values()),
+                "16" in types,
+                types == "float32",
+                "grouped" in name,
+            )
             if key not in seen:
                 seen.add(key)
                 request, feeds = (
@@ -119,6 +125,18 @@ def test_forcing_takes_the_other_code():
             assert ("stablehlo.convolution" in jax.jit(model).lower(trial.rows[0][:, 0]).as_text()) != forced
 
 
+def test_division_and_roots_from_bits_are_numpys():
+    edges = np.float32([0, 1, 2, 3, 4, np.inf, np.nan, 2.0**-126, 2.0**127, 3.4028235e38, 1 - 2.0**-24, 1 + 2.0**-23])
+    pairs = np.array([*itertools.product([*edges, *-edges], repeat=2)])
+    a, b = np.r_[pairs, np.random.default_rng(0).integers(0, 2**32, (10**5, 2), np.uint32).view(np.float32)].T
+    with np.errstate(all="ignore"), gpu_paths(True):
+        for function, x, expected in [(ieee.divide, (a, b), a / b), (ieee.sqrt, (a,), np.sqrt(a))]:
+            normal = ~np.any([(y != 0) & (abs(y) < 2.0**-126) for y in (*x, expected)], 0)
+            found, expected = np.asarray(jax.jit(function)(*x))[normal], expected[normal]
+            np.testing.assert_array_equal(found, expected)
+            assert (np.signbit(found) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
 def test_no_dot_is_long_enough_to_saturate():
     x = np.full((2, 2**17 + 5), -128, np.int8)
     depths = re.findall(r"dot_general.*: \(tensor<2x(\d+)xi8>", jax.jit(integer_kernels.dot).lower(x, x.T).as_text())
@@ -129,7 +147,7 @@ def test_no_dot_is_long_enough_to_saturate():
 def test_the_self_test_covers_every_operator_and_target():
     checks = list(selftest.checks())
     assert {check.group for check in checks} == {*targets.TARGETS, "primitives", "training"}
-    assert {check.name.split()[0] for check in checks} >= {*INTEGER_KINDS, *selftest.PRIMITIVES}
+    assert {check.name.split()[0] for check in checks} >= {*trials.KINDS, *selftest.PRIMITIVES}
 
 
 def test_the_self_test_passes_on_the_code_for_a_gpu(jqsim):

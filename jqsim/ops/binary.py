@@ -84,7 +84,7 @@ class Add(Binary):
         return {**super().traits(site), "may shift": self.may_shift, "activation": self.activation != "none"}
 
     def real(self, *inputs: Array) -> Array:
-        return inputs[0] + self.sign * inputs[1]
+        return inputs[0] + inputs[1] if self.sign > 0 else inputs[0] - inputs[1]
 
     def left_shift(self, site: Site) -> int:
         return 16 if site.rule.kernel == "simplified" else 15 if site.result.dtype == "int16" else 20

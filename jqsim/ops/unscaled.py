@@ -3,8 +3,9 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jqsim.numerics import ieee
 from jqsim.ops.base import Call, Op, Result, Shape, require
 from jqsim.ops.binary import Binary
 
@@ -15,8 +16,7 @@ class Div(Binary):
     fuses_activation = True
 
     def real(self, *inputs: Array) -> Array:
-        a, b = jnp.broadcast_arrays(*inputs)
-        return a / lax.optimization_barrier(b)  # XLA would multiply by the reciprocal of a constant.
+        return ieee.divide(*inputs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +38,7 @@ class Sqrt(Op):
     kind = "sqrt"
 
     def real(self, *inputs: Array) -> Array:
-        (x,) = inputs
-        return jnp.where(x == 0, x, jnp.sqrt(jnp.where(x == 0, 1, x)))  # With slope 1 at 0, not infinity.
+        return ieee.sqrt(*inputs)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from jqsim.training.data.rows import Stored, Words
 
 MOST_CLASSES = 2**16
 _WHOLE = re.compile(r"([-+]?\d{1,15})(?:[.,]0*)?", re.ASCII)
+_MARKS = re.compile(r"\x1b\[[\d;]*m|</?\w+>|&nbsp;|^[*`'\"]+|[*`'\".,;:]+$")  # Colour codes, markup and punctuation.
 
 
 def plain(name: str) -> str:
@@ -86,6 +87,8 @@ def _from_words(parts: Sequence[Words], given: Sequence[str] | None) -> tuple[li
         raise Error(
             f"{parts[0].places[-1]}: there are more than 65,536 different labels. Check data.label and data.task."
         )
+    if not given:
+        _refuse_twins(parts[0], counts)
     known = {plain(name): index for index, name in enumerate(names)}
     for part in parts:
         for spelling, place in zip(part.spellings, part.places, strict=True):
@@ -97,3 +100,15 @@ def _from_words(parts: Sequence[Words], given: Sequence[str] | None) -> tuple[li
                     f"{suggestion(spelling, known)} Correct it, or list every class in data.classes."
                 )
     return [np.array([known[plain(s)] for s in part.spellings], np.int32)[part.indices] for part in parts], names
+
+
+def _refuse_twins(words: Words, counts: collections.Counter[str]) -> None:
+    """Labels that differ only in stray marks may be one class or two. The rarer one is blamed."""
+    usual: dict[str, str] = {}
+    labels = zip(words.spellings, words.places, strict=True)
+    for spelling, place in sorted(labels, key=lambda pair: -counts[" ".join(pair[0].split())]):
+        twin = usual.setdefault(plain(_MARKS.sub("", spelling.strip())), spelling)
+        if plain(twin) != plain(spelling):
+            raise Error(
+                f"{place}: the label {spelling!r} looks like {twin!r}. Correct it, or list both in data.classes."
+            )
