@@ -5,6 +5,7 @@
 TOOL is a Python file whose `ptx(function, *arguments)` compiles for that GPU. Nothing is run.
 """
 
+import os
 import re
 import runpy
 import sys
@@ -18,6 +19,7 @@ INEXACT = r"\b(?:\w+\.approx|div\.full|fma\.rn|w?g?mma\S*\.(?:f32|f16|tf32)\b)"
 
 
 def main(tool: str, *paths: str) -> int:
+    os.environ["LLVM_DISABLE_SYMBOLIZATION"] = "1"  # Or a dump of the code waits minutes for stack traces.
     ptx = runpy.run_path(tool)["ptx"]  # Before JAX is imported.
     import jax
     import numpy as np
