@@ -28,8 +28,8 @@ _THOROUGH = {
         r".*\[(mnist_lstm|tiny_vww)-litert|.*\[mobilenet_v1_uint8-litert-xnnpack|seanet_goldens\[1",
     ],
     "capture": [
-        r"functions\[(squeeze|many parts|by hand|einsums|a scale for|bfloat16|other clamps|bilinear|explicit|odd|batch)",
-        r"functions\[(six axes|fixed|weight norm|a tensor read|reductions|groups)|nnx_layers\[(1-D|transposed)",
+        r"functions\[(squeeze|many parts|by hand|einsums|a scale for|bfloat16|other clamps|bilinear|explicit|odd)",
+        r"functions\[(batch|six axes|fixed|weight norm|a tensor read|reductions|groups)|nnx_layers\[(1-D|transposed)",
     ],
     "training": ["29_residual", r"gradients_point.*ResNet", "rows_sharded", "branches_of"],
     "fine_tuning": ["each_runtime_serves", r"a_short_fine_tune.*\[(int16|uint8)", r"no_training.*mobilenet"],
