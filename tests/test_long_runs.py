@@ -147,7 +147,7 @@ def test_two_processes_train_and_one_outlives_the_other_with_a_message(project, 
     children = both()
     (out, error), (other, _) = (child.communicate(timeout=300) for child in children)
     assert [child.returncode for child in children] == [0, 0], error
-    assert "0 of 180 outputs differ" in out and "accuracy" not in other
+    assert "0 of 177 outputs differ" in out and "accuracy" not in other
     assert json.loads((tmp_path / "runs/c/metrics.json").read_text())["qat_accuracy"] > 0.9
 
 

@@ -20,8 +20,8 @@ UNOPTIMIZED = re.compile(
 _THOROUGH = {
     "targets": [
         r".*\[(transposed_conv|lstm|sub)\]",
-        r"arm_targets\[(conv|depthwise_conv|add|mul|batch_matmul|softmax|requantize)\]",
-        r"every_row.*\[fully_connected",
+        r"arm_targets\[(conv|depthwise_conv|fully_connected|add|mul|batch_matmul|softmax|requantize)\]",
+        r"every_row.*\[(fully_connected|depthwise_conv)",
     ],
     "corpus": [
         r".*\[(movenet|deeplab|mobilenet_v2|okay_nabu|dtln|person_detect|keyword_scrambled-)",
@@ -29,12 +29,13 @@ _THOROUGH = {
     ],
     "capture": [
         r"functions\[(squeeze|many parts|by hand|einsums|a scale for|bfloat16|other clamps|bilinear|explicit|odd)",
-        r"functions\[(batch|six axes|fixed|weight norm|a tensor read|reductions|groups)|nnx_layers\[(1-D|transposed)",
+        r"functions\[(batch|six axes|fixed|weight norm|a tensor read|reductions|groups)",
+        r"functions\[(library|channels first|max pools)|nnx_layers\[(1-D|transposed|norms)",
     ],
-    "training": ["29_residual", r"gradients_point.*ResNet", "rows_sharded", "branches_of"],
+    "training": ["29_residual", "gradients_point", "rows_sharded", "branches_of"],
     "fine_tuning": ["each_runtime_serves", r"a_short_fine_tune.*\[(int16|uint8)", r"no_training.*mobilenet"],
     "cmsis_nn": [r"every_golden.*\[(conv|lstm|depthwise_conv)\]"],
-    "rules": [r"16x8\[tosa", "bounded_sums", "narrow_types_train"],
+    "rules": [r"16x8\[tosa", "bounded_sums", "narrow_types_train", "mixed_types"],
     "vectors": ["cmsis_nns_own_plan"],
     "tosa": [r"a_model_trained.*\[(cmsis-nn|tosa-single)", "a_config_trains_a_3d", r"mlperf.*(vww|resnet8)"],
     "vela": [r"each_function.*\[advanced", r"the_shipped_configs.*\[(fashion|digits)"],
