@@ -15,7 +15,7 @@ UNOPTIMIZED = re.compile(
     r"|loading|files|projects|bitserial)\.py"
 )
 
-# Slow tests that only `pytest -m ""` runs, by file. Each has a relative that always runs, and the self-test still holds
+# Slow tests that only `pytest -m ""` runs, by file. Most have a relative that always runs, and the self-test holds
 # every operator and target to recorded answers.
 _THOROUGH = {
     "targets": [
