@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jqsim.numerics.casts import round_float
@@ -13,7 +14,7 @@ from jqsim.numerics.fusion import rounded
 from jqsim.numerics.softfloat import quotient32
 from jqsim.ops.base import Call, Op, Result, Shape, Site, require, same_quant
 from jqsim.ops.binary import broadcast
-from jqsim.ops.kernels import Pair
+from jqsim.ops.windows import Pair
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Reshape(Movement):
         require(math.prod(x) == math.prod(self.to), f"it cannot turn shape {x} into {self.to}")
         return self.to
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         y = inputs[0].reshape(self.to)
         return lax.stop_gradient(y) if self.detach else y
 
@@ -49,7 +50,7 @@ class BroadcastTo(Movement):
         require(broadcast(x, self.to) == self.to, f"it cannot broadcast shape {x} to {self.to}")
         return self.to
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return jnp.broadcast_to(inputs[0], self.to)
 
 
@@ -64,7 +65,7 @@ class Transpose(Movement):
         require(sorted(self.order) == list(range(len(x))), f"its order {self.order} does not fit shape {x}")
         return tuple(x[axis] for axis in self.order)
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return inputs[0].transpose(self.order)
 
     def traits(self, site: Site) -> Mapping[str, bool]:
@@ -86,7 +87,7 @@ class Slice(Movement):
         require(inside and len(x) == len(self.ranges), f"its slice is empty or does not fit shape {x}")
         return tuple(len(r) for axis, r in enumerate(self.ranges) if axis not in self.dropped)
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         rising = [r if r.step > 0 else r[::-1] for r in self.ranges]
         y = lax.slice(inputs[0], [r[0] for r in rising], [r[-1] + 1 for r in rising], [r.step for r in rising])
         return jnp.flip(y, [axis for axis, r in enumerate(self.ranges) if r.step < 0]).squeeze(self.dropped)
@@ -107,12 +108,17 @@ class Pad(Movement):
         require(all(math.prod(shape) == 1 for shape in fill), "its fill value must be one number")
         return tuple(n + sum(pair) for n, pair in zip(x, self.widths, strict=True))
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         x, fill = (*inputs, jnp.float32(0))[:2]
-        return lax.pad(x, fill.reshape(()).astype(x.dtype), [(*pair, 0) for pair in self.widths])
+        fill, config = fill.reshape(()).astype(x.dtype), [(*pair, 0) for pair in self.widths]
+        if len(inputs) == 1 or x.dtype != jnp.float32:
+            return lax.pad(x, fill, config)
+        # JAX 0.10 cannot differentiate `lax.pad` by its fill value alone, so a mask puts that value in.
+        inside = np.pad(np.ones(x.shape, bool), self.widths)
+        return jnp.where(inside, lax.pad(x, jnp.float32(0), config), fill)
 
     def exact(self, call: Call) -> Result:
-        return Result(self.real(*call.codes, call.output.zero_point))
+        return Result(self.reference(*call.codes, call.output.zero_point))
 
     def check(self, site: Site) -> None:
         require(same_quant(*site.inputs[1:], site.output), "its fill value must have the output's scale and zero point")
@@ -133,7 +139,7 @@ class Concatenate(Movement):
         _, before, after = others.pop()
         return (*before, sum(x[self.axis] for x in inputs), *after)
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return jnp.concatenate(inputs, self.axis)
 
     def traits(self, site: Site) -> Mapping[str, bool]:
@@ -148,7 +154,7 @@ class Concatenate(Movement):
             steps = rounded(x.astype(jnp.float32) * ratio) - rounded(quant.zero_point.astype(jnp.float32) * ratio)
             codes = round_float(steps, "half_away").clip(-256, 256).astype(jnp.int32) + call.output.zero_point
             parts.append(codes.clip(0, 255).astype(jnp.uint8))
-        return Result(self.real(*parts))
+        return Result(self.reference(*parts))
 
     def check(self, site: Site) -> None:
         if site.result.dtype == "int8":
@@ -164,7 +170,7 @@ class Pack(Movement):
         require(len(set(inputs)) == 1 and 0 <= self.axis <= len(inputs[0]), f"it cannot stack shapes {inputs}")
         return (*inputs[0][: self.axis], len(inputs), *inputs[0][self.axis :])
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return jnp.stack(inputs, self.axis)
 
 
