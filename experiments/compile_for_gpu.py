@@ -26,8 +26,8 @@ def main(tool: str, *paths: str) -> int:
     from flax import nnx
 
     import jqsim as jq
-    from jqsim.graph.execution import Request, execute
-    from jqsim.graph.model import numbers
+    from jqsim.engine.execution import Request, execute
+    from jqsim.engine.model import numbers
     from jqsim.training.networks import DsCnn, ResNet
 
     def report(name: str, function: Callable[..., Any], *arguments: Any) -> bool:

@@ -8,18 +8,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jqsim.engine.model import IntegerModel
     from jqsim.errors import Error
     from jqsim.formats import load, save
-    from jqsim.graph.model import IntegerModel
+    from jqsim.lowering.rules import Rule
     from jqsim.numerics.affine import dequantize, quantize
     from jqsim.numerics.bitserial import bitpack, bitserial_conv2d, bitserial_dense, bitunpack
     from jqsim.numerics.casts import cast, saturate
     from jqsim.numerics.rescale import rescale
     from jqsim.numerics.scales import FixedScale, effective_scale, quantize_scale
     from jqsim.numerics.wide import wide
-    from jqsim.qat.module import TrainableModel
-    from jqsim.qat.prepare import prepare
-    from jqsim.qat.rules import Rule
+    from jqsim.pipeline import prepare
+    from jqsim.quantization.module import TrainableModel
     from jqsim.targets import Target, target
 
 __version__ = "0.1.0"
@@ -52,16 +52,16 @@ __all__ = [
 _MODULES = {
     "errors": ["Error"],
     "formats": ["load", "save"],
-    "graph.model": ["IntegerModel"],
+    "engine.model": ["IntegerModel"],
     "numerics.affine": ["dequantize", "quantize"],
     "numerics.bitserial": ["bitpack", "bitserial_conv2d", "bitserial_dense", "bitunpack"],
     "numerics.casts": ["cast", "saturate"],
     "numerics.rescale": ["rescale"],
     "numerics.scales": ["FixedScale", "effective_scale", "quantize_scale"],
     "numerics.wide": ["wide"],
-    "qat.module": ["TrainableModel"],
-    "qat.prepare": ["prepare"],
-    "qat.rules": ["Rule"],
+    "quantization.module": ["TrainableModel"],
+    "pipeline": ["prepare"],
+    "lowering.rules": ["Rule"],
     "targets": ["Target", "target"],
 }
 

@@ -7,8 +7,8 @@ import typer
 
 import jqsim as jq
 from jqsim import cli
-from jqsim.graph.planes import BitPlanes
-from jqsim.graph.ports import Port
+from jqsim.engine.planes import BitPlanes
+from jqsim.engine.ports import Port
 from jqsim.training import config, schema
 
 PINNED = Path(__file__).with_name("saved") / "interface.txt"

@@ -16,7 +16,8 @@ from oracles import train_and_compare
 
 import jqsim as jq
 from jqsim import vela
-from jqsim.formats import tflite_reader, tflite_writer
+from jqsim.formats.tflite import reader as tflite_reader
+from jqsim.formats.tflite import writer as tflite_writer
 from jqsim.training.config import read_config
 from jqsim.training.models import build_model
 

@@ -14,7 +14,7 @@ from flax import nnx
 from timing import in_turn, markdown
 
 import jqsim as jq
-from jqsim.ops import kernels
+from jqsim.ops import windows
 from jqsim.training.networks import DsCnn, ResNet
 
 CASES = {"DS-CNN": (DsCnn, (49, 10, 1), 12), "ResNet-8": (ResNet, (32, 32, 3), 10)}
@@ -27,8 +27,8 @@ class Depthwise(nnx.Module):
         self.kernel = layer.kernel
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        window = kernels.Window((1, 1), (1, 1), ((1, 1), (1, 1)))
-        return kernels.depthwise(x, self.kernel[...].reshape(1, 3, 3, -1), window)
+        window = windows.Window((1, 1), (1, 1), ((1, 1), (1, 1)))
+        return windows.depthwise(x, self.kernel[...].reshape(1, 3, 3, -1), window)
 
 
 def with_our_kernel(net: DsCnn) -> DsCnn:

@@ -9,11 +9,11 @@ import numpy as np
 
 from jqsim import targets
 from jqsim.analysis.inspection import FORMAT_VERSION, arithmetic
+from jqsim.engine.checks import check
+from jqsim.engine.execution import Feeds, Request, chunk_rows, execute
+from jqsim.engine.model import IntegerModel, find_accumulators, numbers, reset_state
+from jqsim.engine.setup import set_up
 from jqsim.errors import Error
-from jqsim.graph.checks import check
-from jqsim.graph.execution import Feeds, Request, chunk_rows, execute
-from jqsim.graph.model import IntegerModel, find_accumulators, numbers, reset_state
-from jqsim.graph.setup import set_up
 
 Advance = Callable[[int], Any]
 

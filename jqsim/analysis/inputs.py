@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jqsim.engine.execution import Feeds
+from jqsim.engine.model import IntegerModel, feed
+from jqsim.engine.ports import Port
 from jqsim.errors import Error, suggestion
 from jqsim.formats.arrays import blocks, read_arrays, spool
-from jqsim.graph.execution import Feeds
-from jqsim.graph.model import IntegerModel, feed
-from jqsim.graph.ports import Port
 
 _NOT_INPUTS = re.compile(r"labels?|y|outputs?\d*|golden", re.IGNORECASE)
 

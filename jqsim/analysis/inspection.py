@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jqsim.graph.hazards import Layer, examine, width
-from jqsim.graph.model import IntegerModel
-from jqsim.graph.setup import Setup
+from jqsim.engine.hazards import Layer, examine, width
+from jqsim.engine.model import IntegerModel
+from jqsim.engine.setup import Setup
 from jqsim.ops.base import Quant, Tensor
 
 FORMAT_VERSION = 1  # Of the JSON that `inspect` and `diff` print.

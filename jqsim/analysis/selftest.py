@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from jqsim import targets, vela
-from jqsim.formats import tflite_reader
-from jqsim.graph.execution import Request, execute
-from jqsim.graph.model import numbers, reset_state
+from jqsim.engine.execution import Request, execute
+from jqsim.engine.model import numbers, reset_state
+from jqsim.formats.tflite import reader as tflite_reader
 from jqsim.numerics import affine, bitserial, casts, scales
 from jqsim.numerics.rescale import rescale
 from jqsim.numerics.wide import wide
-from jqsim.qat import module
-from jqsim.qat.prepare import prepare
+from jqsim.pipeline import prepare
+from jqsim.quantization import module
 
 ANSWERS = resources.files("jqsim.analysis").joinpath("known_answers.npz")
 

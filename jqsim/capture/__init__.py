@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jqsim.capture.assembly import assemble
-from jqsim.capture.expressions import Expr
-from jqsim.capture.fusion import simplify
-from jqsim.capture.lowering import lower
-from jqsim.capture.origin import Origin
 from jqsim.capture.source import Source
 from jqsim.capture.tracing import trace
-from jqsim.graph.structure import Graph
+from jqsim.capture.translation import lower
+from jqsim.ir.expressions import Expr
+from jqsim.ir.graph import Graph
+from jqsim.ir.origin import Origin
+from jqsim.lowering.folding import simplify
 from jqsim.ops.base import Shape
 
 

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
-from jqsim.capture.draft import Builder, Layer, ordered
-from jqsim.capture.expressions import Expr
-from jqsim.capture.origin import Origin
-from jqsim.graph.structure import Graph, Node
+from jqsim.ir.draft import Builder, Layer, ordered
+from jqsim.ir.expressions import Expr
+from jqsim.ir.graph import Graph, Node
+from jqsim.ir.origin import Origin
 from jqsim.ops.base import Shape, Tensor
 from jqsim.ops.movement import Reshape
 from jqsim.ops.weighted import Weighted

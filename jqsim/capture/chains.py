@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jqsim.capture.expressions import Expr
 from jqsim.capture.tracing import Step, Value
+from jqsim.ir.expressions import Expr
 from jqsim.ops.activations import HardSwish, LeakyRelu, Relu, Relu6
 from jqsim.ops.base import Op
 from jqsim.ops.binary import Prelu

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jqsim.capture.draft import Builder
-from jqsim.capture.expressions import Expr
 from jqsim.capture.tracing import Step, Value
 from jqsim.errors import Error
+from jqsim.ir.draft import Builder
+from jqsim.ir.expressions import Expr
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,9 +8,9 @@ import numpy as np
 
 from jqsim.capture import chains
 from jqsim.capture.context import Rule, Site, made_by
-from jqsim.capture.draft import MINUS_ONE, Layer
-from jqsim.capture.expressions import Expr, apply, literal
 from jqsim.capture.layout import unexpanded
+from jqsim.ir.draft import MINUS_ONE, Layer
+from jqsim.ir.expressions import Expr, apply, literal
 from jqsim.numerics.arrays import is_float
 from jqsim.ops.activations import Relu
 from jqsim.ops.base import Op

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jqsim.capture.context import Rule, Site
-from jqsim.capture.draft import Layer
-from jqsim.capture.expressions import apply
 from jqsim.capture.tracing import Value
+from jqsim.ir.draft import Layer
+from jqsim.ir.expressions import apply
 
 
 def _reshape(site: Site) -> Layer:

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from jqsim.capture.context import Rule, Site
-from jqsim.capture.draft import Layer
-from jqsim.capture.expressions import Expr, apply, literal
+from jqsim.ir.draft import Layer
+from jqsim.ir.expressions import Expr, apply, literal
 from jqsim.ops.conv_3d import Conv3d
-from jqsim.ops.kernels import Pair, Window, same_pads
 from jqsim.ops.weighted import Conv, DepthwiseConv, FullyConnected, TransposedConv, Weighted
+from jqsim.ops.windows import Pair, Window, same_pads
 
 
 def _weighted(site: Site, op: Weighted, x: Layer, w: Expr) -> Layer:

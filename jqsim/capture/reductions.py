@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jqsim.capture.context import Rule, Site, made_by
-from jqsim.capture.draft import MINUS_ONE, Layer
-from jqsim.capture.expressions import Expr, literal
 from jqsim.capture.products import is_same_padding
 from jqsim.capture.tracing import Value
-from jqsim.ops.kernels import Pair, same_pads
+from jqsim.ir.draft import MINUS_ONE, Layer
+from jqsim.ir.expressions import Expr, literal
 from jqsim.ops.pooling import AveragePool, MaxPool, Pool, window_counts
 from jqsim.ops.reductions import Mean
 from jqsim.ops.softmax import Softmax
+from jqsim.ops.windows import Pair, same_pads
 
 _LOWEST = literal(np.full(1, -np.inf, np.float32))
 

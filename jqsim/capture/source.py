@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 
-from jqsim.capture.expressions import Path
 from jqsim.errors import Error
+from jqsim.ir.expressions import Path
 from jqsim.numerics.arrays import is_float
 
 SCOPE_MARK = "jqsim:"  # Starts a named scope that holds an NNX module's path.

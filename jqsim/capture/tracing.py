@@ -18,10 +18,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from jqsim.capture import expressions
-from jqsim.capture.origin import Origin
 from jqsim.capture.source import SCOPE_MARK, Source
 from jqsim.errors import Error
+from jqsim.ir import expressions
+from jqsim.ir.origin import Origin
 from jqsim.numerics.arrays import is_float
 from jqsim.ops.base import Shape
 
@@ -38,7 +38,7 @@ _CALLS = {
 }
 _JAX, _FLAX = (os.path.dirname(module.__file__ or "") + os.sep for module in (jax, flax))
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PLUMBING = (_JAX, _FLAX, _OURS + "capture", _OURS + "qat", "<frozen")
+_PLUMBING = (_JAX, _FLAX, _OURS + "capture", _OURS + "pipeline", "<frozen")
 _STANDARD = sysconfig.get_path("stdlib")
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jqsim.capture.expressions import evaluate
 from jqsim.capture.source import Source
 from jqsim.capture.tracing import Step, Value, trace
 from jqsim.errors import Error
+from jqsim.ir.expressions import evaluate
 from jqsim.numerics.arrays import is_float
 
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from jqsim import formats, targets
 from jqsim.analysis.inputs import read_inputs
+from jqsim.engine.execution import Request, execute
+from jqsim.engine.model import IntegerModel, numbers
 from jqsim.errors import Error
 from jqsim.formats import c_header
-from jqsim.formats.flatbuffer import FILE_IDENTIFIER, unpack
-from jqsim.formats.tflite_tables import names_target
-from jqsim.graph.execution import Request, execute
-from jqsim.graph.model import IntegerModel, numbers
+from jqsim.formats.tflite.flatbuffer import FILE_IDENTIFIER, unpack
+from jqsim.formats.tflite.tables import names_target
 
 
 def export(path: Path, out: Path, inputs: Sequence[Path], target: str | None) -> None:

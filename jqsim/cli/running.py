@@ -8,11 +8,11 @@ import numpy as np
 from jqsim import formats
 from jqsim.analysis.inputs import read_inputs, read_labels
 from jqsim.cli.display import progress
+from jqsim.engine.devices import all_devices
+from jqsim.engine.execution import Request, execute
+from jqsim.engine.model import find_accumulators, find_tensors, numbers, out_of_range, reset_state
 from jqsim.errors import Error
 from jqsim.formats.arrays import spool, write_npz
-from jqsim.graph.devices import all_devices
-from jqsim.graph.execution import Request, execute
-from jqsim.graph.model import find_accumulators, find_tensors, numbers, out_of_range, reset_state
 from jqsim.training.cluster import leads
 
 

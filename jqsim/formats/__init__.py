@@ -9,12 +9,14 @@ from typing import IO
 import jax
 
 from jqsim import targets
+from jqsim.engine import hazards
+from jqsim.engine.checks import check, check_structure, refuse
+from jqsim.engine.model import IntegerModel
 from jqsim.errors import Error
-from jqsim.formats import native, tflite_reader, tflite_writer, tosa
+from jqsim.formats import native, tosa
+from jqsim.formats.tflite import reader as tflite_reader
+from jqsim.formats.tflite import writer as tflite_writer
 from jqsim.formats.tosa.fitness import under_tosa
-from jqsim.graph import hazards
-from jqsim.graph.checks import check, check_structure, refuse
-from jqsim.graph.model import IntegerModel
 
 
 def save(model: IntegerModel, path: str | os.PathLike[str]) -> None:

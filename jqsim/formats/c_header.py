@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tflite
 
-from jqsim.formats.flatbuffer import unpack
-from jqsim.graph.model import IntegerModel
+from jqsim.engine.model import IntegerModel
+from jqsim.formats.tflite.flatbuffer import unpack
 
 _CHECK_ROWS, _CHECK_BYTES = 3, 2**15
 # Where the resolver's method is not the builtin's name in CamelCase.

@@ -29,7 +29,7 @@ class Relu6(Op):
     shares_quant = selects = True
     activation: str = dataclasses.field(default="relu6", kw_only=True)
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return inputs[0]
 
 
@@ -58,7 +58,7 @@ class LeakyRelu(Op):
     kind = "leaky_relu"
     slope: float = 0.01
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return jax.nn.leaky_relu(inputs[0], self.slope)
 
     def ratios(self, site: Site) -> Sequence[Ratio]:
@@ -108,7 +108,7 @@ class HardSwish(Tabulated):
     kind = "hard_swish"
     input_scales = (2.0**-20, 2.0**20)
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return jax.nn.hard_swish(inputs[0])
 
     def in_float64(self, x: np.ndarray) -> np.ndarray:

@@ -155,7 +155,7 @@ class Op:
         """What else a runtime chooses its kernel by, apart from the values of scales."""
         return {}
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         """The operator on real numbers, before its activation: the float reference and the surrogate."""
         raise NotImplementedError
 
@@ -182,7 +182,7 @@ class Op:
 
     def exact(self, call: Call) -> Result:
         """The runtime's integer kernel."""
-        return Result(self.real(*call.codes))
+        return Result(self.reference(*call.codes))
 
     def least_output_scale(self, *scales: Array) -> Array | float:
         """A floor for the output's scale in training, safely above where the kernel aborts or overflows."""

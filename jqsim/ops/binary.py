@@ -83,7 +83,7 @@ class Add(Binary):
     def traits(self, site: Site) -> Mapping[str, bool]:
         return {**super().traits(site), "may shift": self.may_shift, "activation": self.activation != "none"}
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return inputs[0] + inputs[1] if self.sign > 0 else inputs[0] - inputs[1]
 
     def left_shift(self, site: Site) -> int:
@@ -185,7 +185,7 @@ class SquaredDifference(Binary):
     kind = "squared_difference"
     accumulates = True
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return jnp.square(inputs[0] - inputs[1])
 
     def left_shift(self, site: Site) -> int:
@@ -197,7 +197,7 @@ class SquaredDifference(Binary):
 
     def exact(self, call: Call) -> Result:
         a, b = (call.multipliers[i](call.centred(i) << self.left_shift(call)) for i in (0, 1))
-        square = self.real(a, b)
+        square = self.reference(a, b)
         return Result(call.multipliers[2](square) + call.output.zero_point, accumulator=square)
 
     def least_output_scale(self, *scales: Array) -> Array | float:
@@ -209,7 +209,7 @@ class Mul(Binary):
     kind = "mul"
     fuses_activation = accumulates = True
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return inputs[0] * inputs[1]
 
     def ratios(self, site: Site) -> Sequence[Ratio]:
@@ -232,7 +232,7 @@ class Prelu(Binary):
 
     kind = "prelu"
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         x, slope = inputs
         return jnp.where(x >= 0, x, slope * x)
 
@@ -253,7 +253,7 @@ class Maximum(Binary):
     kind = "maximum"
     shares_quant = selects = True
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return jnp.where(inputs[0] >= inputs[1], inputs[0], inputs[1])
 
 
@@ -262,5 +262,5 @@ class Minimum(Binary):
     kind = "minimum"
     shares_quant = selects = True
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return jnp.where(inputs[0] <= inputs[1], inputs[0], inputs[1])

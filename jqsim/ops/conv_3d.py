@@ -6,10 +6,11 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqsim.ops import integer_kernels, kernels
+from jqsim.kernels import integer_products
+from jqsim.ops import windows
 from jqsim.ops.base import MAX_ELEMENTS, Shape, require
-from jqsim.ops.kernels import Pair, Window
 from jqsim.ops.weighted import Weighted
+from jqsim.ops.windows import Pair, Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Conv3d(Weighted):
         return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:4], -1), w, window
 
     def product(self, x: Array, w: Array) -> Array:
-        return kernels.conv(*self._planar(x, w, 0)).reshape(*self.positions(x.shape, w.shape), -1)
+        return windows.conv(*self._planar(x, w, 0)).reshape(*self.positions(x.shape, w.shape), -1)
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
         image, kernel, window = self._planar(x, w, zero_point)
-        return integer_kernels.conv(image, kernel, zero_point, window).reshape(*self.positions(x.shape, w.shape), -1)
+        return integer_products.conv(image, kernel, zero_point, window).reshape(*self.positions(x.shape, w.shape), -1)

@@ -27,7 +27,7 @@ class Quantize(Op):
     int16_offsets = True
     failure = "it quantizes NaN, or a value too large for a defined code"
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return inputs[0]
 
     def exact(self, call: Call) -> Result:
@@ -51,7 +51,7 @@ class Dequantize(Op):
     kind = "dequantize"
     int16_offsets = True
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return inputs[0]
 
     def exact(self, call: Call) -> Result:
@@ -66,7 +66,7 @@ class Requantize(Op):
     int16_offsets = True
     accumulates = True
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return inputs[0]
 
     def ratios(self, site: Site) -> Sequence[Ratio]:

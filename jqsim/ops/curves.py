@@ -90,7 +90,7 @@ class Logistic(Tabulated):
     saturates_at = 8.0
     whole_shifts: ClassVar[tuple[int, ...]] = (-12,)  # Logarithms of int16 input scales that need no multiplier.
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return jax.nn.sigmoid(inputs[0])
 
     def in_fixed_point(self, x: Array) -> Array:
@@ -182,7 +182,7 @@ class Tanh(Logistic):
     saturates_at = 4.0
     whole_shifts = (-12, -11)
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return jnp.tanh(inputs[0])
 
     def in_fixed_point(self, x: Array) -> Array:
@@ -208,7 +208,7 @@ class Rsqrt(Op):
     kind = "rsqrt"
     failure = "it takes the root of a negative number"
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
         return jnp.where(x > 0, lax.rsqrt(jnp.where(x > 0, x, 1)), 0)
 

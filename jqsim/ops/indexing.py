@@ -35,7 +35,7 @@ class Gather(Movement):
     def limits(self, x: Shape, indices: Shape) -> Array:
         return jnp.int32(x[self.axis])
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         def take(x: Array, indices: Array) -> Array:
             return jnp.take(x, indices, self.axis - self.batch_dims, mode="clip")
 
@@ -46,7 +46,7 @@ class Gather(Movement):
     def exact(self, call: Call) -> Result:
         x, indices = call.codes
         outside = (indices < 0) | (indices >= self.limits(x.shape, indices.shape))
-        return Result(self.real(x, indices), fails=outside.any())
+        return Result(self.reference(x, indices), fails=outside.any())
 
     def check(self, site: Site) -> None:
         require(site.operands[1].dtype in ("int32", "int64"), f"its indices are {site.operands[1].dtype}")
@@ -66,7 +66,7 @@ class GatherNd(Gather):
     def limits(self, x: Shape, indices: Shape) -> Array:
         return jnp.array(x[: indices[-1]], jnp.int32)
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         x, indices = inputs
         return x.at[jnp.unstack(indices, axis=-1)].get(mode="clip")
 
@@ -81,7 +81,7 @@ class SelectV2(Movement):
     def shape(self, *inputs: Shape) -> Shape:
         return broadcast(*inputs)
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         condition, a, b = inputs
         return jnp.where(condition, a, b)
 
@@ -101,7 +101,7 @@ class Select(SelectV2):
         require(single or (a == b and condition in ((), a[:1], a)), f"its operands {inputs} do not match")
         return a
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         condition, a, b = inputs
         shape = condition.shape + (1,) * (a.ndim - condition.ndim) if condition.size > 1 else ()
         return jnp.where(condition.reshape(shape), a, b.reshape(a.shape))
@@ -126,7 +126,7 @@ class OneHot(Op):
     def traits(self, site: Site) -> Mapping[str, bool]:
         return {"int64 indices": site.operands[0].dtype == "int64"}
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         indices, on, off = inputs
         hot = jax.nn.one_hot(indices, self.depth, dtype=bool, axis=self.axis)
         return jnp.where(hot, on.reshape(()), off.reshape(()))

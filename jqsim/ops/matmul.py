@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jqsim.kernels.integer_products import dot, limbs
 from jqsim.numerics.wide import wide
 from jqsim.ops.base import Call, Constants, Op, Ratio, Result, Shape, Site, Sums, require
 from jqsim.ops.binary import broadcast
-from jqsim.ops.integer_kernels import dot, limbs
 from jqsim.ops.weighted import accumulator_bits, corner_sums, finish_sum, product_sums
 
 
@@ -35,7 +35,7 @@ class BatchMatmul(Op):
         require(k == depth, f"it cannot multiply shapes {inputs}")
         return (*broadcast(*(x[:-2] for x in inputs)), m, n)
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return jnp.matmul(*self._oriented(*inputs))
 
     def ratios(self, site: Site) -> Sequence[Ratio]:

@@ -13,8 +13,8 @@ from jqsim import vela
 from jqsim.numerics import words
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.ops.base import Call, Constants, Op, Result, Shape, Site, Sums, require
-from jqsim.ops.kernels import Pair
 from jqsim.ops.weighted import slide
+from jqsim.ops.windows import Pair
 
 
 def window_counts(size: int, window: int, stride: int, pads: Pair) -> np.ndarray:
@@ -56,7 +56,7 @@ class MaxPool(Pool):
     def traits(self, site: Site) -> Mapping[str, bool]:
         return {"gaps": any(step > taps for step, taps in zip(self.stride, self.window, strict=True))}
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
         return self._reduce(x, -np.inf if x.dtype == jnp.float32 else np.iinfo(x.dtype).min, lax.max, jnp.max)
 
@@ -77,7 +77,7 @@ class AveragePool(Pool):
         axes = zip(x[1:3], self.window, self.stride, self.pads(x), strict=True)
         return np.outer(*(window_counts(*axis) for axis in axes))[..., None].astype(np.int32)
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
         return self._reduce(x, 0, lax.add, jnp.sum) / self._counts(x.shape).astype(np.float32)
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqsim.kernels import integer_products
 from jqsim.numerics import fixedpoint, tables
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.fixedpoint import shift_round
 from jqsim.numerics.wide import Wide, wide
-from jqsim.ops import integer_kernels
 from jqsim.ops.base import Call, Constants, Op, Ratio, Result, Shape, Site, Sums, require
 from jqsim.ops.curves import log2_if_whole
 from jqsim.ops.weighted import accumulate, accumulator_bits, product_sums
@@ -22,7 +22,7 @@ _HIDDEN, _CELL = 13, 14
 
 def _dense(x: Array, zero_point: Array, w: Array, bias: Array | Wide) -> Array | Wide:
     terms = [
-        (integer_kernels.matmul(codes, w, zero), shift) for codes, zero, shift in integer_kernels.limbs(x, zero_point)
+        (integer_products.matmul(codes, w, zero), shift) for codes, zero, shift in integer_products.limbs(x, zero_point)
     ]
     return accumulate(terms, bias)
 
@@ -163,7 +163,7 @@ class Svdf(Op):
             INT_TYPES[call.operands[4].dtype],
             0 if call.rule.kernel == "uncentred" else call.inputs[4].zero_point,
         )
-        newest = call.multipliers[0](integer_kernels.matmul(x, feature, call.inputs[0].zero_point))
+        newest = call.multipliers[0](integer_products.matmul(x, feature, call.inputs[0].zero_point))
         newest = (newest.clip(dtype.min, dtype.max) + zero_point).astype(dtype.storage)  # The sum can wrap.
         memory = jnp.concatenate([memory.reshape(len(x), *time.shape)[..., 1:], newest[..., None]], -1)
         products = (memory.astype(jnp.int32) - zero_point) * time.astype(jnp.int32)

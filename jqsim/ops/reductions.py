@@ -42,7 +42,7 @@ class Sum(Reduction):
     def divisor(self, site: Site) -> int:
         return 1
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return inputs[0].sum(self.axes, keepdims=self.keep_dims)
 
     def ratios(self, site: Site) -> Sequence[Ratio]:
@@ -90,7 +90,7 @@ class Mean(Sum):
     def divisor(self, site: Site) -> int:
         return self.count(site)
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return inputs[0].mean(self.axes, keepdims=self.keep_dims)
 
 
@@ -99,7 +99,7 @@ class ReduceMax(Reduction):
     kind = "reduce_max"
     shares_quant = selects = True
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return inputs[0].max(self.axes, keepdims=self.keep_dims)
 
     def check(self, site: Site) -> None:
@@ -112,5 +112,5 @@ class ArgMax(Reduction):
 
     kind = "arg_max"
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return inputs[0].argmax(self.axes[0]).astype(jnp.int32)

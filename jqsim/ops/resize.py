@@ -11,7 +11,7 @@ from jax import Array
 from jqsim.numerics.casts import round_float
 from jqsim.numerics.fusion import rounded
 from jqsim.ops.base import Call, Op, Result, Shape, require
-from jqsim.ops.kernels import Pair
+from jqsim.ops.windows import Pair
 
 _HALF = np.float32(0.5)
 
@@ -57,7 +57,7 @@ class ResizeNearest(Resize):
         nearest = round_float(places, "half_away") if self.align_corners else np.floor(places)
         return nearest.astype(np.int32).clip(0, before - 1)
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
         for axis, after in zip((1, 2), self.size, strict=True):
             x = jnp.take(x, self.sources(x.shape[axis], after), axis, mode="clip")
@@ -111,7 +111,7 @@ class ResizeBilinear(Resize):
         corners = [[jnp.take(line, column, 2, mode="clip") for column in columns[:2]] for line in lines]
         return corners, rows.weight[:, None, None], columns.weight[:, None]
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         corners, down, right = self._corners(inputs[0], self._float_taps)
         top, bottom = (a + (b - a) * right for a, b in corners)
         return top + (bottom - top) * down

@@ -54,7 +54,7 @@ class Softmax(Op):
     def traits(self, site: Site) -> Mapping[str, bool]:
         return {"sum overflows": site.result.shape[-1] >= (2**16 if site.operands[0].dtype == "int16" else 2**12)}
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return jax.nn.softmax(self.beta * inputs[0])
 
     def ratios(self, site: Site) -> Sequence[Ratio]:

@@ -15,7 +15,7 @@ class Div(Binary):
     kind = "div"
     fuses_activation = True
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return ieee.divide(*inputs)
 
 
@@ -24,11 +24,11 @@ class FloorDiv(Binary):
     kind = "floor_div"
     failure = "it divides by zero"
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return inputs[0] // inputs[1]
 
     def exact(self, call: Call) -> Result:
-        return Result(self.real(*call.codes), fails=(call.codes[1] == 0).any())
+        return Result(self.reference(*call.codes), fails=(call.codes[1] == 0).any())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Sqrt(Op):
 
     kind = "sqrt"
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return ieee.sqrt(*inputs)
 
 
@@ -48,7 +48,7 @@ class Cast(Op):
     kind = "cast"
     failure = "it casts a float that its output type cannot hold, which C leaves undefined"
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return inputs[0].astype(jnp.float32)
 
     def exact(self, call: Call) -> Result:
@@ -68,7 +68,7 @@ class ShapeOf(Op):
         (x,) = inputs
         return (len(x),)
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         return jnp.array(inputs[0].shape, jnp.int32)
 
 

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jqsim.kernels import integer_products
 from jqsim.numerics import words
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.multiplier import Multiplier
 from jqsim.numerics.wide import Wide, shifted_sum, to_float, to_words, wide
-from jqsim.ops import integer_kernels, kernels
+from jqsim.ops import windows
 from jqsim.ops.base import MAX_ELEMENTS, Call, Constants, Op, Ratio, Result, Shape, Site, Sums, in_lanes, require
-from jqsim.ops.kernels import Pair, Window, same_pads
+from jqsim.ops.windows import Pair, Window, same_pads
 from jqsim.targets.arithmetic import Arithmetic
 
 
@@ -129,7 +130,7 @@ class Weighted(Op):
             "declares int32": self.declares_int32 and not self.biased,
         }
 
-    def real(self, *inputs: Array) -> Array:
+    def reference(self, *inputs: Array) -> Array:
         x, w, bias = inputs
         return self.product(x, w) + bias
 
@@ -141,8 +142,8 @@ class Weighted(Op):
 
     def exact(self, call: Call) -> Result:
         (x, weights, bias), terms = call.codes, []
-        ((w, w_zero, _),) = integer_kernels.limbs(weights, call.inputs[1].zero_point)
-        for codes, zero_point, shift in integer_kernels.limbs(x, call.inputs[0].zero_point):
+        ((w, w_zero, _),) = integer_products.limbs(weights, call.inputs[1].zero_point)
+        for codes, zero_point, shift in integer_products.limbs(x, call.inputs[0].zero_point):
             part = self.exact_product(codes, w, zero_point)
             if self.has_weight_offset(call):
                 part -= w_zero * self.exact_product(codes, self.ones(x, w), zero_point)
@@ -208,10 +209,10 @@ class Conv(Weighted):
         return (x[0], *sizes)
 
     def product(self, x: Array, w: Array) -> Array:
-        return kernels.conv(x, w, self.window(x.shape, w.shape))
+        return windows.conv(x, w, self.window(x.shape, w.shape))
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
-        return integer_kernels.conv(x, w, zero_point, self.window(x.shape, w.shape))
+        return integer_products.conv(x, w, zero_point, self.window(x.shape, w.shape))
 
     def traits(self, site: Site) -> Mapping[str, bool]:
         return {**super().traits(site), "grouped": site.operands[0].shape[3:] != site.operands[1].shape[3:]}
@@ -233,10 +234,10 @@ class DepthwiseConv(Conv):
         return (x[0], *sizes)
 
     def product(self, x: Array, w: Array) -> Array:
-        return kernels.depthwise(x, w, self.window(x.shape, w.shape))
+        return windows.depthwise(x, w, self.window(x.shape, w.shape))
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
-        return integer_kernels.depthwise(x, w, zero_point, self.window(x.shape, w.shape))
+        return integer_products.depthwise(x, w, zero_point, self.window(x.shape, w.shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -272,10 +273,10 @@ class TransposedConv(Weighted):
         return math.prod(site.operands[0].shape[:3]) * site.operands[1].size
 
     def product(self, x: Array, w: Array) -> Array:
-        return kernels.conv(x, jnp.flip(w, (1, 2)), self.window(x.shape, w.shape))
+        return windows.conv(x, jnp.flip(w, (1, 2)), self.window(x.shape, w.shape))
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
-        return integer_kernels.conv(x, jnp.flip(w, (1, 2)), zero_point, self.window(x.shape, w.shape))
+        return integer_products.conv(x, jnp.flip(w, (1, 2)), zero_point, self.window(x.shape, w.shape))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -298,8 +299,8 @@ class FullyConnected(Weighted):
         return {**super().traits(site), "odd depth": site.operands[1].shape[1] % 2 == 1, "general": self.general}
 
     def product(self, x: Array, w: Array) -> Array:
-        return kernels.matmul(x.reshape(*self.positions(x.shape, w.shape), -1), w)
+        return windows.matmul(x.reshape(*self.positions(x.shape, w.shape), -1), w)
 
     def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
-        total = integer_kernels.matmul(x.reshape(-1, w.shape[1]), w, zero_point)
+        total = integer_products.matmul(x.reshape(-1, w.shape[1]), w, zero_point)
         return total.reshape(*self.positions(x.shape, w.shape), -1)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jqsim.engine import devices
+from jqsim.engine.ports import pad_rows
 from jqsim.formats.arrays import blocks, spool
-from jqsim.graph import devices
-from jqsim.graph.ports import pad_rows
 from jqsim.training.data.rows import Dataset, Rows, Split
 
 _ROWS = 128  # For each device.

@@ -4,10 +4,10 @@ import jax
 import numpy as np
 
 from jqsim import formats
+from jqsim.engine.model import IntegerModel
 from jqsim.errors import Error
-from jqsim.graph.model import IntegerModel
 from jqsim.ops.softmax import Softmax
-from jqsim.qat import module
+from jqsim.quantization import module
 from jqsim.training.data.rows import Dataset
 from jqsim.training.schema import Config
 

@@ -13,9 +13,9 @@ import optax
 from flax import nnx
 from rich.progress import Progress
 
+from jqsim.engine import devices
+from jqsim.engine.ports import pad_rows
 from jqsim.errors import Error
-from jqsim.graph import devices
-from jqsim.graph.ports import pad_rows
 from jqsim.training import divergence
 from jqsim.training.checkpoints import Snapshot, name_of
 from jqsim.training.data.augment import augmented

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from jqsim.analysis.inspection import inspect
-from jqsim.graph.execution import Request, chunk_rows, execute
-from jqsim.graph.hazards import width
-from jqsim.graph.interpreter import evaluate_float
-from jqsim.graph.model import IntegerModel, find_accumulators, numbers
+from jqsim.engine.execution import Request, chunk_rows, execute
+from jqsim.engine.hazards import width
+from jqsim.engine.interpreter import evaluate_float
+from jqsim.engine.model import IntegerModel, find_accumulators, numbers
 from jqsim.ops.base import Sums
-from jqsim.qat import quantizers
-from jqsim.qat.module import TrainableModel
+from jqsim.quantization import quantizers
+from jqsim.quantization.module import TrainableModel
 from jqsim.training.data.rows import Rows
 
 MOST_ROWS = 256

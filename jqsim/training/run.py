@@ -19,9 +19,9 @@ import jqsim
 from jqsim.capture import capture
 from jqsim.capture.source import as_source
 from jqsim.errors import Error
-from jqsim.qat import module
-from jqsim.qat.prepare import prepare
-from jqsim.qat.widths import assign
+from jqsim.lowering.widths import assign
+from jqsim.pipeline import prepare
+from jqsim.quantization import module
 from jqsim.training import fine_tuning, loop, measures, report, sharing, shipping
 from jqsim.training.cluster import leads
 from jqsim.training.data import load_data

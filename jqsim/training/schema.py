@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from jqsim import targets
-from jqsim.qat import rules
+from jqsim.lowering import rules
 from jqsim.training.cluster import Cluster
 
 FORMAT_VERSION = 1

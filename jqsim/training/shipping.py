@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from jqsim import formats
+from jqsim.engine.model import IntegerModel
+from jqsim.engine.ports import Port
 from jqsim.formats.arrays import blocks, spool, write_npz
-from jqsim.formats.tflite_writer import beyond_tflite
+from jqsim.formats.tflite.writer import beyond_tflite
 from jqsim.formats.tosa.fitness import is_tosa
-from jqsim.graph.model import IntegerModel
-from jqsim.graph.ports import Port
 from jqsim.targets import is_custom
 from jqsim.training.data.rows import Dataset, Rows
 from jqsim.training.folder import RunFolder

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from jqsim.engine.execution import Feeds
+from jqsim.engine.model import IntegerModel
 from jqsim.errors import Error
 from jqsim.formats import write_atomically
 from jqsim.formats.arrays import to_npz
-from jqsim.graph.execution import Feeds
-from jqsim.graph.model import IntegerModel
 from jqsim.targets import Target
 from jqsim.vectors import elementwise, families, layout, lstm, products, specs, text
 from jqsim.vectors.case import Case, stream

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jqsim.engine.checks import describe_use, refusals
+from jqsim.engine.execution import Request, execute
+from jqsim.engine.model import IntegerModel, numbers
+from jqsim.engine.setup import Setup, rule_for, set_up
 from jqsim.errors import Error
-from jqsim.formats import tflite_writer
-from jqsim.graph.checks import describe_use, refusals
-from jqsim.graph.execution import Request, execute
-from jqsim.graph.model import IntegerModel, numbers
-from jqsim.graph.setup import Setup, rule_for, set_up
-from jqsim.graph.structure import Graph, Node
+from jqsim.formats.tflite import writer as tflite_writer
+from jqsim.ir.graph import Graph, Node
 from jqsim.numerics.wide import wide
 from jqsim.ops.base import Op, Quant, Shape, Site, Tensor, require
 from jqsim.targets import Target

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jqsim.formats.tflite_tables import encode_values
+from jqsim.formats.tflite.tables import encode_values
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.multiplier import Multiplier
 from jqsim.ops.base import Shape, require

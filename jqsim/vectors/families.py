@@ -14,7 +14,7 @@ import numpy as np
 
 from jqsim import tensors
 from jqsim.ops.base import require
-from jqsim.ops.kernels import same_pads
+from jqsim.ops.windows import same_pads
 from jqsim.targets import Target
 from jqsim.vectors import specs
 from jqsim.vectors.case import Case, Random, check_size

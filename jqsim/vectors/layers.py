@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from jqsim.analysis.inspection import arithmetic
-from jqsim.graph.execution import Feeds, Request, execute
-from jqsim.graph.hazards import Layer, examine
-from jqsim.graph.model import IntegerModel, find_accumulators, numbers
+from jqsim.engine.execution import Feeds, Request, execute
+from jqsim.engine.hazards import Layer, examine
+from jqsim.engine.model import IntegerModel, find_accumulators, numbers
 from jqsim.ops.base import Tensor
 from jqsim.ops.binary import Add, SquaredDifference
 from jqsim.ops.pooling import AveragePool, Pool

@@ -9,8 +9,8 @@ import numpy as np
 
 from jqsim.ops import weighted
 from jqsim.ops.base import Shape, require
-from jqsim.ops.kernels import Window
 from jqsim.ops.matmul import BatchMatmul
+from jqsim.ops.windows import Window
 from jqsim.targets import Target
 from jqsim.vectors import specs
 from jqsim.vectors.bench import Bench, Operand, fusing

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jqsim.ops.kernels import Pair
+from jqsim.ops.windows import Pair
 from jqsim.vectors.case import Bounds, Random, check_size
 from jqsim.vectors.rules import Output
 

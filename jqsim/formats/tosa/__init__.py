@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jqsim.engine.model import IntegerModel
+from jqsim.engine.setup import set_up
 from jqsim.errors import Error
 from jqsim.formats.tosa import elementwise, layout, products, softmax, windows
 from jqsim.formats.tosa.block import Block, Value, constant
 from jqsim.formats.tosa.encoding import encode
 from jqsim.formats.tosa.step import Step
-from jqsim.graph.model import IntegerModel
-from jqsim.graph.setup import set_up
 from jqsim.ops.base import ACTIVATIONS, Tensor
 
 RULES = {**elementwise.RULES, **layout.RULES, **products.RULES, **softmax.RULES, **windows.RULES}

@@ -3,10 +3,10 @@
 import dataclasses
 
 from jqsim import targets
+from jqsim.engine.checks import check
+from jqsim.engine.model import IntegerModel
+from jqsim.engine.setup import set_up
 from jqsim.errors import Error
-from jqsim.graph.checks import check
-from jqsim.graph.model import IntegerModel
-from jqsim.graph.setup import set_up
 from jqsim.targets.arithmetic import Arithmetic
 
 _TABLES = ("logistic", "tanh", "hard_swish", "rsqrt", "leaky_relu")  # For int8, whatever the kernel.

@@ -10,8 +10,8 @@ from jqsim.formats.tosa.block import Block, Value, constant
 from jqsim.formats.tosa.step import Rule, Step
 from jqsim.ops.base import Shape, require
 from jqsim.ops.conv_3d import Conv3d
-from jqsim.ops.kernels import Pair
 from jqsim.ops.weighted import Conv, DepthwiseConv, FullyConnected, TransposedConv
+from jqsim.ops.windows import Pair
 
 
 def whole_windows(

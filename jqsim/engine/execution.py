@@ -1,0 +1,231 @@
+"""Run a frozen graph on any number of rows, in chunks that fit the cache, on all cores."""
+
+import collections
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from jqsim.engine import devices
+from jqsim.engine.devices import ROWS
+from jqsim.engine.interpreter import Outcome, Value, evaluate
+from jqsim.engine.ports import join_rows, pad_rows
+from jqsim.engine.setup import Setups
+from jqsim.errors import Error
+from jqsim.ir.graph import Graph
+from jqsim.numerics.arrays import AnyArray, is_traced
+from jqsim.numerics.backends import gpu_paths
+from jqsim.numerics.wide import Wide
+from jqsim.ops.base import Quant
+
+# Rows run in chunks whose largest tensor has about this many elements, so that they stay in cache.
+CHUNK_ELEMENTS = 2**19
+
+Feeds = Mapping[int, AnyArray]  # By tensor, each as [rows, *the file's shape].
+State = tuple[Array, ...]
+
+
+class Numbers(NamedTuple):
+    """All the arrays that a graph computes with."""
+
+    setups: Setups
+    quants: Mapping[int, Quant]
+    constants: Mapping[int, Any]
+
+
+class Request(NamedTuple):
+    graph: Graph
+    wanted: tuple[int, ...]  # Tensors.
+    summed: tuple[int, ...] = ()  # Layers whose accumulators follow them in the results.
+
+
+def _power_of_two(rows: int, most: int) -> int:
+    return min(1 << max(rows.bit_length() - 1, 0), most)
+
+
+def chunk_rows(graph: Graph) -> int:
+    return _power_of_two(CHUNK_ELEMENTS // max(graph.tensors[i].size for i in graph.activations), 1024)
+
+
+def _evaluate(request: Request, numbers: Numbers, feeds: Feeds, also: tuple[int, ...] = ()) -> Outcome:
+    constants, fed = ({i: Value(codes) for i, codes in part.items()} for part in (numbers.constants, feeds))
+    graph, wanted, summed = request
+    return evaluate(graph, numbers.setups, numbers.quants, constants, fed, wanted + also, summed)
+
+
+@functools.partial(jax.jit, static_argnames="request")
+def _side_by_side(request: Request, numbers: Numbers, feeds: Feeds) -> Outcome:
+    return _evaluate(request, numbers, feeds)
+
+
+@functools.partial(jax.jit, static_argnames="request")
+def _in_turn(request: Request, numbers: Numbers, feeds: Feeds, state: State, count: Array) -> tuple[State, Outcome]:
+    """Rows as successive calls. Those from `count` on are padding, and leave the state alone."""
+    read, written = (tuple(pair[side] for pair in request.graph.states) for side in (0, 1))
+
+    def call(state: State, row: tuple[Array, Feeds]) -> tuple[State, Outcome]:
+        fed = {i: x[None] for i, x in {**row[1], **dict(zip(read, state, strict=True))}.items()}
+        outcome = jax.tree.map(lambda y: y[0], _evaluate(request, numbers, fed, written))
+        values, updates = outcome.values[: len(request.wanted)], outcome.values[len(request.wanted) :]
+        state = tuple(jnp.where(row[0] < count, new.codes, old) for new, old in zip(updates, state, strict=True))
+        return state, outcome._replace(values=values)
+
+    return lax.scan(call, state, (jnp.arange(len(feeds[request.graph.inputs[0]])), feeds))
+
+
+def _chunks(request: Request, depth: int, numbers: Numbers, feeds: Feeds, count: Array) -> Outcome:
+    """The rows in `depth` chunks, one after another in the same memory. Those from row `count` on are skipped."""
+    if depth == 1:
+        return _evaluate(request, numbers, feeds)
+    chunks = {i: x.reshape(depth, -1, *x.shape[1:]) for i, x in feeds.items()}
+
+    def one(index: Array) -> Outcome:
+        return _side_by_side(request, numbers, {i: x[index] for i, x in chunks.items()})
+
+    def store(index: Array, results: Outcome) -> Outcome:
+        return jax.tree.map(lambda whole, y: whole.at[index].set(y), results, one(index))
+
+    empty = jax.tree.map(lambda y: jnp.zeros((depth, *y.shape), y.dtype), jax.eval_shape(one, jnp.int32(0)))
+    size = chunks[request.graph.inputs[0]].shape[1]
+    return jax.tree.map(join_rows, lax.fori_loop(0, jnp.minimum(-(-count // size), depth), store, empty))
+
+
+def _block(request: Request, depth: int, mesh: Mesh | None, numbers: Numbers, feeds: Feeds, count: Array) -> Outcome:
+    work = functools.partial(_chunks, request, depth)
+    if mesh is None:
+        return work(numbers, feeds, count)
+
+    def share(numbers: Numbers, feeds: Feeds, count: Array) -> Outcome:
+        return work(numbers, feeds, count - lax.axis_index(ROWS) * len(feeds[request.graph.inputs[0]]))
+
+    specs = jax.P(), jax.P(ROWS), jax.P()
+    spread = jax.shard_map(share, mesh=mesh, in_specs=specs, out_specs=jax.P(ROWS), check_vma=False)
+    return devices.gathered(spread(numbers, feeds, count), mesh)
+
+
+_WIDE = {"xla_cpu_prefer_vector_width": 512}  # Where the processor has such registers.
+_alone = jax.jit(_block, static_argnums=(0, 1, 2), compiler_options=_WIDE)
+# With a block for each core, cutting each loop up for the cores as well only adds waiting.
+_one_core = jax.jit(
+    _block, static_argnums=(0, 1, 2), compiler_options=_WIDE | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+)
+
+
+class _Schedule(NamedTuple):
+    size: int  # Rows in a chunk: a power of two, so that few shapes are ever compiled.
+    depth: int  # Chunks in a block, which is what one call gives one device.
+    threads: int = 1
+
+
+def _schedule(graph: Graph, count: int, mesh: Mesh | None, serial: bool) -> _Schedule:
+    enough = 1 << max(-(-count // (mesh.size if mesh else 1)) - 1, 0).bit_length()
+    if serial:
+        return _Schedule(min(chunk_rows(graph), enough), 1)
+    sizes = [graph.tensors[i].size for i in graph.activations]
+    if jax.default_backend() != "cpu":
+        return _Schedule(min(_power_of_two(32 * CHUNK_ELEMENTS // max(sizes), 2**14), enough), 1)
+    # A chunk fits one core's own cache, unless more rows are needed to pay for laying out the weights.
+    cached = _power_of_two(CHUNK_ELEMENTS // 3 // max(sizes), 1024)
+    weights = sum(graph.tensors[i].size for node in graph.nodes for i in graph.weights(node))
+    size = max(cached, _power_of_two(5 * weights // sum(sizes), 512))
+    if enough <= size:
+        return _Schedule(enough, 1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return _Schedule(size, 8 if size == cached else 1, 1 if mesh or gpu_paths.value else cores)
+
+
+def _in_threads(work: Callable[[int], Any], starts: range, threads: int) -> Iterator[Any]:
+    """In order, and with few results waiting. Past two threads, the first call goes alone, as it may compile."""
+    if threads > 2:
+        yield work(starts[0])
+        starts = starts[1:]
+    with ThreadPoolExecutor(threads) as pool:
+        running = collections.deque[Future[Any]]()
+        for start in starts:
+            running.append(pool.submit(work, start))
+            if len(running) > 2 * threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def execute(
+    request: Request,
+    numbers: Numbers,
+    feeds: Feeds,
+    state: State | None = None,
+    advance: Callable[[int], Any] = lambda rows: None,
+    mesh: Mesh | None = None,
+    allocate: Callable[..., np.ndarray] = np.empty,
+) -> tuple[list[AnyArray], State | None]:
+    """What was requested, each as [rows, *shape]. Given a state, the rows are successive calls that carry it on.
+
+    Outside `jit` the results are NumPy arrays from `allocate`, `advance` hears of each block's rows, and rows that
+    carry no state are shared out over `mesh`.
+    """
+    graph, count = request.graph, len(feeds[request.graph.inputs[0]])
+    if is_traced((numbers, feeds, state)):
+        if state is None:
+            return _results(_traced(request, numbers, feeds, count)), None
+        state, outcome = _in_turn(request, numbers, feeds, state, count)
+        return _results(outcome), state
+    mesh = mesh if state is None else None
+    size, depth, threads = _schedule(graph, count, mesh, state is not None)
+    room = size * depth * (mesh.size if mesh else 1)
+    step = min(room, size * max(-(-count // (size * threads)), 1)) if threads > 1 else room
+    feeds, results = {i: np.asarray(x) for i, x in feeds.items()}, list[np.ndarray]()
+    numbers = devices.copied(numbers, mesh) if mesh else numbers
+
+    def work(start: int) -> tuple[int, Outcome]:
+        nonlocal state
+        block, rows = {i: pad_rows(x[start : start + step], room) for i, x in feeds.items()}, min(step, count - start)
+        with jax.core.eval_context():
+            if state is None:
+                compiled = _one_core if depth > 1 else _alone
+                outcome = compiled(request, depth, mesh, numbers, devices.by_rows(block, mesh), np.int32(rows))
+            else:
+                state, outcome = _in_turn(request, numbers, block, state, np.int32(rows))
+        return rows, jax.tree.map(lambda y: np.asarray(y)[:rows], outcome)
+
+    starts = range(0, max(count, 1), step)
+    blocks = _in_threads(work, starts, threads) if threads > 1 else map(work, starts)
+    for start, (rows, outcome) in zip(starts, blocks, strict=True):
+        _refuse_failures(graph, outcome.failures, start)
+        parts = [np.asarray(y) for y in _results(outcome)]
+        results = results or [allocate((count, *y.shape[1:]), y.dtype) for y in parts]
+        for whole, part in zip(results, parts, strict=True):
+            whole[start : start + rows] = part
+        advance(rows)
+    for position, index in enumerate(request.wanted):
+        if graph.tensors[index].dtype == "int64":
+            results[position] = results[position].astype(np.int64)
+    return results, state
+
+
+def _results(outcome: Outcome) -> list[Array | Wide]:
+    return [*(value.codes for value in outcome.values), *outcome.accumulators]
+
+
+def _traced(request: Request, numbers: Numbers, feeds: Feeds, count: int) -> Outcome:
+    size = chunk_rows(request.graph)
+    if count <= size:
+        return _side_by_side(request, numbers, feeds)
+    chunks = {i: pad_rows(x, count + -count % size).reshape(-1, size, *x.shape[1:]) for i, x in feeds.items()}
+    outcome = lax.map(lambda chunk: _side_by_side(request, numbers, chunk), chunks)
+    return jax.tree.map(lambda y: join_rows(y)[:count], outcome)
+
+
+def _refuse_failures(graph: Graph, failures: Mapping[int, Any], start: int) -> None:
+    for node in graph.nodes:
+        if node.output in failures and failures[node.output].any():
+            raise Error(
+                f"Layer {graph.name(node)!r} ({node.op.kind}) cannot run on row "
+                f"{start + int(failures[node.output].argmax())}: {node.op.failure}. Correct or drop that row."
+            )

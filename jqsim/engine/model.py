@@ -1,0 +1,175 @@
+"""The frozen model."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jqsim.engine.execution import Feeds, Numbers, Request, State, execute
+from jqsim.engine.hazards import examine
+from jqsim.engine.planes import BitPlanes, bit_planes
+from jqsim.engine.ports import Port, as_codes, as_rows, input_rule
+from jqsim.engine.ranges import count_outside
+from jqsim.engine.setup import for_kernels, set_up
+from jqsim.engine.table import layer_table
+from jqsim.errors import Error, suggestion
+from jqsim.ir.graph import Graph
+from jqsim.numerics.arrays import AnyArray, is_traced
+from jqsim.ops.base import Quant
+from jqsim.targets import Target
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["_quants", "_constants"],
+    meta_fields=["_graph", "target", "_source"],
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class IntegerModel:
+    """An immutable pytree of integers and scales, from `freeze` or `jq.load`. Call it on integer codes."""
+
+    _graph: Graph
+    target: Target
+    _quants: dict[int, Quant]
+    _constants: dict[int, Any]
+    _source: bytes | None = None  # The file that it came from. Saving changes only that file's numbers.
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return tuple(map(self._port, self._graph.inputs))
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return tuple(map(self._port, self._graph.outputs))
+
+    def _port(self, index: int) -> Port:
+        tensor, quant = self._graph.tensors[index], self._quants[index]
+        if not tensor.scaled:
+            return Port(tensor.name, tensor.shape, tensor.dtype, None, None)
+        scale, zero_point = quant if is_traced(quant) else (float(quant.scale), int(quant.zero_point))
+        rule = input_rule(self.target, tensor.dtype)
+        return Port(tensor.name, tensor.shape, tensor.dtype, scale, zero_point, rule, tensor.narrow)
+
+    def __call__(self, *inputs: Any) -> Any:
+        """The output codes; a tuple where there are several outputs.
+
+        The inputs may have any number of rows. Each is a call of its own, from a reset state.
+        """
+        return _one_or_tuple(run(self, inputs, self._graph.outputs))
+
+    def sequence(self, *inputs: Any, state: State | None = None) -> tuple[Any, State]:
+        """The outputs of the rows as successive calls, and the state after the last. Pass that in to go on."""
+        (feeds, join), start = feed(self, inputs), reset_state(self)
+        if state is not None:
+            if not isinstance(state, tuple) or [*map(_form, state)] != [*map(_form, start)]:
+                raise Error("state must be what this model's `sequence` returned. Leave it out to start from a reset.")
+            start = state
+        outputs, end = execute(Request(self._graph, self._graph.outputs), numbers(self), feeds, start)
+        return _one_or_tuple([_deliver(y, join) for y in outputs]), end or ()
+
+    def tensors(self, *inputs: Any, names: Iterable[str] | str | None = None) -> dict[str, Any]:
+        """The codes that the layers give, and the inputs', by name. Without `names`, all of them."""
+        wanted = find_tensors(self._graph, names)
+        return self._by_name(wanted, run(self, inputs, wanted))
+
+    def accumulators(self, *inputs: Any, names: Iterable[str] | str | None = None) -> dict[str, Any]:
+        """What the layers rescale into their outputs, bias included, by name. Without `names`, all that have one."""
+        summed = find_accumulators(self._graph, names)
+        return self._by_name(summed, run(self, inputs, (), summed))
+
+    def out_of_range(self, *inputs: Any) -> dict[str, int]:
+        """For each layer that has any, how many values overflow its accumulator or its rescale on these inputs.
+
+        TOSA leaves those undefined, and the other targets wrap them.
+        """
+        if is_traced((self, inputs)):
+            raise Error("out_of_range counts actual values. Call it outside jit.")
+        return out_of_range(self, feed(self, inputs)[0])
+
+    def bit_planes(self, layer: str) -> BitPlanes:
+        """A convolution or a fully connected layer, by name, as bit planes that can be called in its place."""
+        (index,), graph = _find(self._graph, [node.output for node in self._graph.nodes], layer, "layer"), self._graph
+        node = next(node for node in graph.nodes if node.output == index)
+        constants = [self._constants.get(i) for i in node.inputs[1:]]
+        return bit_planes(node.op, graph.site(node, self._quants), numbers(self).setups[index][0], constants)
+
+    def _by_name(self, indices: Sequence[int], arrays: Sequence[Any]) -> dict[str, Any]:
+        return {self._graph.tensors[i].name: array for i, array in zip(indices, arrays, strict=True)}
+
+    def __repr__(self) -> str:
+        return layer_table(f"IntegerModel for {self.target.name}", self._graph, self._quants)
+
+
+def _form(x: Any) -> tuple[Any, Any]:
+    return getattr(x, "shape", None), getattr(x, "dtype", None)
+
+
+def _one_or_tuple(outputs: Sequence[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _find(graph: Graph, among: Sequence[int], names: Iterable[str] | str | None, what: str) -> tuple[int, ...]:
+    indices = {graph.tensors[i].name: i for i in among}
+    chosen = list(indices) if names is None else [names] if isinstance(names, str) else list(names)
+    for name in chosen:
+        endings = [full for full in indices if str(name).startswith("...") and full.endswith(name[3:])]
+        if len(endings) == 1:  # As the commands' tables shorten it.
+            indices.setdefault(name, indices[endings[0]])
+        if name not in indices:
+            hint = suggestion(str(name), indices)
+            raise Error(
+                f"The model has no {what} named {name!r}.{hint} `jqsim inspect` and print(model) list the names."
+            )
+    return tuple(indices[name] for name in chosen)
+
+
+def find_tensors(graph: Graph, names: Iterable[str] | str | None) -> tuple[int, ...]:
+    return _find(graph, graph.activations, names, "layer or input")
+
+
+def find_accumulators(graph: Graph, names: Iterable[str] | str | None) -> tuple[int, ...]:
+    among = [node.output for node in graph.nodes if node.op.accumulates and graph.tensors[node.output].scaled]
+    return _find(graph, among, names, "layer with an accumulator")
+
+
+def numbers(model: IntegerModel) -> Numbers:
+    """The model's arrays with its setups, which stay on the device from one call to the next."""
+    if kept := vars(model).get("_numbers"):
+        return kept
+    found = Numbers(for_kernels(set_up(model._graph, model.target, model._quants)), model._quants, model._constants)
+    if not is_traced(found):
+        with jax.core.eval_context():
+            found = vars(model)["_numbers"] = jax.device_put(found)
+    return found
+
+
+def out_of_range(model: IntegerModel, feeds: Feeds, state: State | None = None) -> dict[str, int]:
+    layers, _ = examine(model._graph, model.target, model._quants, model._constants)
+    return count_outside(model._graph, layers, numbers(model), feeds, state)
+
+
+def reset_state(model: IntegerModel) -> State:
+    return tuple(model._constants[index] for index, _ in model._graph.states)
+
+
+def feed(model: IntegerModel, inputs: Sequence[Any]) -> tuple[Feeds, Callable[[AnyArray], AnyArray]]:
+    """A caller's inputs as rows of codes, and the function that gives results the caller's layout."""
+    graph = model._graph
+    rows, join = as_rows(graph, inputs)
+    return {i: as_codes(x, graph.tensors[i]) for i, x in zip(graph.inputs, rows, strict=True)}, join
+
+
+def _deliver(y: Any, join: Callable[[AnyArray], AnyArray]) -> Any:
+    """JAX has no int64, so such a result stays with NumPy."""
+    y = jax.tree.map(join, y)
+    return jnp.asarray(y) if isinstance(y, np.ndarray | np.generic) and y.dtype != np.int64 else y
+
+
+def run(model: IntegerModel, inputs: Sequence[Any], wanted: tuple[int, ...], summed: tuple[int, ...] = ()) -> list[Any]:
+    """The codes of the tensors `wanted`, and then the accumulators of the layers `summed`."""
+    feeds, join = feed(model, inputs)
+    return [_deliver(y, join) for y in execute(Request(model._graph, wanted, summed), numbers(model), feeds)[0]]

@@ -1,0 +1,39 @@
+"""A model's layers as text."""
+
+import io
+from collections.abc import Mapping
+
+import jax
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from jqsim.ir.graph import Graph
+from jqsim.numerics.arrays import is_traced
+from jqsim.ops.base import Quant
+from jqsim.ops.weighted import Weighted
+
+
+def layer_table(title: str, graph: Graph, quants: Mapping[int, Quant]) -> str:
+    quants = {} if is_traced(quants) else jax.device_get(dict(quants))
+    table = Table("layer", "operator", "output", "type", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in ("scale", "zero point", "weights"):
+        table.add_column(heading, justify="right")
+    rows = [(index, "input", 0) for index in graph.inputs]
+    for node in graph.nodes:
+        fused = "" if node.op.activation in ("none", node.op.kind) else f" + {node.op.activation}"
+        weights = sum(graph.tensors[i].size for i in graph.weights(node))
+        rows.append((node.output, node.op.kind + fused, weights))
+    kernels = {node.output: graph.tensors[node.inputs[1]] for node in graph.nodes if isinstance(node.op, Weighted)}
+    widths = {index: f" {w.int_type.name}" for index, w in kernels.items() if w.int_type.bits < 8}
+    for index, operator, weights in rows:
+        tensor, quant = graph.tensors[index], quants.get(index)
+        numbers = [f"{quant.scale:.4g}", str(quant.zero_point)] if quant and tensor.scaled else ["", ""]
+        shape = "x".join(map(str, tensor.shape))
+        counted = f"{weights:,}{widths.get(index, '')}" if weights else ""
+        table.add_row(Text(tensor.name), operator, shape, tensor.narrow or tensor.dtype, *numbers, counted)
+    text = io.StringIO()
+    Console(file=text, width=400, color_system=None, force_jupyter=False).print(table)
+    heading = f"{title}: {len(graph.nodes)} layers, {sum(row[2] for row in rows):,} weights"
+    return "\n".join([heading, *(line.rstrip() for line in text.getvalue().splitlines())])

@@ -1,0 +1,1 @@
+"""Graphs, and the float model that every source produces."""

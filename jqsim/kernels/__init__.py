@@ -1,0 +1,1 @@
+"""The integer algorithms by which runtimes compute the operators."""

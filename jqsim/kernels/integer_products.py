@@ -1,0 +1,151 @@
+"""Exact sums of int8 products. This is the one place that picks a kernel by shape and back end.
+
+    operator        CPU                                         elsewhere
+    matmul          int8 dot                                    the same
+    convolution     int8 convolution over blocks of pixels;     shifted slices and an int8 dot
+                    1x1, grey, grouped or dilated: as elsewhere
+    depthwise       shifted multiplies; on few channels,        shifted multiplies
+                    along whole rows
+
+None of them has a float in it. int16 and uint8 operands are split into int8 `limbs` first.
+"""
+
+import functools
+import itertools
+import operator
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jqsim.numerics.backends import by_backend
+from jqsim.numerics.fusion import once
+from jqsim.ops import windows
+from jqsim.ops.windows import Window
+
+# A GPU's int8 dot saturates where the runtimes wrap. A sum of this many products stays inside int32.
+MOST_TERMS = 2**16
+# XLA hands a CPU's int8 convolution to its vector library only with more than 16 output channels,
+# and that library is slow on few input channels. Otherwise it is ten times slower.
+_LEAST_OUTPUTS, _LEAST_INPUTS = 17, 8
+_VECTOR = 16  # Fewer channels than this do not fill a register.
+_FEW_TAPS = 64  # With one input channel and no more taps than this, slices are faster.
+
+
+def limbs(x: Array, zero_point: Array) -> list[tuple[Array, Array, int]]:
+    """`x - zero_point` as a sum of `(codes - zero point) * 2**shift`, with int8 codes. An int16's zero point is 0."""
+    if x.dtype == jnp.int8:
+        return [(x, zero_point, 0)]
+    low = ((x.astype(jnp.int32) & 255) - 128).astype(jnp.int8)
+    if x.dtype == jnp.uint8:
+        return [(low, zero_point - 128, 0)]
+    return [(low, jnp.int32(-128), 0), ((x >> 8).astype(jnp.int8), jnp.int32(0), 8)]
+
+
+def dot(a: Array, b: Array) -> Array:
+    """[..., m, k] by [..., k, n], modulo 2**32."""
+    pieces = (
+        jnp.matmul(a[..., i : i + MOST_TERMS], b[..., i : i + MOST_TERMS, :], preferred_element_type=jnp.int32)
+        for i in range(0, a.shape[-1], MOST_TERMS)
+    )
+    return functools.reduce(operator.add, pieces)
+
+
+def _columns(w: Array) -> Array:
+    """The last two axes swapped in memory. A dot that takes the transpose in with it is ten times slower on a CPU."""
+    swapped = w.swapaxes(-1, -2)
+    return lax.optimization_barrier(swapped.ravel()).reshape(swapped.shape)
+
+
+def _without_zero_point(total: Array, w: Array, zero_point: Array) -> Array:
+    """`w` has the output channels along its last axis."""
+    return total - zero_point * w.reshape(-1, w.shape[-1]).sum(0, dtype=jnp.int32)
+
+
+def matmul(x: Array, w: Array, zero_point: Array) -> Array:
+    """The int32 product of [rows, in] `x - zero_point` with [out, in] `w`."""
+    return _without_zero_point(dot(x, w := _columns(w)), w, zero_point)
+
+
+def _padded_rows(x: Array, window: Window, fill: Array) -> Array:
+    """NHWC `x` padded, as [n, height, width * channels]."""
+    if window.spread != (1, 1):
+        x = windows.padded(x, window, fill)
+        return x.reshape(*x.shape[:2], -1)
+    rows, (left, right) = window.pads
+    flat = window._replace(pads=(rows, (left * x.shape[3], right * x.shape[3])))
+    return windows.padded(x.reshape(*x.shape[:2], -1, 1), flat, fill)[..., 0]
+
+
+def _conv_by_dot(x: Array, w: Array, fill: Array, window: Window) -> Array:
+    patches = windows.patches(x, w.shape, window, fill)
+    *positions, groups, depth = patches.shape
+    if groups == 1:
+        return dot(patches.reshape(-1, depth), _columns(w.reshape(-1, depth))).reshape(*positions, -1)
+    y = dot(patches.reshape(-1, groups, depth).swapaxes(0, 1), _columns(w.reshape(groups, -1, depth)))
+    return y.swapaxes(0, 1).reshape(*positions, -1)
+
+
+def _conv_by_blocks(x: Array, w: Array, fill: Array, window: Window) -> Array:
+    """Neighbouring pixels count as further channels, so that one step gives `count` of a row's outputs.
+
+    The kernel is repeated for each of them, moved along by the stride and padded with zeros.
+    """
+    (outputs, height, taps, depth), stride = w.shape, window.stride[1]
+    count = max(-(-_LEAST_OUTPUTS // outputs), -(-_LEAST_INPUTS // (stride * depth)))
+    count = 1 << (count - 1).bit_length()
+    block = count * stride if count > 1 else 1  # Input pixels.
+    rows, (left, right) = window.pads
+    spread = (x.shape[2] - 1) * window.spread[1] + 1
+    width = (left + spread + right - taps) // stride + 1
+    if count > 1:
+        reach = -(-(block - stride + taps) // block)  # In blocks.
+        right = (-(-width // count) + reach - 1) * block - left - spread
+        moved = [(i * stride, reach * block - taps - i * stride) for i in range(count)]
+        w = jnp.concatenate([jnp.pad(w, [(0, 0), (0, 0), pads, (0, 0)]) for pads in moved])
+    x = _padded_rows(x, window._replace(pads=(rows, (left, right))), fill)
+    y = lax.conv_general_dilated(
+        x.reshape(*x.shape[:2], -1, block * depth),
+        _columns(w.reshape(len(w), -1)).reshape(height, -1, block * depth, len(w)),
+        (window.stride[0], 1 if count > 1 else stride),
+        "VALID",
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        preferred_element_type=jnp.int32,
+    )
+    return y.reshape(*y.shape[:2], -1, outputs)[:, :, :width]
+
+
+def conv(x: Array, w: Array, zero_point: Array, window: Window) -> Array:
+    """The int32 convolution of NHWC `x - zero_point` with OHWI `w`. Padding counts as the zero point."""
+    by_blocks, by_dot = (functools.partial(kernel, window=window) for kernel in (_conv_by_blocks, _conv_by_dot))
+    taps, depth = w.shape[1] * w.shape[2], w.shape[3]
+    plain = taps > (1 if depth > 1 else _FEW_TAPS) and x.shape[3] == depth and window.dilation == (1, 1)
+    total = by_backend(x, w, zero_point, cpu=by_blocks, other=by_dot) if plain else by_dot(x, w, zero_point)
+    return _without_zero_point(total, _columns(w.reshape(len(w), -1)), zero_point)
+
+
+def _depthwise_by_rows(x: Array, w: Array, fill: Array, window: Window) -> Array:
+    """Each row of the image as one vector, with the weights repeated along it."""
+    (_, height, width, channels), (down, across), step = w.shape, window.dilation, window.stride[0]
+    x = _padded_rows(x, window, fill)
+    rows, size = x.shape[1] - (height - 1) * down, x.shape[2] - (width - 1) * across * channels
+    starts = itertools.product(range(0, height * down, down), range(0, width * across * channels, across * channels))
+    taps = jnp.unstack(once(jnp.tile(w.reshape(-1, channels), size // channels)))
+    slices = (x[:, i : i + rows : step, j : j + size].astype(jnp.int32) for i, j in starts)
+    total = once(functools.reduce(operator.add, map(operator.mul, slices, taps)))
+    return total.reshape(*total.shape[:2], -1, channels)
+
+
+def depthwise(x: Array, w: Array, zero_point: Array, window: Window) -> Array:
+    """As `conv`, by 1HWO weights."""
+    w = w.astype(jnp.int32)
+
+    def by_channels(x: Array, w: Array, fill: Array) -> Array:
+        return windows.shifted_multiplies(x, w, window, fill)
+
+    if window.stride[1] == 1 and x.shape[3] == w.shape[3] < _VECTOR:
+        total = by_backend(
+            x, w, zero_point, cpu=functools.partial(_depthwise_by_rows, window=window), other=by_channels
+        )
+    else:
+        total = by_channels(x, w, zero_point)
+    return _without_zero_point(total, w, zero_point)

@@ -1,0 +1,115 @@
+"""Turn a float model into one that trains on the target's integers."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jqsim import targets
+from jqsim.capture import capture
+from jqsim.capture.source import as_source
+from jqsim.engine.hazards import examine
+from jqsim.engine.model import IntegerModel
+from jqsim.errors import Error, choose
+from jqsim.lowering.rules import Rule, as_rules
+from jqsim.lowering.widths import assign
+from jqsim.numerics.arrays import is_traced
+from jqsim.ops.weighted import Weighted
+from jqsim.ptq import statistics
+from jqsim.quantization.calibration import Batch, calibrate, read_batches
+from jqsim.quantization.imported import reopen
+from jqsim.quantization.module import TrainableModel
+from jqsim.quantization.plan import make_plan
+from jqsim.quantization.ranges import METHODS
+
+_SAMPLE_ROWS = 512  # For re-estimating statistics.
+
+
+def prepare(
+    model: Any,
+    calibration: Any = None,
+    target: str | targets.Target | None = None,
+    *,
+    variables: Any = None,
+    rules: Sequence[Rule] = (),
+    method: str = "minmax",
+    percentile: float = 99.99,
+    learn_scales: bool = True,
+    avoid_overflow: bool = False,
+    reestimate: bool | None = None,
+) -> TrainableModel:
+    """Capture `model` in evaluation mode, calibrate it, and return a module to train in its place.
+
+    Args:
+        model: An NNX module; or, with `variables`, a Linen `apply` or any `fn(variables, x)`; or any
+            `fn(x)`, whose weights then stay fixed. It is not changed. An `IntegerModel` needs no calibration:
+            training starts from its own integers and scales.
+        calibration: Typical input, as an array of rows or an iterable of batches. For a model with
+            several inputs, each batch is a tuple.
+        target: A name or a `Target`. The default is an `IntegerModel`'s own, or else `tflm`.
+        variables: The pytree that `model` takes first. If it has a "params" entry, only that trains.
+        rules: Widths by layer. Without any, weights and activations are int8.
+        method: How an activation's range is chosen: "minmax", "percentile", or "mse" for the least
+            squared error.
+        percentile: For that method, the percentile that is the top of the range; 100 less it is the bottom.
+        learn_scales: Whether scales train too. If not, they keep their calibrated values.
+        avoid_overflow: Whether to bound each channel's weights, so that no input can overflow the target's accumulator.
+        reestimate: Whether to fit BatchNorm's statistics to the quantized layers. By default, if any has up to 4 bits.
+    """
+    chosen, method = targets.target(target), choose("calibration method", method, METHODS)
+    rules = as_rules(rules)
+    if not isinstance(percentile, int | float) or not 50 < percentile <= 100:
+        raise Error(f"percentile must be above 50 and at most 100, not {percentile!r}.")
+    if isinstance(model, TrainableModel):
+        raise Error("This TrainableModel is quantized already. Train it as it is, or give jq.prepare the float model.")
+    if isinstance(model, IntegerModel):
+        if variables is not None or is_traced(model):
+            raise Error(
+                "An IntegerModel holds its own numbers. Call jq.prepare(model) outside jit, without `variables`."
+            )
+        if rules:
+            raise Error("An IntegerModel keeps its own types. Leave `rules` out, or prepare the float model.")
+        if calibration is not None:
+            warnings.warn("An IntegerModel keeps its own scales, so the calibration data is not used.", stacklevel=2)
+        qat = reopen(model, model.target if target is None else chosen, bool(learn_scales))
+        return _bounded(qat) if avoid_overflow else qat
+    if calibration is None:
+        raise Error("jq.prepare needs calibration data: an array of typical input rows, or an iterable of batches.")
+    source = as_source(model, variables)
+    row_shapes, batches = read_batches(calibration)
+    captured = capture(source, row_shapes)
+    plan = make_plan(captured, assign(captured, rules, chosen), chosen, bool(learn_scales))
+    if reestimate is None:
+        reestimate = any(t.int_type.bits <= 4 for t in plan.graph.tensors if t.dtype != "int64")
+    sample: list[Batch] = []
+    ranges = calibrate(
+        plan, source, _sampled(batches, sample, _SAMPLE_ROWS * reestimate), captured.tolerance, method, percentile
+    )
+    qat = TrainableModel(plan, source.variables, source.trainable, *ranges)
+    qat = _bounded(qat) if avoid_overflow else qat
+    if sample:
+        statistics.reestimate(qat, [np.concatenate(parts).astype(np.float32) for parts in zip(*sample, strict=True)])
+    return qat
+
+
+def _sampled(batches: Iterable[Batch], sample: list[Batch], rows: int) -> Iterator[Batch]:
+    """The batches, of which the first `rows` rows are also put in `sample`."""
+    for batch in batches:
+        if rows > 0:
+            sample.append([x[:rows].copy() for x in batch])
+        rows -= len(batch[0])
+        yield batch
+
+
+def _bounded(qat: TrainableModel) -> TrainableModel:
+    """With each layer's weights bounded to the accumulator that the target gives it."""
+    plan = qat._plan
+    model = qat.freeze()
+    layers, _ = examine(model._graph, model.target, model._quants, model._constants)
+    widths = {layer.node: layer.sums.bits for layer in layers if layer.sums and isinstance(layer.node.op, Weighted)}
+    trained = {node.output: bits for node, bits in widths.items() if node.inputs[1] in plan.channel_axes}
+    qat._plan = dataclasses.replace(plan, bounded=trained)
+    qat.freeze()  # It refuses a bound that cannot be met.
+    return qat

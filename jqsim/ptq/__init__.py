@@ -1,0 +1,1 @@
+"""Post-training methods, one in each file."""

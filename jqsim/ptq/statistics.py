@@ -1,0 +1,113 @@
+"""Re-estimate BatchNorm's statistics for a quantized model.
+
+Narrow codes shift each channel's mean and spread, which frozen statistics then pass on. So each folded BatchNorm's
+`mean` and `var` are moved until its layer's sums have the mean and the spread that they had in float.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict
+from jax import Array
+
+from jqsim.engine.execution import Request, chunk_rows, execute
+from jqsim.engine.interpreter import evaluate_float
+from jqsim.engine.model import feed, numbers
+from jqsim.ir.expressions import Path, evaluate
+from jqsim.ir.graph import Node
+from jqsim.ops.weighted import Weighted
+from jqsim.quantization.module import TrainableModel
+from jqsim.quantization.plan import Plan
+from jqsim.quantization.quantizers import real_constants
+
+_MOST_PASSES = 12  # Each pass settles at least one more layer. Deep in a model the changes are small.
+
+
+def _norms(plan: Plan) -> dict[Node, tuple[Path, Path]]:
+    """Each layer with one BatchNorm of its own folded in, and the paths of its mean and its variance."""
+    found = {}
+    for node in (node for node in plan.graph.nodes if isinstance(node.op, Weighted)):
+        paths = plan.constants[node.inputs[2]].paths
+        means = [path for path in paths if path[-1] == "mean" and (*path[:-1], "var") in paths]
+        if len(means) == 1:
+            found[node] = means[0], (*means[0][:-1], "var")
+    return {node: pair for node, pair in found.items() if list(found.values()).count(pair) == 1}
+
+
+def _moments(x: Any) -> np.ndarray:
+    """Each channel's mean and mean square."""
+    flat = np.asarray(x, np.float64).reshape(-1, x.shape[-1])
+    return np.stack([flat.mean(0), np.square(flat).mean(0)])
+
+
+def _spread(moments: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.maximum(moments[1] - moments[0] ** 2, 0))
+
+
+def reestimate(model: TrainableModel, inputs: Sequence[np.ndarray]) -> None:
+    """In place, from rows of each input."""
+    plan, variables = model._plan, flatten_dict(model.weights)
+    norms = {
+        n: pair
+        for n, pair in _norms(plan).items()
+        if variables[pair[0]].shape == (plan.graph.tensors[n.output].shape[-1],)
+    }
+    if not norms:
+        return
+
+    @jax.jit
+    def in_float(values: Mapping[Path, Array], rows: Sequence[Array]) -> list[Array]:
+        constants = real_constants(plan, values)
+        operands = evaluate_float(plan.graph, constants, [x[:, None] for x in rows], [node.inputs[0] for node in norms])
+        return [
+            jax.vmap(node.op.reference, (0, None, None))(x, *(constants[i] for i in node.inputs[1:]))
+            for node, x in zip(norms, operands, strict=True)
+        ]
+
+    @jax.jit
+    def biases(values: Mapping[Path, Array]) -> list[tuple[Array, Array]]:
+        """Each layer's bias, and its gain: the slope of the bias in minus the mean."""
+        slopes = {mean: -jnp.ones_like(values[mean]) for mean, _ in norms.values()}
+        expressions = [plan.constants[node.inputs[2]] for node in norms]
+        found = jax.jvp(
+            lambda means: evaluate(expressions, {**values, **means}), [{p: values[p] for p in slopes}], [slopes]
+        )
+        return list(zip(*found, strict=True))
+
+    def current() -> dict[Path, Array]:
+        return {path: variable[...] for path, variable in variables.items()}
+
+    size = min(chunk_rows(plan.graph), len(inputs[0]))
+    chunks = [[x[i : i + size] for x in inputs] for i in range(0, len(inputs[0]) - size + 1, size)]
+    goals: list[Any] = [
+        sum(parts) / len(chunks) for parts in zip(*(map(_moments, in_float(current(), c)) for c in chunks), strict=True)
+    ]
+    for _ in range(min(len(norms), _MOST_PASSES) + 1):
+        seen, before = _sums(model, list(norms), chunks), jax.device_get(biases(current()))
+        for (_, var), goal, found in zip(norms.values(), goals, seen, strict=True):
+            ratio = np.divide(
+                _spread(found), _spread(goal), out=np.ones_like(goal[0]), where=_spread(found) * _spread(goal) > 0
+            )
+            variables[var][...] *= jnp.asarray(ratio.clip(0.25, 4) ** 2, variables[var].dtype)
+        for (mean, _), goal, found, (old, old_gain), (new, gain) in zip(
+            norms.values(), goals, seen, before, jax.device_get(biases(current())), strict=True
+        ):
+            with np.errstate(all="ignore"):
+                shift = ((found[0] - old) * gain / old_gain + new - goal[0]) / gain
+            variables[mean][...] += jnp.asarray(np.where(np.isfinite(shift), shift, 0), variables[mean].dtype)
+
+
+def _sums(model: TrainableModel, nodes: Sequence[Node], chunks: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    """The moments of these layers' accumulators, in real units."""
+    frozen, totals = model.freeze(), [np.zeros(())] * len(nodes)
+    request = Request(frozen._graph, (), tuple(node.output for node in nodes))
+    for chunk in chunks:
+        feeds, _ = feed(frozen, [port.quantize(x) for port, x in zip(frozen.inputs, chunk, strict=True)])
+        totals = [
+            total + _moments(y) for total, y in zip(totals, execute(request, numbers(frozen), feeds)[0], strict=True)
+        ]
+    scales = (np.asarray(frozen._quants[node.inputs[2]].scale, np.float64).reshape(-1) for node in nodes)
+    return [total / len(chunks) * np.stack([scale, scale**2]) for total, scale in zip(totals, scales, strict=True)]

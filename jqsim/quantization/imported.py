@@ -1,0 +1,129 @@
+"""Make a frozen model trainable again, from exactly its integers and scales."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jqsim.engine.checks import check
+from jqsim.engine.interpreter import Value
+from jqsim.engine.model import IntegerModel
+from jqsim.errors import Error
+from jqsim.ir.expressions import Path, variable
+from jqsim.ir.graph import Graph
+from jqsim.ops.base import Quant, same_quant
+from jqsim.ops.weighted import Weighted
+from jqsim.quantization.module import TrainableModel
+from jqsim.quantization.plan import LEAST_WEIGHT_SCALE, Group, Origin, Plan, along, distinct, join
+from jqsim.quantization.quantizers import INT32_FLOATS
+from jqsim.targets import Target
+
+_MARGIN = 1 + 2.0**-20  # Clear of float32's rounding.
+
+
+def reopen(model: IntegerModel, target: Target, learn_scales: bool) -> TrainableModel:
+    graph = model._graph
+    if graph.states:
+        raise Error(
+            "The model carries state from call to call (LSTM, SVDF or variables), and only feed-forward models "
+            "can be fine-tuned. Train its source model."
+        )
+    check(graph, target, model._quants, model._constants)
+    quants, constants = jax.device_get((model._quants, model._constants))
+    roles = _roles(graph, quants)
+    axes = {index: role for index, role in roles.items() if role is None or isinstance(role, int)}
+    variables, origin = _origin(model._source, graph, quants, constants, roles)
+    groups = _groups(graph, quants, origin)
+    expressions = {i: variable((graph.tensors[i].name,), graph.tensors[i].shape) for i in roles if roles[i] != "kept"}
+    outputs = jax.tree.structure(0 if len(graph.outputs) == 1 else graph.outputs)
+    plan = Plan(graph, expressions, outputs, target, groups, axes, learn_scales, origin)
+    scales, zero_points = (np.array([quants[g.members[0]][i] for g in groups], np.float32) for i in (0, 1))
+    bases = np.concatenate([np.zeros(0, np.float32), *(quants[index].scale.ravel() for index in axes)])
+    return TrainableModel(plan, variables, frozenset(variables), scales, zero_points, bases)
+
+
+def _roles(graph: Graph, quants: Mapping[int, Quant]) -> dict[int, Any]:
+    """For each constant: the axis of its own scales, None for one scale of its own, "bias", "grouped" or "kept"."""
+    uses = defaultdict(list)
+    for node in graph.nodes:
+        for position, index in enumerate(node.inputs):
+            if index not in graph.weights(node):
+                continue
+            role: Any = "grouped" if node.op.shares_quant else None
+            if isinstance(node.op, Weighted) and position:
+                own = node.op.channel_axis if quants[index].scale.ndim else None
+                role = own if position == 1 else "bias" if node.op.biased else "kept"
+            narrow = graph.tensors[index].scaled and graph.tensors[index].dtype not in ("int32", "int64")
+            uses[index].append(role if narrow or role == "bias" else "kept")
+    # A constant that serves two purposes, or is the bias of two layers, cannot follow both.
+    alone = {i: len(roles) == 1 or (len(set(roles)) == 1 and roles[0] != "bias") for i, roles in uses.items()}
+    found = {index: roles[0] if alone[index] else "kept" for index, roles in uses.items()}
+    return found | {index: "kept" for index in graph.outputs if index not in graph.activations}
+
+
+def _origin(
+    source: bytes | None, graph: Graph, quants: dict[int, Any], constants: dict[int, Any], roles: Mapping[int, Any]
+) -> tuple[dict[Path, Any], Origin]:
+    """The trainable constants in real units, and what the plan needs to turn those into the same integers."""
+    origin, variables, start = Origin(source), dict[Path, Any](), dict(quants)
+    layers = {node.inputs: node.op.channel_axis for node in graph.nodes if isinstance(node.op, Weighted)}
+    axes = {inputs[1]: axis for inputs, axis in layers.items()}
+    for x, weights, bias in layers:  # The runtimes ignore the scale that a bias declares.
+        start[bias] = Quant(quants[x].scale * quants[weights].scale, np.int32(0))  # type: ignore[arg-type]
+        if (dead := quants[weights].scale < LEAST_WEIGHT_SCALE).any():
+            origin.dead.update({weights: dead, bias: dead})
+    for index, role in roles.items():
+        tensor, codes, (scale, zero_point) = graph.tensors[index], np.asarray(constants[index]), start[index]
+        scale = along(scale, codes.ndim, axes.get(index, 0))
+        real: Any = (codes.astype(np.int64) - zero_point).astype(np.float32) * scale
+        if role == "kept":
+            real = codes if tensor.dtype == "float32" else real if np.any(scale) or tensor.scaled else None
+            origin.kept[index] = Value(constants[index], real)
+            continue
+        alive = ~along(origin.dead.get(index, np.False_), codes.ndim, axes.get(index, 0))
+        real = variables[tensor.name,] = np.where(alive, real, np.float32(0))
+        again = np.rint(real / np.where(alive, scale, np.float32(1)))
+        again = again.clip(*INT32_FLOATS) if tensor.dtype == "int32" else again.clip(-(2.0**62), 2.0**62)
+        if (offsets := codes - again.astype(np.int64) - zero_point).any():
+            origin.offsets[index] = offsets
+        if role == "bias":
+            origin.bias_sizes[index] = np.float32(np.abs(codes.astype(np.float64)) * _MARGIN)
+        else:
+            dtype = tensor.int_type
+            symmetric = dtype.symmetric or (index in axes and dtype.signed and codes.min() > dtype.min)
+            origin.types[index] = dataclasses.replace(dtype, symmetric=bool(symmetric))
+    origin.quants.update(quants)
+    for node in graph.nodes:
+        if graph.tensors[node.output].scaled:
+            least = float(node.op.least_output_scale(*(quants[i].scale for i in node.inputs)))
+            if least * _MARGIN > quants[node.output].scale:
+                origin.slack[node.output] = float(quants[node.output].scale) / (least * _MARGIN)
+    return variables, origin
+
+
+def _groups(graph: Graph, quants: Mapping[int, Quant], origin: Origin) -> list[Group]:
+    """As for a captured model. The ports keep their scales, which the code around a model relies on."""
+    group_of = {index: Group([index]) for index in graph.activations if graph.tensors[index].scaled}
+    pinned = {*graph.inputs, *graph.outputs, *origin.kept}
+    for node in graph.nodes:
+        ends = [index for index in (*node.op.data(node.inputs), node.output) if graph.tensors[index].scaled]
+        if node.op.shares_quant and same_quant(*(quants[index] for index in ends)):
+            join(group_of, ends)
+        elif node.op.shares_quant or node.op.kind == "cast":
+            pinned.update(ends)
+            group_of.update({index: Group([index]) for index in ends if index not in group_of})
+        if node.op.fixed_output:
+            pinned.add(node.output)
+    for node in graph.nodes:
+        if node.op.input_scales and node.inputs[0] in group_of:
+            group_of[node.inputs[0]].narrow(node.op.input_scales)
+    groups = distinct(group_of)
+    for group in groups:
+        scale, zero_point = quants[group.members[0]]
+        group.bounds = min(group.bounds[0], float(scale)), max(group.bounds[1], float(scale))
+        if pinned.intersection(group.members):
+            group.fixed = float(scale), int(zero_point)
+    return groups

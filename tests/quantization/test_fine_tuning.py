@@ -1,0 +1,193 @@
+"""Training a file whose source model is gone, and training for each target."""
+
+import io
+import json
+import zipfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import runtimes
+from cases import Trial
+from files import classifier, dense
+from flax import nnx
+from oracles import assert_same
+
+import jqsim as jq
+from jqsim.engine.ports import join_rows
+from jqsim.formats.tflite.flatbuffer import Table, unpack
+from jqsim.formats.tflite.tables import buffer_data
+from jqsim.quantization import module
+
+pytestmark = [
+    pytest.mark.usefixtures("runtimes_installed"),
+    pytest.mark.filterwarnings("ignore:Layer .* (can over|has a sat)"),
+]
+
+
+def content(data):
+    """All of a file, with each buffer in place of its index, but for jqsim's metadata."""
+    root = unpack(data)
+    buffers = [buffer_data(buffer, data).tobytes() for buffer in root.pop("Buffers")]
+    root["Metadata"] = [entry for entry in root["Metadata"] or () if entry["Name"] != b"jqsim"]
+
+    def plain(value):
+        if isinstance(value, Table):
+            return {k: buffers[v] if k == "Buffer" else plain(v) for k, v in value.items()}
+        return [*map(plain, value)] if isinstance(value, list) else value.tolist() if hasattr(value, "dtype") else value
+
+    return plain(root)
+
+
+def train(qat, loss, steps, rate):
+    definition, params, rest = nnx.split(qat, nnx.Param, ...)
+    optimizer, losses = optax.adam(rate), []
+
+    @jax.jit
+    def step(params, moments):
+        value, gradients = jax.value_and_grad(lambda params: loss(nnx.merge(definition, params, rest)))(params)
+        updates, moments = optimizer.update(gradients, moments)
+        return optax.apply_updates(params, updates), moments, value
+
+    moments = optimizer.init(params)
+    for _ in range(steps):
+        params, moments, value = step(params, moments)
+        losses.append(float(value))
+    nnx.update(qat, params)
+    return losses
+
+
+def assert_exact(qat, inputs, path):
+    """The training forward pass gives what the target's runtime does with the saved file."""
+    model = qat.freeze()
+    jq.save(model, path)
+    codes = [np.asarray(port.quantize(x)) for port, x in zip(model.inputs, inputs, strict=True)]
+    expected = runtimes.run(
+        qat.target.name, path.read_bytes(), [[x[i : i + 1] for x in codes] for i in range(len(codes[0]))]
+    )
+    for value, y in zip(module.run(qat, inputs, model._graph.outputs), expected, strict=True):
+        assert_same(value.codes, join_rows(y).astype(value.codes.dtype))
+
+
+@pytest.mark.parametrize("name", ["tiny_kws", "tiny_resnet8", "tiny_ad", "mobilenet_v1_uint8"])
+def test_no_training_changes_nothing_in_a_published_file(corpus, tmp_path, name):
+    source, saved = corpus / f"models/{name}.tflite", tmp_path / "m.tflite"
+    jq.save(jq.prepare(jq.load(source, "litert-ref")).freeze(), saved)
+    before, after = source.read_bytes(), saved.read_bytes()
+    assert content(after) == content(before)
+    assert len(after) < len(before) * 1.05 and jq.load(saved).target == jq.target("litert-ref")
+    if name == "mobilenet_v1_uint8":
+        old, new = (zipfile.ZipFile(io.BytesIO(data)) for data in (before, after))
+        assert [(n, new.read(n)) for n in new.namelist()] == [(n, old.read(n)) for n in old.namelist()] != []
+
+
+EXTREMES = {
+    "a bias beyond float32": dense([2**31 - 1, -(2**31), 2**24 + 1], (0.3, 7e-7, 1), weight=-128, x=9),
+    "a bias beyond int32": dense([2**46 + 12345, -3], (0.3, 7e-7, 1e4), weight=127, x=9, dtype="int16"),
+    "a scale of zero": dense([77], (1, 0, 1), zero_point=5, weight=3, conv=True),
+    "a huge multiplier": dense([1], (1, 1000, 1), weight=1),
+    "a pruned channel": Trial("conv", "int8", 7),
+    "int4": Trial("depthwise_conv", "int8*int4", 5),
+    "no bias": Trial("transposed_conv no bias", "int8", 5),
+    "a constant matrix": Trial("batch_matmul constant", "int8", 3),
+    "int16 to int32": Trial("requantize", "int16>int32", 0),
+    "int32 to int16": Trial("requantize", "int32>int16", 8),
+    "a fill value": Trial("pad fill", "int16", 0),
+}
+
+
+@pytest.mark.parametrize("name", EXTREMES)
+def test_extreme_files_keep_every_integer_and_train_without_nan(name, tmp_path):
+    file, path = EXTREMES[name], tmp_path / "m.tflite"
+    model = jq.load(file.save(path))
+    qat, x = jq.prepare(model), model.inputs[0].dequantize(join_rows(file.rows[0]))
+    jq.save(qat.freeze(), path)
+    assert content(path.read_bytes()) == content(file.bytes())
+    assert np.isfinite(train(qat, lambda qat: qat(x).mean(), 3, 1e-3)).all()
+    assert_exact(qat, [x], path)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "edges", "target"),
+    [
+        ("int8", "float32", "tflm"),
+        ("int16", None, "tflm"),
+        ("uint8", None, "litert-ref"),
+        ("int8", "uint8", "litert-xnnpack"),
+    ],
+)
+def test_a_short_fine_tune_lowers_the_loss_and_stays_exact(dtype, edges, target, tmp_path):
+    file, path = classifier(dtype, edges), tmp_path / "m.tflite"
+    model = jq.load(file.save(path), target)
+    qat, x = jq.prepare(model), model.inputs[0].dequantize(file.rows[0][:, 0])
+    losses = train(qat, lambda qat: jnp.square(qat(x) - jax.nn.one_hot(x[:, :3].argmax(1), 3)).mean(), 40, 1e-2)
+    assert losses[-1] < losses[0] / 2
+    assert_exact(qat, [x], path)
+    tuned = jq.load(path)
+    assert (tuned.inputs, tuned.outputs, tuned.target) == (model.inputs, model.outputs, model.target)
+    assert (tuned._graph.tensors, tuned._graph.nodes) == (model._graph.tensors, model._graph.nodes)
+    hidden = model._graph.nodes[bool(edges)]
+    assert all(tuned._quants[i].scale != model._quants[i].scale for i in (hidden.inputs[1], hidden.output))
+
+
+class Mixed(nnx.Module):
+    """Every kind of rescale that capture makes, with an operand so small that XNNPACK declines its ADD."""
+
+    def __init__(self, rngs):
+        self.conv, self.head = nnx.Conv(2, 5, (2, 2), rngs=rngs), nnx.Linear(5, 4, rngs=rngs)
+        self.offset = nnx.Param(jnp.full((4, 4, 5), 1e-5))
+
+    def __call__(self, x):
+        y = nnx.relu6(self.conv(x))
+        y = nnx.leaky_relu(nnx.tanh(y) - y * nnx.sigmoid(y), 0.2) + self.offset[...]
+        return nnx.softmax(self.head(y.mean((1, 2))))
+
+
+@pytest.mark.parametrize("target", ["litert-ref", "litert-xnnpack"])
+def test_each_runtime_serves_training(target, tmp_path):
+    x = np.random.default_rng(0).normal(size=(32, 4, 4, 2)).astype(np.float32) * 3
+    qat = jq.prepare(Mixed(nnx.Rngs(0)), x, target)
+    assert_exact(qat, [x], tmp_path / "m.tflite")
+    losses = train(qat, lambda qat: -qat(x)[:, 0].mean(), 8, 1e-2)
+    assert losses[-1] < losses[0]
+    assert_exact(qat, [x], tmp_path / "m.tflite")
+
+
+@pytest.mark.parametrize(("target", "name"), [("tflm@2026-10-09", "sub"), ("litert-ref@2.3", "mul")])
+def test_the_older_targets_serve_training(target, name, tmp_path):
+    """On the seed where their recorded outputs differ from today's rule."""
+    witnesses = json.loads((Path(__file__).parents[1] / "saved/recorded.json").read_text())["witnesses"]
+    file = Trial(*witnesses[f"{target} | {name} | int8 | derived in float64"])
+    model, codes = (
+        jq.load(file.save(tmp_path / "m.tflite"), target),
+        [x[:, 0] if x.shape[1] == 1 else x for x in file.rows],
+    )
+    reals = [port.dequantize(x) for port, x in zip(model.inputs, codes, strict=True)]
+    older, newer = (jq.prepare(model, target=name)(*reals) for name in (None, target.partition("@")[0]))
+    assert_same(older, model.outputs[0].dequantize(model(*codes)))
+    assert (older != newer).any()
+
+
+def test_a_model_with_state_is_refused(tmp_path):
+    with pytest.raises(jq.Error, match="only feed-forward"):
+        jq.prepare(jq.load(Trial("svdf", "int8", 0).save(tmp_path / "m.tflite")))
+
+
+def test_a_config_fine_tunes_a_file_for_the_target_that_it_names(jqsim):
+    jq.save(jq.load(classifier().save(Path("m.tflite")), "litert-xnnpack"), "m.tflite")
+    for name, count in [("train", 512), ("test", 128)]:
+        x = np.random.default_rng(count).normal(size=(count, 6))
+        np.savez(f"{name}.npz", x=np.int8(x * 30) if name == "test" else x, y=x[:, :3].argmax(1))
+    Path("c.toml").write_text('[model]\nfile = "m.tflite"\n[data]\ntrain = "train.npz"\ntest = "test.npz"\n')
+    status, out, _ = jqsim("train", "c.toml", "--set", "train.qat_learning_rate=0.02", "--set", "train.qat_epochs=12")
+    metrics = json.loads(Path("runs/c/metrics.json").read_text())
+    assert (status, metrics["target"], "0 of 384 outputs differ" in out) == (0, "litert-xnnpack@2.4", True)
+    assert metrics["qat_accuracy"] > 0.85 > 0.6 > metrics["ptq_accuracy"]
+    assert abs(metrics["float_accuracy"] - metrics["ptq_accuracy"]) < 0.05
+    assert 'target = "litert-xnnpack@2.4"' in Path("runs/c/resolved.toml").read_text()
+    np.savez("test.npz", x=np.zeros((4, 6)), y=[0, 1, 2, 3])
+    status, _, error = jqsim("train", "c.toml")
+    assert (status, "must give 4 scores" in error, Path("runs/c-2").exists()) == (2, True, False)

@@ -1,0 +1,185 @@
+"""Which cases reach which rows of the targets' tables, and the wrong rules that they must expose."""
+
+import dataclasses
+import functools
+import json
+import os
+import zlib
+from pathlib import Path
+
+import numpy as np
+from cases import CASES, Trial
+
+import jqsim as jq
+from jqsim import targets
+from jqsim.engine.checks import check
+from jqsim.engine.execution import Request, execute
+from jqsim.engine.hazards import examine
+from jqsim.engine.model import numbers, reset_state
+from jqsim.engine.setup import row_for
+from jqsim.formats.tflite import reader as tflite_reader
+from jqsim.targets import cmsis_nn, tflm
+
+RECORDED = Path(__file__).parents[1] / "saved/recorded.json"
+OLDER = {"tflm@2026-10-09": "tflite-micro 0.dev20261009205824", "litert-ref@2.3": "ai-edge-litert 2.3.0"}
+# The targets whose runtimes take a file as it is, and so can answer for every wrong rule.
+RUNTIMES = tuple(target for name, target in targets.TARGETS.items() if name.startswith(("tflm", "litert")))
+# The recorded build of TFLite Micro with CMSIS-NN is from before the newer derivations.
+BUILT = {
+    name: jq.Target(name, tuple(cmsis_nn.over(tflm.OLDER_ROWS, rounding)))
+    for name, rounding in (("cmsis-nn", "double"), ("cmsis-nn-single", "single"))
+}
+BUILT_FROM = "TFLite Micro 90b983c with CMSIS-NN 99f736a"
+TRIALS = int(os.environ.get("JQSIM_TRIALS", "10"))
+
+
+@functools.cache
+def recorded():
+    return json.loads(RECORDED.read_text())
+
+
+def uses(kind, among=RUNTIMES):
+    """Each case of an operator with each of the types that any of these targets has."""
+    types = dict.fromkeys(row.types for target in among for row in target._rows if row.kind == kind)
+    for name in (name for name, (of, _) in CASES.items() if of == kind):
+        only = "int16" if name.endswith(("undeclared", "int32 bias")) else ""
+        yield from ((name, t) for t in (["int8"] if name.endswith("general") else types) if only in t)
+
+
+KINDS = sorted({kind for kind, _ in CASES.values()})
+
+
+@functools.lru_cache(maxsize=64)
+def built(name, types, seed, fill=None):
+    trial = Trial(name, types, seed, fill)
+    data = trial.bytes()
+    return trial, data, tflite_reader.read(data, jq.target())
+
+
+def row_of(target, name, types):
+    model, kind = built(name, types, 0)[2], CASES[name][0]
+    node = next(node for node in model._graph.nodes if node.op.kind == kind)
+    return row_for(node.op, model._graph.site(node, model._quants), target)
+
+
+def compute(target, *use):
+    """jqsim's outputs as [rows, *shape], a stateful model's as one sequence. None where it refuses the scales."""
+    trial, _, model = built(*use)
+    model, graph = dataclasses.replace(model, target=target), model._graph
+    try:
+        check(graph, target, model._quants, model._constants)
+    except jq.Error:
+        return None
+    feeds, state = dict(zip(graph.inputs, trial.rows, strict=True)), reset_state(model) or None
+    return execute(Request(graph, graph.outputs), numbers(model), feeds, state)[0]
+
+
+def findings(target, *use):
+    model = built(*use)[2]
+    return {
+        finding.code: finding.message for finding in examine(model._graph, target, model._quants, model._constants)[1]
+    }
+
+
+def on_cmsis_nn(kind):
+    """For each build and each case that CMSIS-NN computes: the seeds, and how many calls count, or None for all."""
+    for target in BUILT.values():
+        for name, types in uses(kind, [target]):
+            row = row_of(target, name, types)
+            if not (row and row.arithmetic and (row.arithmetic.library or kind.endswith(("softmax", "pool")))):
+                continue
+            pitfalls = {seed: findings(target, name, types, seed) for seed in range(10)}
+            kept = [
+                seed
+                for seed, found in pitfalls.items()
+                if "rejected" not in found and ("cmsis_nn" not in found or "reset state" in found["cmsis_nn"])
+            ]
+            if kept:
+                yield target, name, types, kept, 1 if kind == "lstm" else None
+
+
+def digest(results):
+    return f"{zlib.crc32(b''.join(np.ascontiguousarray(y).tobytes() for outputs in results for y in outputs)):08x}"
+
+
+def seeds(name, types, witnesses, count):
+    """The first few, and each one that is known to expose a wrong rule. Operators that only move codes need two."""
+    rows = (row_of(target, name, types) for target in RUNTIMES)
+    moves = all(not row or not row.arithmetic or not swaps(row) for row in rows) and "pool" not in name
+    return sorted({*range(2 if moves else count), *(seed for *use, seed in witnesses.values() if use == [name, types])})
+
+
+def _changes(rule):
+    """By name, each field of a rule made wrong."""
+    if rule.kernel == "plain":
+        return {"ties": {"ties": "half_away"}} if rule.ties == "half_even" else {}
+    roundings = ["single", "double_up"] if rule.rounding == "double" else ["double"]
+    changes = {f"rounding {rounding}": {"rounding": rounding} for rounding in roundings}
+    for kind in ("float32", "float64"):
+        if (rule.product, rule.quotient) != (kind, kind):
+            changes[f"derived in {kind}"] = {"product": kind, "quotient": kind}
+    changes |= {
+        field: {field: off} for field, off in [("lanes", 0), ("accumulator_bits", None)] if getattr(rule, field)
+    }
+    if rule.ties == "half_even":
+        changes["ties"] = {"ties": "half_away"}
+    if rule.otherwise:
+        changes["never otherwise"] = {"otherwise": None}
+    return changes
+
+
+def swaps(row):
+    """Wrong rules for a row, by name: each field changed, and each kernel that another target has there."""
+    found = {name: row.arithmetic.but(**change) for name, change in _changes(row.arithmetic).items()}
+    for target in RUNTIMES:
+        other = targets.arithmetic(target, row.kind, row.types, row.traits)
+        if other and other.kernel != row.arithmetic.kernel:
+            found[f"kernel {other.kernel}"] = other
+    return found
+
+
+def has_no_effect(row, swap):
+    """Whether a swap changes only what this row's operator does not read, or what cannot alter its result."""
+    kind, kernel, field = row.kind, row.arithmetic.kernel, swap.split()[0]
+    no_multiplier = (
+        kind in ("quantize", "dequantize", "resize_bilinear", "logistic", "tanh", "sqrt", "concatenate")
+        or kernel in ("float_table", "shift")
+        or (kind, kernel) == ("rsqrt", "interpolated")
+    )  # The multiplier of a fixed-point logistic or tanh is its scale shifted left, which no rule rounds.
+    fixed_rounding = kernel in ("direct", "256ths", "float") or kind == "hard_swish"
+    if field == "rounding":
+        never_negative = swap.endswith("double_up") and kind in ("relu", "relu6", "rsqrt", "squared_difference")
+        shifts_left = (kind, kernel) == ("softmax", "standard")
+        return no_multiplier or fixed_rounding or never_negative or shifts_left
+    if field == "derived":
+        rounds_itself = kernel in ("direct", "256ths", "float")  # To float32, from its one quotient.
+        product_only = (kind == "rsqrt" or kernel.endswith("knots")) and swap.endswith(row.arithmetic.product)
+        return no_multiplier or rounds_itself or product_only
+    if field == "ties":
+        return kind == "batch_matmul"  # It has no activation.
+    return (kind, kernel) == ("sqrt", "estimate") or swap == "kernel estimate"  # That is taken only where it is exact.
+
+
+def swapped(target, row, rule):
+    return jq.Target("wrong", tuple(row._replace(arithmetic=rule) if old == row else old for old in target._rows))
+
+
+@functools.cache
+def rows_reached(kind):
+    """For each row with an arithmetic: the first target that goes by it, and the cases that reach it there."""
+    found = {}
+    for name, types in uses(kind):
+        for target in RUNTIMES:
+            row = row_of(target, name, types)
+            if row and row.arithmetic:
+                found.setdefault(row, {}).setdefault(target, []).append((name, types))
+    return {row: next(iter(by_target.items())) for row, by_target in found.items()}
+
+
+def label(target, row, swap):
+    return " | ".join([target.name, row.kind, row.types, *row.traits, swap])
+
+
+def exposes(target, row, rule, name, types, seed):
+    right, wrong = (compute(t, name, types, seed) for t in (target, swapped(target, row, rule)))
+    return right is not None and wrong is not None and digest([right]) != digest([wrong])

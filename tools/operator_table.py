@@ -1,0 +1,120 @@
+"""Rewrite docs/operators.md from the targets' tables: python tests/operator_table.py"""
+
+import itertools
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import trials
+
+from jqsim import targets
+from jqsim.formats.tflite.names import builtin_name
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs/operators.md"
+ARM = [targets.target(name) for name in ("cmsis-nn", "tosa", "ethos-u55", "ethos-u85")]
+NAMES = {
+    "conv_3d": "3-D convolution",
+    "pad": "PAD, PADV2",
+    "read_variable": "READ_VARIABLE and the other resource operators",
+    "expect_shape": None,
+}
+
+INTRODUCTION = """# Operators
+
+Generated from the targets' tables by `python tests/operator_table.py`. [Runtimes](runtimes.md) explains the rules.
+
+Types are spelt `int16*int8` for unlike operands, such as activations and weights, and `int8>float32` for another
+output type. A line with a condition overrides those above it. A cell gives the rounding rule, or the kernel where that
+is not the standard one. `yes` is an operator with no multiplier, and `f32` a multiplier derived in float32. After
+`else` comes the rule for the scales that the first kernel declines. A dash is refused: the runtime lacks it, or
+misreads it, or jqsim has no exact form of it. `litert-xnnpack` also refuses an 8-bit tensor that has one scale
+and names a quantized dimension other than 0.
+
+| condition | the operator |
+|---|---|
+| per tensor, per channel | has one weight scale, or several |
+| int32 bias; undeclared | has a 16-bit input and an int32 bias; its `quantized_bias_type` does not say so |
+| declares int32 | has no bias, and a `quantized_bias_type` of int32 |
+| general | has computed weights, or int8 weights with a zero point |
+| irregular | computes its size, has SAME padding and a stride beyond its kernel, or transposes no convolution |
+| may shift | has `pot_scale_int16` set |
+| rescaled | has another scale for its output |
+| sum overflows | has rows of 4,096 or more, or for int16 of 65,536 or more |
+
+## TFLite Micro and LiteRT
+
+`tests/test_targets.py` checks every rule of a column, on each of its types, against that column's oracle, on random
+files of one operator:
+"""
+
+ARM_INTRODUCTION = """## The Arm stack
+
+[The Arm stack](arm.md) says what each column is checked against. `cmsis-nn-single` and `tosa-single` round once where
+their columns say `double`, but for the operators that CMSIS-NN lacks and the tables of TOSA.
+"""
+
+
+def oracle(name):
+    if name in trials.OLDER:
+        return f"outputs recorded from {trials.OLDER[name]}"
+    package = "tflite-micro" if name.startswith("tflm") else "ai-edge-litert"
+    pin = re.search(rf"{package}==([\w.]+)", (ROOT / "pyproject.toml").read_text())
+    return f"{package} {pin[1]}" + {"litert-ref": ", `BUILTIN_REF`", "litert-xnnpack": ", default"}.get(
+        name.split("@")[0], ""
+    )
+
+
+def describe(row, rule):
+    if rule is None:
+        return "-"
+    words = [rule.kernel.replace("_", " ")] if rule.kernel not in ("standard", "plain") else []
+    if row.kind == "average_pool" or rule.kernel in ("knots", "float64_table"):
+        return ", ".join(words) or "yes"
+    if rule.kernel != "plain" and not trials.has_no_effect(row._replace(arithmetic=rule), "rounding single"):
+        words += [rule.rounding] * (rule.rounding != "double" or not words)
+    elif rule.kernel == "standard" and row.kind in ("softmax", "logistic", "tanh", "hard_swish", "resize_bilinear"):
+        words.append("fixed point")
+    if rule.product == "float32" and rule.rounding != "float32" and rule.kernel not in ("direct", "256ths"):
+        words.append("f32" if rule.quotient == "float32" else "f32 product")
+    words += [f"{rule.lanes} lanes"] * bool(rule.lanes) + [f"{rule.accumulator_bits} bits"] * bool(
+        rule.accumulator_bits
+    )
+    return (", ".join(words) or "yes") + (f"; else {describe(row, rule.otherwise)}" if rule.otherwise else "")
+
+
+def lines(kind, columns):
+    rows = [row for target in columns for row in target._rows if row.kind == kind]
+    rows = [row for row in rows if row.traits != ("stray axis",)]
+    merged, usual = defaultdict(list), {}
+    for row in {row[:3]: row for row in sorted(rows, key=lambda row: len(row.traits))}.values():
+        cells = tuple(describe(row, targets.arithmetic(target, *row[:3])) for target in columns)
+        if cells != usual.get(row.types, ("-",) * len(cells)):
+            merged[row.traits, cells].append(f"`{row.types}`")
+        if not row.traits:
+            usual[row.types] = cells
+    for (traits, cells), types in merged.items():
+        yield [" ".join(types), ", ".join(traits), *cells]
+
+
+def table(rows):
+    header, *body = ("| " + " | ".join(row) + " |" for row in rows)
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
+
+
+def operators(columns):
+    kinds = [kind for kind in (*trials.KINDS, "conv_3d") if NAMES.get(kind, kind)]
+    named, body = sorted((NAMES.get(kind, builtin_name(kind)), kind) for kind in kinds), []
+    for name, pairs in itertools.groupby(named, lambda pair: pair[0]):
+        found = [line for _, kind in pairs for line in lines(kind, columns)]
+        body += [["" if number else name, *line] for number, line in enumerate(found)]
+    return table([["operator", "types", "where", *(target.name for target in columns)], *body])
+
+
+def page():
+    oracles = table([["target", "oracle"], *([f"`{t.name}`", oracle(t.name)] for t in trials.RUNTIMES)])
+    return f"{INTRODUCTION}\n{oracles}\n\n{operators(trials.RUNTIMES)}\n\n{ARM_INTRODUCTION}\n{operators(ARM)}\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
