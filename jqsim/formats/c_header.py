@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tflite
 
 from jqsim.engine.model import IntegerModel
 from jqsim.formats.tflite.flatbuffer import unpack
+from jqsim.formats.tflite.schema import enum_name
 
 _CHECK_ROWS, _CHECK_BYTES = 3, 2**15
 # Where the resolver's method is not the builtin's name in CamelCase.
@@ -66,7 +66,7 @@ def operators(data: bytes) -> list[str]:
     """The resolver's methods for the operators of all the file's subgraphs."""
     root = unpack(data)
     used = (root["OperatorCodes"][op["OpcodeIndex"]] for graph in root["Subgraphs"] for op in graph["Operators"] or ())
-    builtins = {tflite.opcode2name(max(code["BuiltinCode"], code["DeprecatedBuiltinCode"])) for code in used}
+    builtins = {enum_name("BuiltinOperator", code["BuiltinCode"]) for code in used}
     return sorted("Add" + _METHODS.get(name, name.title().replace("_", "")) for name in builtins)
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 
 from jqsim.formats.tflite import tables
-from jqsim.formats.tflite.flatbuffer import Table, enum_value, pack
+from jqsim.formats.tflite.flatbuffer import Table, pack
 from jqsim.formats.tflite.names import options_name
+from jqsim.formats.tflite.schema import enum_value
 from jqsim.ops.base import Quant, Tensor
 
 _ENUMS = {

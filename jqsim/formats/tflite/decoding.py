@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jqsim.formats.tflite.flatbuffer import Table, defaults, enum_name
+from jqsim.formats.tflite.flatbuffer import Table, defaults
 from jqsim.formats.tflite.names import builtin_name, options_name
+from jqsim.formats.tflite.schema import enum_name
 from jqsim.formats.tflite.tables import integers
 from jqsim.ops import (
     activations,

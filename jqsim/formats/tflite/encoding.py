@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jqsim.formats.tflite.flatbuffer import enum_value
 from jqsim.formats.tflite.names import builtin_name
+from jqsim.formats.tflite.schema import enum_value
 from jqsim.ops import activations, binary, matmul, movement, pooling, recurrent, reductions, softmax, weighted
 from jqsim.ops.base import Op, Site
 

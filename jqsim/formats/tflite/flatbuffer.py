@@ -1,98 +1,121 @@
-"""A `.tflite` as a tree of plain tables, and back. Every field of the `tflite` schema package is carried through.
+"""Unpack a `.tflite` into a tree of plain tables, and pack such a tree, keeping every field of the schema."""
 
-That package and `flatbuffers` are imported only when a file is read or written.
-"""
-
-import functools
-import importlib
 import struct
 from typing import Any
 
 import numpy as np
 
 from jqsim.errors import Error
+from jqsim.formats.tflite import schema
 
 FILE_IDENTIFIER = b"TFL3"
 ALIGNMENT = 16  # Optimised kernels load constant data with aligned vector instructions.
 
-_EMPTY_TABLE = struct.pack("<HHi", 4, 4, 4)
-_UNIONS = {"Details": "QuantizationDetails", "ArraySegments": "SparseIndexVector", "ArrayIndices": "SparseIndexVector"}
+_NUMBERS = {
+    "bool": struct.Struct("<?"),
+    "int8": struct.Struct("<b"),
+    "uint8": struct.Struct("<B"),
+    "int16": struct.Struct("<h"),
+    "uint16": struct.Struct("<H"),
+    "int32": struct.Struct("<i"),
+    "uint32": struct.Struct("<I"),
+    "int64": struct.Struct("<q"),
+    "uint64": struct.Struct("<Q"),
+    "float32": struct.Struct("<f"),
+    "float64": struct.Struct("<d"),
+}
 
 
 class Table(dict[str, Any]):
-    """Fields under the schema's names. A vector of numbers is a NumPy array, and one of tables a list."""
+    """Fields under the schema's names. A vector of numbers is a NumPy array, and a vector of tables is a list."""
 
     def __init__(self, name: str, /, **fields: Any) -> None:
         super().__init__(fields)
         self.name = name
 
 
-def _member(name: str) -> Any:
-    return getattr(importlib.import_module("tflite"), name)
-
-
-def enum_value(enum: str, name: str) -> int:
-    return getattr(_member(enum), name)
-
-
-@functools.cache
-def _enum_names(enum: str) -> dict[int, str]:
-    return {value: name for name, value in vars(_member(enum)).items() if not name.startswith("_")}
-
-
-def enum_name(enum: str, value: int) -> str:
-    return _enum_names(enum).get(value, f"{enum} {value}")
-
-
-@functools.cache
-def _fields(name: str) -> list[str]:
-    module, prefix = importlib.import_module(f"tflite.{name}"), f"{name}Add"
-    return [member.removeprefix(prefix) for member in vars(module) if member.startswith(prefix)]
-
-
-def _view(name: str, data: bytes, position: int) -> Any:
-    view = _member(name)()
-    view.Init(data, position)
-    return view
-
-
 def defaults(name: str) -> Table:
-    return _Unpacker(_EMPTY_TABLE).table(_view(name, _EMPTY_TABLE, 4))
+    """A table in which the file has set no field."""
+    return Table(name, **{key: field.default for key, field in schema.fields(name).items()})
 
 
 class _Unpacker:
+    """Reads tables from bytes that may be damaged. Any offset that leaves the file raises an exception."""
+
     def __init__(self, data: bytes) -> None:
-        # Offsets may point to one table many times over, so a small file could ask for endless work.
-        self.data, self.budget = data, 2 * len(data) + 1024
+        self.data = data
+        # Many offsets may point to one table, so a small file could ask for endless work. The budget prevents that.
+        self.budget = 2 * len(data) + 1024
+        self.unknown: set[str] = set()  # The tables and unions in which the file has more than the schema knows.
 
     def spend(self, amount: int) -> None:
         self.budget -= amount
         if self.budget < 0:
-            raise IndexError
+            raise ValueError("the file refers to far more data than it holds")
 
-    def table(self, view: Any) -> Table:
+    def number(self, dtype: str, position: int) -> Any:
+        if position < 0:
+            raise ValueError("an offset points before the start of the file")
+        return _NUMBERS[dtype].unpack_from(self.data, position)[0]
+
+    def follow(self, position: int) -> int:
+        """Where the offset that is stored at `position` points."""
+        return position + self.number("uint32", position)
+
+    def vector(self, dtype: str, position: int) -> np.ndarray:
+        values = np.frombuffer(
+            self.data, np.dtype(dtype).newbyteorder("<"), self.number("uint32", position), position + 4
+        )
+        self.spend(values.nbytes // 16)
+        return values
+
+    def table(self, name: str, position: int) -> Table:
+        """A table starts with the distance to its vtable, which gives each field's offset, or 0 if it is absent."""
         self.spend(8)
-        name = type(view).__name__
-        return Table(name, **{field: self.field(view, field) for field in _fields(name)})
+        vtable = position - self.number("int32", position)
+        stored_slots = (self.number("uint16", vtable) - 4) // 2
+        if stored_slots > schema.slot_count(name) and self.number("uint16", vtable + 2 + 2 * stored_slots):
+            self.unknown.add(name)
+        table = Table(name)
+        for key, field in schema.fields(name).items():
+            offset = self.number("uint16", vtable + 4 + 2 * field.slot) if field.slot < stored_slots else 0
+            if not offset:
+                table[key] = field.default
+            elif field.type in _NUMBERS:
+                table[key] = self.number(field.type, position + offset)
+            elif schema.is_union(field.type):
+                table[key] = self.member(field.type, table[f"{key}Type"], self.follow(position + offset))
+            else:
+                table[key] = self.referenced(field.type, self.follow(position + offset))
+        return table
 
-    def field(self, view: Any, field: str) -> Any:
-        read = getattr(view, field)
-        if hasattr(view, f"{field}Length"):
-            if getattr(view, f"{field}IsNone")():
-                return None
-            if hasattr(view, f"{field}AsNumpy"):
-                return getattr(view, f"{field}AsNumpy")()
-            return [self.table(read(i)) for i in range(getattr(view, f"{field}Length")())]
-        value = read()
-        if hasattr(value, "Pos"):  # A member of a union.
-            name = enum_name(_UNIONS.get(field, field), getattr(view, f"{field}Type")())
-            return self.table(_view(name, self.data, value.Pos)) if name.isidentifier() and name != "NONE" else None
-        if isinstance(value, bytes):
-            self.spend(len(value) // 16)
-        return self.table(value) if hasattr(value, "Init") else value
+    def member(self, union: str, tag: int, position: int) -> Table | None:
+        name = schema.enum_name(union, tag)
+        if schema.is_table(name):
+            return self.table(name, position)
+        if name != "NONE":
+            self.unknown.add(union)
+        return None
+
+    def referenced(self, field_type: str, position: int) -> Any:
+        """A string, a table or a vector."""
+        if field_type == "string":
+            return self.vector("uint8", position).tobytes()
+        if not field_type.startswith("["):
+            return self.table(field_type, position)
+        element = field_type[1:-1]
+        if element in _NUMBERS:
+            return self.vector(element, position)
+        return [self.table(element, self.follow(position + 4 + 4 * i)) for i in range(self.number("uint32", position))]
 
 
 def unpack(data: bytes) -> Table:
+    """The file's root table."""
+    return unpack_with_losses(data)[0]
+
+
+def unpack_with_losses(data: bytes) -> tuple[Table, list[str]]:
+    """The file's root table, and the names of the tables in which it has fields that are newer than the schema."""
     if data.startswith(b"version https://git-lfs"):
         raise Error("This is a Git LFS pointer, not a model. Fetch the file with `git lfs pull`.")
     if data[4:8] == b"TOSA":
@@ -101,37 +124,58 @@ def unpack(data: bytes) -> Table:
         )
     if data[4:8] != FILE_IDENTIFIER:
         raise Error(f"This is {'not a .tflite file' if data else 'an empty file'}. Give a TensorFlow Lite model.")
+    unpacker = _Unpacker(data)
     try:
-        return _Unpacker(data).table(_member("Model").GetRootAs(data, 0))
-    except (struct.error, LookupError, ValueError, TypeError):  # The schema package checks no offset.
+        root = unpacker.table("Model", unpacker.follow(0))
+    except (struct.error, ValueError):
         raise Error("The file is cut short or damaged. Copy or export it again.") from None
+    for code in root["OperatorCodes"] or ():
+        # Old files have only the 8-bit field, which newer ones cap at 127. The runtimes take the larger of the two.
+        code["BuiltinCode"] = max(code["BuiltinCode"], code["DeprecatedBuiltinCode"])
+    return root, sorted(unpacker.unknown)
 
 
 def pack(model: Table) -> bytes:
-    import flatbuffers
+    import flatbuffers  # Imported here, so that jqsim can be imported without it.
 
     builder = flatbuffers.Builder(1024)
-    builder.Finish(_write(builder, model), FILE_IDENTIFIER)
+    builder.Finish(_write_table(builder, model), FILE_IDENTIFIER)
     return bytes(builder.Output())
 
 
-def _write(builder: Any, value: Any) -> Any:
-    if isinstance(value, Table):
-        fields = {field: _write(builder, part) for field, part in value.items() if part is not None}
-        if "BuiltinOptions" in fields:
-            fields["BuiltinOptionsType"] = enum_value("BuiltinOptions", value["BuiltinOptions"].name)
-        _member(f"{value.name}Start")(builder)
-        for field, part in fields.items():
-            _member(f"{value.name}Add{field}")(builder, part)
-        return _member(f"{value.name}End")(builder)
-    if isinstance(value, np.ndarray):
-        if value.dtype == np.uint8:
-            builder.Prep(ALIGNMENT, value.size)
-        return builder.CreateNumpyVector(value.ravel())
-    if isinstance(value, list):
-        offsets = [_write(builder, part) for part in value]
-        builder.StartVector(4, len(offsets), 4)
-        for offset in reversed(offsets):
-            builder.PrependUOffsetTRelative(offset)
-        return builder.EndVector()
-    return builder.CreateString(value) if isinstance(value, str | bytes) else value
+def _write_table(builder: Any, table: Table) -> int:
+    """Write what a table refers to, then the table itself, and return its offset."""
+    fields = schema.fields(table.name)
+    values = {key: _write(builder, fields[key].type, value) for key, value in table.items() if value is not None}
+    for key in list(values):
+        if schema.is_union(fields[key].type):
+            values[f"{key}Type"] = schema.enum_value(fields[key].type, table[key].name)
+    builder.StartObject(schema.slot_count(table.name))
+    for key, value in values.items():
+        field = fields[key]
+        if field.type in _NUMBERS:
+            getattr(builder, f"Prepend{field.type.title()}Slot")(field.slot, value, field.default)
+        else:
+            builder.PrependUOffsetTRelativeSlot(field.slot, value, 0)
+    return builder.EndObject()
+
+
+def _write(builder: Any, field_type: str, value: Any) -> Any:
+    """What goes into a field's slot: a number itself, or the offset at which anything else was written."""
+    if field_type in _NUMBERS:
+        return value
+    if field_type == "string":
+        return builder.CreateString(value)
+    if not field_type.startswith("["):
+        return _write_table(builder, value)
+    element = field_type[1:-1]
+    if element in _NUMBERS:
+        array = np.asarray(value, element).ravel()
+        if element == "uint8":
+            builder.Prep(ALIGNMENT, array.size)
+        return builder.CreateNumpyVector(array)
+    offsets = [_write_table(builder, table) for table in value]
+    builder.StartVector(4, len(offsets), 4)
+    for offset in reversed(offsets):
+        builder.PrependUOffsetTRelative(offset)
+    return builder.EndVector()

@@ -12,7 +12,8 @@ from jqsim.engine.checks import check_size, check_structure, describe_use, unsup
 from jqsim.engine.model import IntegerModel
 from jqsim.errors import Error
 from jqsim.formats.tflite.decoding import DECODERS, SHAPE_OPERANDS, Found
-from jqsim.formats.tflite.flatbuffer import Table, enum_name, unpack
+from jqsim.formats.tflite.flatbuffer import Table, unpack
+from jqsim.formats.tflite.schema import enum_name
 from jqsim.formats.tflite.tables import buffer_data, decode_values, integers, item, recorded_target
 from jqsim.ir.graph import Graph, Node
 from jqsim.numerics.wide import wide
@@ -84,6 +85,7 @@ class _Subgraph:
         stored, tensor = item(self.table, "Tensors", index), self.tensors[index]
         data = buffer_data(item(self.root, "Buffers", stored["Buffer"]), self.data)
         if not data.size:
+            require(not stored["ExternalBuffer"], f"the values of {tensor.name!r} are kept in another file")
             return None
         require(stored["Sparsity"] is None, f"{tensor.name!r} is sparse")
         require(min(tensor.shape, default=0) >= 0, f"{tensor.name!r} has shape {tensor.shape}")
@@ -92,7 +94,7 @@ class _Subgraph:
     def operators(self) -> Iterable[Found]:
         for operator in self.table["Operators"] or ():
             code = item(self.root, "OperatorCodes", operator["OpcodeIndex"])
-            name = enum_name("BuiltinOperator", max(code["BuiltinCode"], code["DeprecatedBuiltinCode"]))
+            name = enum_name("BuiltinOperator", code["BuiltinCode"])
             if name == "CUSTOM":
                 name = f"the custom {(code['CustomCode'] or b'').decode(errors='replace')!r}"
             found = Found(name, operator, self.tensors, self.quant, self.values)

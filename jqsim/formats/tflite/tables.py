@@ -7,7 +7,8 @@ import numpy as np
 
 from jqsim import targets
 from jqsim.errors import Error
-from jqsim.formats.tflite.flatbuffer import Table, enum_value
+from jqsim.formats.tflite.flatbuffer import Table
+from jqsim.formats.tflite.schema import enum_value
 from jqsim.ops.base import Quant, Tensor, require
 
 METADATA_NAME = b"jqsim"  # An entry of JSON, with "format_version" and "target".

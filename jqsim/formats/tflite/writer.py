@@ -1,6 +1,7 @@
 """Write an IntegerModel as a `.tflite`: a new file, or the one that it came from with the model's numbers."""
 
 import io
+import warnings
 import zipfile
 import zlib
 
@@ -12,7 +13,7 @@ from jqsim.engine.model import IntegerModel
 from jqsim.errors import Error
 from jqsim.formats.tflite import tables
 from jqsim.formats.tflite.encoding import encode
-from jqsim.formats.tflite.flatbuffer import Table, pack, unpack
+from jqsim.formats.tflite.flatbuffer import Table, pack, unpack_with_losses
 from jqsim.formats.tflite.names import options_name
 from jqsim.ops.base import Tensor
 from jqsim.ops.conv_3d import Conv3d
@@ -76,10 +77,28 @@ def _new(model: IntegerModel) -> Table:
     return root
 
 
-def _revised(model: IntegerModel, source: bytes) -> Table:
-    root, graph = unpack(source), model._graph
+def _self_contained(source: bytes) -> Table:
+    """The file's tables, with the data that followed the flatbuffer moved into it, since packing changes offsets."""
+    root, losses = unpack_with_losses(source)
+    if losses:
+        warnings.warn(
+            f"The model's file has fields that are newer than jqsim's schema, in {', '.join(losses)}. "
+            "The saved file lacks them. Upgrade jqsim to keep them.",
+            stacklevel=2,
+        )
     contents = (tables.buffer_data(buffer, source) for buffer in root["Buffers"])
     root["Buffers"] = [Table("Buffer", Data=data if data.size else None) for data in contents]
+    for subgraph in root["Subgraphs"]:
+        for operator in subgraph["Operators"] or ():
+            start, size = operator["LargeCustomOptionsOffset"], operator["LargeCustomOptionsSize"]
+            if start > 1:
+                options = np.frombuffer(source, np.uint8)[start : start + size]
+                operator.update(CustomOptions=options, LargeCustomOptionsOffset=0, LargeCustomOptionsSize=0)
+    return root
+
+
+def _revised(model: IntegerModel, source: bytes) -> Table:
+    root, graph = _self_contained(source), model._graph
     tensors = root["Subgraphs"][0]["Tensors"]
     scales = {i: np.ravel(q.scale) for i, q in model._quants.items() if i < len(tensors) and graph.tensors[i].scaled}
     moved = {i for i in scales if not np.array_equal(scales[i], tensors[i]["Quantization"]["Scale"], equal_nan=True)}
