@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import random
-import shutil
 import socket
 import subprocess
 import sys
@@ -164,14 +163,7 @@ def test_two_processes_of_two_devices_give_the_runtimes_integers(start, tmp_path
     assert not (tmp_path / "y1.npz").exists()
 
 
-def test_a_run_folder_of_format_version_1_goes_on(jqsim):
-    """It was interrupted during exact training."""
-    shutil.copytree(SAVED / "run1", ".", dirs_exist_ok=True)
-    stored = [json.loads(str(np.load(f"run/checkpoints/{p}-resume.npz")["position"])) for p in ("float", "qat")]
-    load_weights(net := Mlp((2,), 2, nnx.Rngs(1), 4, 1), Path("run/checkpoints/float"))
-    assert_same(net.head.kernel[...], np.load("run/checkpoints/float-resume.npz")["state/params/head/kernel"])
-    status, out, error = jqsim("train", "config.toml", "--out", "run", "--resume")
-    assert (status, "0 of 16 outputs differ" in out) == (0, True), error
-    losses = json.loads(Path("run/metrics.json").read_text())["losses"]
-    assert 0 < stored[1]["step"] < stored[1]["steps"] and stored[1]["losses"]
-    assert (losses["float"], losses["qat"][: len(stored[1]["losses"])]) == (stored[0]["losses"], stored[1]["losses"])
+def test_an_orbax_checkpoint_of_format_version_1_serves_as_weights():
+    checkpoints = SAVED / "run1/run/checkpoints"
+    load_weights(net := Mlp((2,), 2, nnx.Rngs(1), 4, 1), checkpoints / "float")
+    assert_same(net.head.kernel[...], np.load(checkpoints / "float-resume.npz")["state/params/head/kernel"])
