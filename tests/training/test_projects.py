@@ -151,10 +151,19 @@ def test_a_header_holds_a_model_that_gives_its_expected_outputs(jqsim, runtimes_
     assert "for TFLite Micro" in jqsim("export", "m.tflite", "m.h", "--target", "litert-ref")[2]
 
 
+# A program that called "Add" followed by each of these compiled against TFLite Micro 90b983c.
+RESOLVER_METHODS = """
+Add ArgMax AssignVariable AveragePool2D BatchMatMul BroadcastTo CallOnce Cast Concatenation Conv2D DepthwiseConv2D
+Dequantize Div ExpandDims FullyConnected Gather GatherNd HardSwish LeakyRelu Logistic MaxPool2D Maximum Mean Minimum
+Mul Pack Pad PadV2 Prelu Quantize ReadVariable ReduceMax Relu Relu6 Reshape ResizeBilinear ResizeNearestNeighbor
+Rsqrt SelectV2 Shape Slice Softmax Split SplitV Sqrt SquaredDifference Squeeze StridedSlice Sub Sum Svdf Tanh
+Transpose TransposeConv UnidirectionalSequenceLSTM Unpack VarHandle
+"""
+
+
 def test_the_resolver_has_each_operator_by_that_name():
-    """interpreter.cc compiles against TFLite Micro."""
-    known = (Path(__file__).parents[1] / "cmsis_nn").joinpath("interpreter.cc").read_text()
+    known = {f"Add{name}" for name in RESOLVER_METHODS.split()}
     for kind in trials.KINDS:
         for name, types in list(trials.uses(kind, [jq.target("tflm")]))[:1]:
             methods = c_header.operators(Trial(name, types, 0).bytes())
-            assert methods and all(f"ops.{method}()" in known for method in methods), methods
+            assert methods and set(methods) <= known, methods
