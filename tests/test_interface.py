@@ -10,19 +10,23 @@ from jqsim import cli
 from jqsim.engine.planes import BitPlanes
 from jqsim.engine.ports import Port
 from jqsim.training import config, schema
+from jqsim.vectors.specs import SPECS
 
 PINNED = Path(__file__).with_name("saved") / "interface.txt"
 
 
 def parameters(name, thing):
+    """The name itself, and the position, name and default of each parameter that users pass."""
     yield name
-    made_by_users = inspect.isroutine(thing) or thing in (jq.Rule, jq.FixedScale)
-    for place, p in enumerate(inspect.signature(thing).parameters.values() if made_by_users else ()):
-        where = {p.KEYWORD_ONLY: "keyword", p.VAR_KEYWORD: "keywords"}.get(p.kind, place)
-        yield f"{name} {where} {p.name}" + f"={p.default!r}" * (p.default is not p.empty)
+    if not inspect.isroutine(thing) and thing not in (jq.Rule, jq.FixedScale):
+        return
+    for place, parameter in enumerate(inspect.signature(thing).parameters.values()):
+        where = {parameter.KEYWORD_ONLY: "keyword", parameter.VAR_KEYWORD: "keywords"}.get(parameter.kind, place)
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        yield f"{name} {where} {parameter.name}{default}"
 
 
-def interface():
+def library():
     for prefix, module in (("jq", jq), ("jq.vela", jq.vela), ("jq.tensors", jq.tensors)):
         for name in module.__all__:
             yield from parameters(f"{prefix}.{name}", getattr(module, name))
@@ -30,14 +34,31 @@ def interface():
         for name in {*vars(kind), *inspect.get_annotations(kind)}:
             if not name.startswith(("_", "tree_")):
                 yield from parameters(f"{kind.__name__}.{name}", getattr(kind, name, None))
+
+
+def commands():
     for name, command in typer.main.get_command(cli.app).commands.items():
-        for place, p in enumerate(command.params):
-            yield f"jqsim {name} {p.opts[0] if p.opts[0].startswith('-') else place}" + " required" * p.required
+        for place, parameter in enumerate(command.params):
+            flag_or_place = parameter.opts[0] if parameter.opts[0].startswith("-") else place
+            yield f"jqsim {name} {flag_or_place}{' required' if parameter.required else ''}"
+
+
+def config_keys():
     for section, keys in (config.SECTIONS | {"quantization.rules": schema.Rule}).items():
-        yield from (f"config {section}.{key}={field.default!r}" for key, field in keys.model_fields.items())
+        for key, field in keys.model_fields.items():
+            yield f"config {section}.{key}={field.default!r}"
+
+
+def plan_keys():
+    """The keys of a test plan's cases, for each `op_type`."""
+    for op_type, spec in SPECS.items():
+        for key, field in spec.model_fields.items():
+            default = " required" if field.is_required() else f"={field.get_default(call_default_factory=True)!r}"
+            yield f"plan {op_type}.{field.alias or key}{default}"
 
 
 def test_the_public_interface_is_the_pinned_one():
-    found, pinned = set(interface()), set(PINNED.read_text().splitlines())
+    found = {*library(), *commands(), *config_keys(), *plan_keys()}
+    pinned = set(PINNED.read_text().splitlines())
     assert not pinned - found, "This breaks programs that were written against a release."
     assert not found - pinned, "New names are a promise. If they are meant, add them to saved/interface.txt."
