@@ -28,7 +28,7 @@ def main(tool: str, *paths: str) -> int:
     import jqsim as jq
     from jqsim.engine.execution import Request, execute
     from jqsim.engine.model import numbers
-    from jqsim.training.networks import DsCnn, ResNet
+    from jqsim.training.models.networks import DsCnn, ResNet
 
     def report(name: str, function: Callable[..., Any], *arguments: Any) -> bool:
         try:

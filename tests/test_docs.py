@@ -11,7 +11,7 @@ import operator_table
 import pytest
 
 import jqsim as jq
-from jqsim.training import config
+from jqsim.training.config import reading as config
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -9,7 +9,8 @@ import jqsim as jq
 from jqsim import cli
 from jqsim.engine.planes import BitPlanes
 from jqsim.engine.ports import Port
-from jqsim.training import config, schema
+from jqsim.training.config import reading as config
+from jqsim.training.config import schema
 from jqsim.vectors.specs import SPECS
 
 PINNED = Path(__file__).with_name("saved") / "interface.txt"

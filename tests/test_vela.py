@@ -18,8 +18,8 @@ import jqsim as jq
 from jqsim import vela
 from jqsim.formats.tflite import reader as tflite_reader
 from jqsim.formats.tflite import writer as tflite_writer
-from jqsim.training.config import read_config
-from jqsim.training.models import build_model
+from jqsim.training.config.reading import read_config
+from jqsim.training.models.building import build_model
 
 pytestmark = pytest.mark.usefixtures("arm_tools_installed")
 COUNT = 100_000

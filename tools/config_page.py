@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-from jqsim.training.config import SECTIONS
+from jqsim.training.config.reading import SECTIONS
 
 HEAD = """# Config keys
 
-<!-- tests/config_page.py generates this page from jqsim/training/schema.py. -->
+<!-- tests/config_page.py generates this page from jqsim/training/config/schema.py. -->
 
 A config is a TOML file of at most 1 MiB, nested at most 32 deep. Paths are relative to it, even with `--set`.
 `format_version` at the top is optional, and is 1. `[sweep]` is described under [Experiments](training.md#sweeps).

@@ -15,7 +15,7 @@ from timing import in_turn, markdown
 
 import jqsim as jq
 from jqsim.ops import windows
-from jqsim.training.networks import DsCnn, ResNet
+from jqsim.training.models.networks import DsCnn, ResNet
 
 CASES = {"DS-CNN": (DsCnn, (49, 10, 1), 12), "ResNet-8": (ResNet, (32, 32, 3), 10)}
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import jqsim as jq
-from jqsim.training.config import read_config
-from jqsim.training.schema import Config
+from jqsim.training.config.reading import read_config
+from jqsim.training.config.schema import Config
 
 
 def on_target(run: Path, config: Config) -> float:

@@ -9,8 +9,8 @@ from flax import nnx
 from network import Network
 
 import jqsim as jq
+from jqsim.training.config.schema import Config
 from jqsim.training.data import load_data
-from jqsim.training.schema import Config
 
 
 def narrowed(run: Path, config: Config) -> float:

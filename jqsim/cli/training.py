@@ -13,10 +13,14 @@ from rich.table import Column, Table
 
 from jqsim.cli.display import print_table
 from jqsim.errors import Error
-from jqsim.training import report, run, runtime, sweep, tables
 from jqsim.training.cluster import Cluster, joined, leads
-from jqsim.training.config import read_keys, set_key, validate
-from jqsim.training.folder import Mode, RunFolder
+from jqsim.training.config.reading import read_keys, set_key, validate
+from jqsim.training.report import page as report
+from jqsim.training.run import runtime_check as runtime
+from jqsim.training.run import stages as run
+from jqsim.training.run.folder import Mode, RunFolder
+from jqsim.training.sweep import grid as sweep
+from jqsim.training.sweep import results as tables
 
 
 def _bars(title: str = "") -> Progress:

@@ -9,7 +9,8 @@ import pytest
 from oracles import assert_same, tflm
 
 import jqsim as jq
-from jqsim.training import config, runtime
+from jqsim.training.config import reading as config
+from jqsim.training.run import runtime_check as runtime
 
 pytestmark = pytest.mark.usefixtures("compiled_once")
 OWN = '[model]\nsource = "model.py:build"\n[data]\ntrain = "train.npz"\ntest = "test.npz"\n[train]\nfloat_epochs = 2\n'
@@ -98,7 +99,7 @@ def test_a_sweep_shares_float_training_and_resumes(jqsim, project):
 
 def test_a_difference_gives_status_1(jqsim, project, monkeypatch):
     monkeypatch.setattr(
-        "jqsim.training.shipping.check_on_runtime",
+        "jqsim.training.run.export.check_on_runtime",
         lambda *_: {"name": "TFLite Micro", "version": "0", "differing": 2, "outputs": 9},
     )
     (project / "own.toml").write_text(OWN.replace('source = "model.py:build"', 'name = "mlp"'))

@@ -13,7 +13,7 @@ from oracles import assert_same, train_and_compare
 import jqsim as jq
 from jqsim.quantization import quantizers
 from jqsim.quantization.ranges import Observer
-from jqsim.training.networks import ConvNorm, DsCnn, ResNet
+from jqsim.training.models.networks import ConvNorm, DsCnn, ResNet
 
 X = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
 IMAGES = np.random.default_rng(1).normal(size=(8, 5, 5, 4)).astype(np.float32)

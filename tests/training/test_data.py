@@ -13,7 +13,8 @@ from PIL import Image
 
 import jqsim as jq
 from jqsim.formats.arrays import read_arrays
-from jqsim.training import config, schema
+from jqsim.training.config import reading as config
+from jqsim.training.config import schema
 from jqsim.training.data import augment, load_data, splitting
 
 VALUES = np.round(np.random.default_rng(0).normal(size=(24, 2)) * 3, 2)

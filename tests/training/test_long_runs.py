@@ -18,9 +18,9 @@ import pytest
 from flax import nnx
 from oracles import assert_same, tflm
 
-from jqsim.training import loop
-from jqsim.training.networks import Mlp
-from jqsim.training.weights import load_weights
+from jqsim.training.models.networks import Mlp
+from jqsim.training.models.weights import load_weights
+from jqsim.training.run import loop
 
 SAVED = Path(__file__).parents[1] / "saved"
 pytestmark = pytest.mark.usefixtures("runtimes_installed", "compiled_once")

@@ -19,10 +19,10 @@ from safetensors.numpy import save_file
 
 import jqsim as jq
 from jqsim.formats import c_header
-from jqsim.training import schema
-from jqsim.training.models import build_model
-from jqsim.training.networks import ConvNorm
-from jqsim.training.weights import load_weights
+from jqsim.training.config import schema
+from jqsim.training.models.building import build_model
+from jqsim.training.models.networks import ConvNorm
+from jqsim.training.models.weights import load_weights
 
 LINEN = """from flax import linen as nn
 class Net(nn.Module):

@@ -8,9 +8,9 @@ import numpy as np
 
 from jqsim.errors import Error
 from jqsim.formats.arrays import blocks
+from jqsim.training.config.schema import Config, Data
 from jqsim.training.data import arrays, augment, builtin, folders, images, labels, logs, splitting
 from jqsim.training.data.rows import Dataset, Rows, Split, Stored
-from jqsim.training.schema import Config, Data
 
 _KEYS_FOR = {
     "CSV": ("label", "columns", "group", "window", "stride", "delimiter", "decimal"),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jqsim.errors import Error
-from jqsim.training.schema import Augment
+from jqsim.training.config.schema import Augment
 
 
 def check(keys: Augment, shape: tuple[int, ...]) -> None:

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from jqsim.errors import Error
+from jqsim.training.config.schema import Data
 from jqsim.training.data import arrays, logs
 from jqsim.training.data.rows import Stored, Words
-from jqsim.training.schema import Data
 
 FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")

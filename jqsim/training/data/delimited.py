@@ -10,8 +10,8 @@ from pathlib import Path
 
 from jqsim.errors import Error, suggestion
 from jqsim.formats import text
+from jqsim.training.config.schema import Data
 from jqsim.training.data.labels import plain
-from jqsim.training.schema import Data
 
 MOST_LINE = 2**20  # Characters.
 _SAMPLE = 200  # The header is among this many lines.

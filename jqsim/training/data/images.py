@@ -8,9 +8,9 @@ from PIL import Image, ImageOps
 
 from jqsim.errors import Error
 from jqsim.formats.arrays import blocks, spool
+from jqsim.training.config.schema import Data
 from jqsim.training.data import folders
 from jqsim.training.data.rows import Stored, Words
-from jqsim.training.schema import Data
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm")
 MOST_PIXELS = 2**26

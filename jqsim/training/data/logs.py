@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from jqsim.errors import Error
+from jqsim.training.config.schema import Data
 from jqsim.training.data.delimited import Sheet
 from jqsim.training.data.labels import is_whole, plain
 from jqsim.training.data.rows import Stored, Words
-from jqsim.training.schema import Data
 
 SUFFIXES = (".csv", ".tsv")
 _LABELS = ("label", "labels", "class", "target", "activity")

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from jqsim.errors import Error, suggestion
 from jqsim.formats.text import decode
-from jqsim.training.schema import FORMAT_VERSION, Config, Rule
+from jqsim.training.config.schema import FORMAT_VERSION, Config, Rule
 
 MOST_BYTES, MOST_NESTING = 2**20, 32
 SECTIONS: dict[str, Any] = {

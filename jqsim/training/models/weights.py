@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from jqsim.errors import Error, suggestion
-from jqsim.training import checkpoints
+from jqsim.training.run import checkpoints
 
 Key = tuple[str, ...]
 _COLLECTIONS = {"params", "batch_stats", "variables", "value", "raw_value"}  # They say nothing of which layer it is.

@@ -16,10 +16,10 @@ from flax import linen, nnx
 
 from jqsim.errors import Error, suggestion
 from jqsim.ops.base import Shape
-from jqsim.training import schema
-from jqsim.training.linen import Linen
-from jqsim.training.networks import NETWORKS
-from jqsim.training.weights import load_weights
+from jqsim.training.config import schema
+from jqsim.training.models.linen import Linen
+from jqsim.training.models.networks import NETWORKS
+from jqsim.training.models.weights import load_weights
 
 _MOST_WEIGHTS = 2**28
 

@@ -13,10 +13,11 @@ import jax
 from rich.progress import Progress
 
 from jqsim.errors import Error
-from jqsim.training import run, tables
-from jqsim.training.config import read_config, set_key, validate
-from jqsim.training.folder import RunFolder
-from jqsim.training.schema import Config
+from jqsim.training.config.reading import read_config, set_key, validate
+from jqsim.training.config.schema import Config
+from jqsim.training.run import stages as run
+from jqsim.training.run.folder import RunFolder
+from jqsim.training.sweep import results as tables
 
 _MOST_RUNS = 10_000
 

@@ -16,13 +16,13 @@ from rich.progress import Progress
 from jqsim.engine import devices
 from jqsim.engine.ports import pad_rows
 from jqsim.errors import Error
-from jqsim.training import divergence
-from jqsim.training.checkpoints import Snapshot, name_of
+from jqsim.training.config.schema import Config
 from jqsim.training.data.augment import augmented
 from jqsim.training.data.rows import Dataset
-from jqsim.training.evaluation import Evaluator, Variables, score
-from jqsim.training.folder import RunFolder
-from jqsim.training.schema import Config
+from jqsim.training.run import divergence
+from jqsim.training.run.checkpoints import Snapshot, name_of
+from jqsim.training.run.evaluation import Evaluator, Variables, score
+from jqsim.training.run.folder import RunFolder
 
 _LABELS = {"float": "Float training", "qat": "Exact training"}
 Batch = tuple[np.ndarray, np.ndarray]

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jqsim.training import plots
 from jqsim.training.data.rows import Dataset, Rows
-from jqsim.training.evaluation import predictions
-from jqsim.training.measures import MOST_ROWS
-from jqsim.training.runtime import verdict
+from jqsim.training.report import plots
+from jqsim.training.report.measures import MOST_ROWS
+from jqsim.training.run.evaluation import predictions
+from jqsim.training.run.runtime_check import verdict
 
 _MOST_CLASSES = 40  # In a matrix. With more, the commonest mistakes are listed.
 _STYLE = """

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jqsim.formats import write_atomically
-from jqsim.training.folder import FORMAT_VERSION
+from jqsim.training.run.folder import FORMAT_VERSION
 
 STAGES = {"float": "float", "ptq": "post-training", "qat": "trained"}
 

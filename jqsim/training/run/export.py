@@ -12,8 +12,8 @@ from jqsim.formats.tflite.writer import beyond_tflite
 from jqsim.formats.tosa.fitness import is_tosa
 from jqsim.targets import is_custom
 from jqsim.training.data.rows import Dataset, Rows
-from jqsim.training.folder import RunFolder
-from jqsim.training.runtime import check_on_runtime
+from jqsim.training.run.folder import RunFolder
+from jqsim.training.run.runtime_check import check_on_runtime
 
 
 def _converted(rows: Rows, dtype: Any, convert: Any) -> np.ndarray:

@@ -22,14 +22,18 @@ from jqsim.errors import Error
 from jqsim.lowering.widths import assign
 from jqsim.pipeline import prepare
 from jqsim.quantization import module
-from jqsim.training import fine_tuning, loop, measures, report, sharing, shipping
 from jqsim.training.cluster import leads
+from jqsim.training.config.schema import Config
 from jqsim.training.data import load_data
 from jqsim.training.data.rows import Dataset
-from jqsim.training.evaluation import Evaluator, metric, score
-from jqsim.training.folder import RunFolder
-from jqsim.training.models import blaming, build_model, for_capture
-from jqsim.training.schema import Config
+from jqsim.training.models.building import blaming, build_model, for_capture
+from jqsim.training.report import measures
+from jqsim.training.report import page as report
+from jqsim.training.run import export as shipping
+from jqsim.training.run import fine_tuning, loop
+from jqsim.training.run import float_cache as sharing
+from jqsim.training.run.evaluation import Evaluator, metric, score
+from jqsim.training.run.folder import RunFolder
 
 
 @contextlib.contextmanager

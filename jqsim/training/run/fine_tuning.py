@@ -8,8 +8,8 @@ from jqsim.engine.model import IntegerModel
 from jqsim.errors import Error
 from jqsim.ops.softmax import Softmax
 from jqsim.quantization import module
+from jqsim.training.config.schema import Config
 from jqsim.training.data.rows import Dataset
-from jqsim.training.schema import Config
 
 _PASSES_VALUES = ("reshape", "squeeze", "expand_dims", "requantize", "dequantize")
 

@@ -15,11 +15,11 @@ from flax import nnx
 from jqsim.errors import Error
 from jqsim.formats import write_atomically
 from jqsim.formats.arrays import write_npz
-from jqsim.training import checkpoints
-from jqsim.training.checkpoints import Snapshot
 from jqsim.training.cluster import from_leader, leads
-from jqsim.training.config import SECTIONS, read_config
-from jqsim.training.schema import Config
+from jqsim.training.config.reading import SECTIONS, read_config
+from jqsim.training.config.schema import Config
+from jqsim.training.run import checkpoints
+from jqsim.training.run.checkpoints import Snapshot
 
 FORMAT_VERSION = 1  # Of the folder as a whole.
 Mode = Literal["new", "resume", "overwrite"]

@@ -11,9 +11,9 @@ from flax import nnx
 from jqsim.errors import Error
 from jqsim.formats import write_atomically
 from jqsim.formats.arrays import read_arrays, to_npz
+from jqsim.training.config.schema import Config
 from jqsim.training.data.rows import Dataset
-from jqsim.training.folder import FORMAT_VERSION
-from jqsim.training.schema import Config
+from jqsim.training.run.folder import FORMAT_VERSION
 
 
 def _variables(net: nnx.Module) -> dict[str, nnx.Variable]:

@@ -1,0 +1,1 @@
+"""One run: its stages, the training loop, checkpoints, the run folder and the export."""

@@ -1,0 +1,1 @@
+"""A grid of runs, and the table of their results."""
