@@ -72,7 +72,25 @@ def command(*arguments: object) -> list[str]:
     return [sys.executable, "-m", "jqsim", *map(str, arguments)]
 
 
-def merge_cases(uses: Sequence[str], path: Path) -> list[np.ndarray]:
+def wrap_in_requantizes(file: Any) -> None:
+    """Give a file new int8 inputs and outputs. Fine-tuning keeps their scales, so now it learns those of the old."""
+
+    def coarser(index: int) -> int:
+        tensor = file.main["Tensors"][index]
+        return file.tensor(tensor["Shape"].tolist(), "int8", (tensor["Quantization"]["Scale"][0] * 1.25, 0))
+
+    inner_inputs, inner_outputs, inner_operators = file.inputs, file.outputs, file.main["Operators"]
+    inputs, outputs = [*map(coarser, inner_inputs)], [*map(coarser, inner_outputs)]
+    file.main["Operators"] = []
+    for outer, inner in zip(inputs, inner_inputs, strict=True):
+        file.add("QUANTIZE", [outer], inner)
+    file.main["Operators"] += inner_operators
+    for inner, outer in zip(inner_outputs, outputs, strict=True):
+        file.add("QUANTIZE", [inner], outer)
+    file.inputs, file.outputs = inputs, outputs
+
+
+def merge_cases(uses: Sequence[str], path: Path, wrapped: bool = False) -> list[np.ndarray]:
     """Write one `.tflite` in which the test cases stand side by side. Returns rows for each of its inputs."""
     cases, merged = importlib.import_module("cases"), importlib.import_module("files").File()
     merged.outputs = []
@@ -87,6 +105,8 @@ def merge_cases(uses: Sequence[str], path: Path) -> list[np.ndarray]:
         merged.inputs += trial.inputs
         merged.outputs += trial.outputs
         merged.rows += trial.rows
+    if wrapped:
+        wrap_in_requantizes(merged)
     merged.save(path)
     return [rows.reshape(-1, *rows.shape[2:]) if rows.shape[1:2] == (1,) else rows for rows in merged.rows]
 
@@ -150,7 +170,7 @@ def train_and_store(qat: jq.TrainableModel, inputs: Sequence[Any], path: Path) -
     np.savez_compressed(path, **arrays)
 
 
-def record_states(folder: Path) -> None:
+def record_prepared_state(folder: Path) -> None:
     x = np.random.default_rng(0).normal(size=(16, 6, 6, 2)).astype(np.float32)
     net = runpy.run_path(str(folder / "network.py"))["Branching"](nnx.Rngs(0))
     net(x)  # This moves BatchNorm's statistics away from 0 and 1.
@@ -160,7 +180,9 @@ def record_states(folder: Path) -> None:
     model = qat.freeze()
     record_model(model, [model.inputs[0].quantize(x)], folder / "prepared.jqsim")
 
-    codes = merge_cases(FINE_TUNED, folder / "loaded.tflite")
+
+def record_fine_tuned_state(folder: Path) -> None:
+    codes = merge_cases(FINE_TUNED, folder / "loaded.tflite", wrapped=True)
     model = jq.load(folder / "loaded.tflite")
     qat = jq.prepare(model)
     floats = [port.dequantize(rows) for port, rows in zip(model.inputs, codes, strict=True)]
@@ -223,7 +245,8 @@ def main(checkout: Path, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         record_operators(folder, Path(scratch))
         record_beyond_tflite(folder)
-        record_states(folder)
+        record_prepared_state(folder)
+        record_fine_tuned_state(folder)
         record_killed_run(folder, Path(scratch))
         jq.save(freeze_stored_state(checkout / "tests/saved/run1", Path(scratch)), folder / "run1.jqsim")
 
