@@ -20,3 +20,9 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest spelling, or nothing."""
     close = difflib.get_close_matches(word.lower(), list(choices), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def require(condition: object, message: str) -> None:
+    """Raise an Error with this message unless the condition holds."""
+    if not condition:
+        raise Error(message)

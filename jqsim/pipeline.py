@@ -107,7 +107,7 @@ def _bounded(qat: TrainableModel) -> TrainableModel:
     """With each layer's weights bounded to the accumulator that the target gives it."""
     plan = qat._plan
     model = qat.freeze()
-    layers, _ = examine(model._graph, model.target, model._quants, model._constants)
+    layers, _ = examine(plan.program, model._quants, model._constants)
     widths = {layer.node: layer.sums.bits for layer in layers if layer.sums and isinstance(layer.node.op, Weighted)}
     trained = {node.output: bits for node, bits in widths.items() if node.inputs[1] in plan.channel_axes}
     qat._plan = dataclasses.replace(plan, bounded=trained)

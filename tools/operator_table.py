@@ -1,4 +1,4 @@
-"""Rewrite docs/operators.md from the targets' tables: python tests/operator_table.py"""
+"""Rewrite docs/operators.md from the targets' tables: python tools/operator_table.py"""
 
 import itertools
 import re
@@ -9,6 +9,8 @@ import trials
 
 from jqsim import targets
 from jqsim.formats.tflite.names import builtin_name
+from jqsim.kernels.base import Kernel, lanes_of
+from jqsim.targets.rows import Row
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/operators.md"
@@ -22,7 +24,7 @@ NAMES = {
 
 INTRODUCTION = """# Operators
 
-Generated from the targets' tables by `python tests/operator_table.py`. [Runtimes](runtimes.md) explains the rules.
+Generated from the targets' tables by `python tools/operator_table.py`. [Runtimes](runtimes.md) explains the rules.
 
 Types are spelt `int16*int8` for unlike operands, such as activations and weights, and `int8>float32` for another
 output type. A line with a condition overrides those above it. A cell gives the rounding rule, or the kernel where that
@@ -44,7 +46,7 @@ and names a quantized dimension other than 0.
 
 ## TFLite Micro and LiteRT
 
-`tests/test_targets.py` checks every rule of a column, on each of its types, against that column's oracle, on random
+`tests/targets/test_targets.py` checks every rule of a column, on each of its types, against that column's oracle, on random
 files of one operator:
 """
 
@@ -65,22 +67,25 @@ def oracle(name):
     )
 
 
-def describe(row, rule):
-    if rule is None:
+def describe(row: Row, kernel: Kernel | None) -> str:
+    if kernel is None:
         return "-"
-    words = [rule.kernel.replace("_", " ")] if rule.kernel not in ("standard", "plain") else []
-    if row.kind == "average_pool" or rule.kernel in ("knots", "float64_table"):
+    name, rule = kernel.name, kernel.arithmetic
+    words = [name.replace("_", " ")] if name not in ("standard", "plain") else []
+    if row.kind == "average_pool" or name in ("knots", "float64_table"):
         return ", ".join(words) or "yes"
-    if rule.kernel != "plain" and not trials.has_no_effect(row._replace(arithmetic=rule), "rounding single"):
-        words += [rule.rounding] * (rule.rounding != "double" or not words)
-    elif rule.kernel == "standard" and row.kind in ("softmax", "logistic", "tanh", "hard_swish", "resize_bilinear"):
+    if name != "plain" and not trials.has_no_effect(row._replace(kernel=kernel), "rounding single"):
+        if rule.rounding != "double" or not words:
+            words.append(rule.rounding)
+    elif name == "standard" and row.kind in ("softmax", "logistic", "tanh", "hard_swish", "resize_bilinear"):
         words.append("fixed point")
-    if rule.product == "float32" and rule.rounding != "float32" and rule.kernel not in ("direct", "256ths"):
+    if rule.product == "float32" and rule.rounding != "float32" and name not in ("direct", "256ths"):
         words.append("f32" if rule.quotient == "float32" else "f32 product")
-    words += [f"{rule.lanes} lanes"] * bool(rule.lanes) + [f"{rule.accumulator_bits} bits"] * bool(
-        rule.accumulator_bits
-    )
-    return (", ".join(words) or "yes") + (f"; else {describe(row, rule.otherwise)}" if rule.otherwise else "")
+    if lanes_of(kernel):
+        words.append(f"{lanes_of(kernel)} lanes")
+    if rule.accumulator_bits:
+        words.append(f"{rule.accumulator_bits} bits")
+    return (", ".join(words) or "yes") + (f"; else {describe(row, kernel.otherwise)}" if kernel.otherwise else "")
 
 
 def lines(kind, columns):
@@ -88,7 +93,8 @@ def lines(kind, columns):
     rows = [row for row in rows if row.traits != ("stray axis",)]
     merged, usual = defaultdict(list), {}
     for row in {row[:3]: row for row in sorted(rows, key=lambda row: len(row.traits))}.values():
-        cells = tuple(describe(row, targets.arithmetic(target, *row[:3])) for target in columns)
+        found = (targets.look_up(target, *row[:3]) for target in columns)
+        cells = tuple(describe(row, other.kernel if other else None) for other in found)
         if cells != usual.get(row.types, ("-",) * len(cells)):
             merged[row.traits, cells].append(f"`{row.types}`")
         if not row.traits:

@@ -11,7 +11,7 @@ from jqsim import targets
 from jqsim.analysis.inspection import FORMAT_VERSION, arithmetic
 from jqsim.engine.checks import check
 from jqsim.engine.execution import Feeds, Request, chunk_rows, execute
-from jqsim.engine.model import IntegerModel, find_accumulators, numbers, reset_state
+from jqsim.engine.model import IntegerModel, contents, find_accumulators, numbers, reset_state
 from jqsim.engine.setup import set_up
 from jqsim.errors import Error
 
@@ -20,7 +20,7 @@ Advance = Callable[[int], Any]
 
 def retarget(model: IntegerModel, target: str | targets.Target) -> IntegerModel:
     model = dataclasses.replace(model, target=targets.target(target))
-    check(model._graph, model.target, model._quants, model._constants)
+    check(contents(model).program, model._quants, model._constants)
     return model
 
 
@@ -68,7 +68,7 @@ class _Tally:
 def compare(a: IntegerModel, b: IntegerModel, feeds: Feeds, sequence: bool, advance: Advance) -> dict[str, Any]:
     """A layer's own difference is what remains when `b` computes it from the operands that it had under `a`."""
     graph, rows = a._graph, 0
-    outputs = tuple(node.output for node in graph.nodes)
+    outputs = graph.layers
     total, own = ({index: _Tally() for index in outputs} for _ in range(2))
     inherited, spot = dict.fromkeys(outputs, 0), None
     for first, second in zip(_traces(a, feeds, sequence), _traces(b, feeds, sequence), strict=True):
@@ -82,15 +82,16 @@ def compare(a: IntegerModel, b: IntegerModel, feeds: Feeds, sequence: bool, adva
         advance(len(first[graph.inputs[0]]))
     layers = [
         {
-            "name": graph.name(node),
+            "name": graph.tensors[index].name,
             "operator": node.op.kind,
-            "elements": rows * graph.tensors[node.output].size,
-            **vars(total[node.output]),
-            "own_differing": own[node.output].differing,
-            "own_largest": own[node.output].largest,
-            "inherited_differing": inherited[node.output],
+            "elements": rows * graph.tensors[index].size,
+            **vars(total[index]),
+            "own_differing": own[index].differing,
+            "own_largest": own[index].largest,
+            "inherited_differing": inherited[index],
         }
         for node in graph.nodes
+        for index in node.results
     ]
     by_output = dict(zip(outputs, layers, strict=True))
     return {
@@ -111,14 +112,14 @@ def _is_earlier(order: Sequence[int], index: int, spot: _Spot | None) -> bool:
 def _worked(models: Sequence[IntegerModel], spot: _Spot) -> dict[str, Any]:
     """One element of a layer's output, from the same operands under each model."""
     graph, (index, row, place, trace), results = models[0]._graph, spot, []
-    node = next((node for node in graph.nodes if node.output == index), None)
+    node = graph.producer(index)
     if node is None:
         name = graph.tensors[index].name
         raise Error(f"The observed {name!r} differs from that input in row {row}. Give the inputs that the device had.")
     summed = (node.output,) if node.output in find_accumulators(graph, None) else ()
     for model in models:
-        (codes, *sums), _ = execute(Request(graph, (node.output,), summed), numbers(model), trace)
-        (setup,) = set_up(dataclasses.replace(graph, nodes=(node,)), model.target, model._quants)[node.output]
+        (codes, *sums), _ = execute(Request(graph, (index,), summed), numbers(model), trace)
+        (setup,) = set_up(contents(model).program, model._quants, [node])[node.output]
         result = {"target": model.target.name, **arithmetic(setup), "result": codes[0][place].item()}
         result |= dict.fromkeys(("accumulator", "multiplier", "shift", "unrounded"))
         if sums:
@@ -129,7 +130,7 @@ def _worked(models: Sequence[IntegerModel], spot: _Spot) -> dict[str, Any]:
             unrounded = result["accumulator"] * multiplier * 2.0**-shift
             result |= {"multiplier": multiplier, "shift": shift, "unrounded": unrounded}
         results.append(result)
-    tensor = graph.tensors[node.output]
+    tensor = graph.tensors[index]
     alike = [i for i in node.inputs if i in trace and graph.tensors[i].shape == tensor.shape]
     return {
         "layer": tensor.name,
@@ -139,7 +140,7 @@ def _worked(models: Sequence[IntegerModel], spot: _Spot) -> dict[str, Any]:
         "inputs": []
         if node.op.macs(graph.site(node, models[0]._quants))
         else [trace[i][0][place].item() for i in alike],
-        "zero_point": int(models[0]._quants[node.output].zero_point),
+        "zero_point": int(models[0]._quants[index].zero_point),
         "results": results,
     }
 

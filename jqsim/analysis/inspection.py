@@ -4,19 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from jqsim.engine.hazards import Layer, examine, width
-from jqsim.engine.model import IntegerModel
+from jqsim.engine.hazards import ExaminedLayer, examine, width
+from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.setup import Setup
-from jqsim.ops.base import Quant, Tensor
+from jqsim.ir.tensor import Quant, Tensor
+from jqsim.kernels.base import lanes_of
 
 FORMAT_VERSION = 1  # Of the JSON that `inspect` and `diff` print.
 
 
 def inspect(model: IntegerModel) -> dict[str, Any]:
     graph = model._graph
-    layers, findings = examine(graph, model.target, model._quants, model._constants)
+    layers, findings = examine(contents(model).program, model._quants, model._constants)
     described = [*map(_layer, layers)]
-    weights = {node.inputs[position] for node, _, constants, *_ in layers for position in _stored(node.op, constants)}
+    weights = {
+        node.inputs[position] for node, _, _, constants, *_ in layers for position in _stored(node.op, constants)
+    }
     return {
         "format_version": FORMAT_VERSION,
         "target": model.target.name,
@@ -50,17 +53,17 @@ def _tensor(tensor: Tensor, quant: Quant) -> dict[str, Any]:
 
 def arithmetic(setup: Setup) -> dict[str, Any]:
     """The kernel, and the rounding and the derivation of its last multiplier."""
-    rule, last = setup.rule, setup.multipliers[-1] if setup.multipliers else None
+    rule, lanes, last = setup.arithmetic, lanes_of(setup.kernel), setup.multipliers[-1] if setup.multipliers else None
     derivation = rule.quotient if rule.product == rule.quotient else f"{rule.product} product"
     return {
-        "kernel": rule.kernel + (f", {rule.lanes} lanes" if rule.lanes else ""),
+        "kernel": setup.kernel.name + (f", {lanes} lanes" if lanes else ""),
         "rounding": last and {"short": "single"}.get(last.rule, last.rule),
         "derivation": last and derivation,
     }
 
 
-def _layer(layer: Layer) -> dict[str, Any]:
-    node, site, constants, setup, sums = layer
+def _layer(layer: ExaminedLayer) -> dict[str, Any]:
+    node, _, site, constants, setup, sums = layer
     multipliers = setup.multipliers if setup else ()
     return {
         "name": site.result.name,

@@ -10,8 +10,8 @@ from jqsim.capture.translation import lower
 from jqsim.ir.expressions import Expr
 from jqsim.ir.graph import Graph
 from jqsim.ir.origin import Origin
+from jqsim.ir.tensor import Shape
 from jqsim.lowering.folding import simplify
-from jqsim.ops.base import Shape
 
 
 class Captured(NamedTuple):

@@ -7,7 +7,7 @@ from jqsim.ir.draft import Builder, Layer, ordered
 from jqsim.ir.expressions import Expr
 from jqsim.ir.graph import Graph, Node
 from jqsim.ir.origin import Origin
-from jqsim.ops.base import Shape, Tensor
+from jqsim.ir.tensor import Shape, Tensor
 from jqsim.ops.movement import Reshape
 from jqsim.ops.weighted import Weighted
 
@@ -51,7 +51,7 @@ def assemble(inputs: Sequence[Layer], outputs: Sequence[Layer]) -> tuple[Graph, 
             else:
                 operands.append(tensor(f"{name}:{role}", x.shape, "int32" if role == "bias" else "int8"))
                 constants[operands[-1]] = x
-        nodes.append(Node(layer.op, tuple(operands), indices[layer]))
+        nodes.append(Node(layer.op, tuple(operands), (indices[layer],)))
     first, last = (tuple(indices[x] for x in layers) for layers in (inputs, outputs))
     return (
         Graph(tuple(tensors.values()), tuple(nodes), first, last),

@@ -7,10 +7,10 @@ import numpy as np
 
 from jqsim.capture.tracing import Step, Value
 from jqsim.ir.expressions import Expr
-from jqsim.ops.activations import HardSwish, LeakyRelu, Relu, Relu6
-from jqsim.ops.base import Op
+from jqsim.ir.op import Op
+from jqsim.ops.activations import LeakyRelu, Relu, Relu6
 from jqsim.ops.binary import Prelu
-from jqsim.ops.curves import Logistic, Tanh
+from jqsim.ops.curves import HardSwish, Logistic, Tanh
 
 _LONGEST = 24  # Steps in one chain.
 

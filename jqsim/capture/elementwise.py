@@ -11,9 +11,9 @@ from jqsim.capture.context import Rule, Site, made_by
 from jqsim.capture.layout import unexpanded
 from jqsim.ir.draft import MINUS_ONE, Layer
 from jqsim.ir.expressions import Expr, apply, literal
+from jqsim.ir.op import Op
 from jqsim.numerics.arrays import is_float
 from jqsim.ops.activations import Relu
-from jqsim.ops.base import Op
 from jqsim.ops.binary import Add, Maximum, Minimum, Mul, Sub
 from jqsim.ops.movement import Reshape
 

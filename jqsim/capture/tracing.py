@@ -22,8 +22,8 @@ from jqsim.capture.source import SCOPE_MARK, Source
 from jqsim.errors import Error
 from jqsim.ir import expressions
 from jqsim.ir.origin import Origin
+from jqsim.ir.tensor import Shape
 from jqsim.numerics.arrays import is_float
-from jqsim.ops.base import Shape
 
 _CALLS = {
     "jit",

@@ -1,31 +1,32 @@
-"""Refuse a graph that is malformed, that the target does not run, or that jqsim cannot compute exactly for it."""
+"""Refuse a program that the target does not run, or that jqsim cannot compute exactly for it."""
 
-import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jqsim import targets
-from jqsim.engine.setup import row_for, rule_for, set_up
-from jqsim.errors import Error
+from jqsim.engine.program import Program, bind
+from jqsim.engine.setup import Setups, set_up
+from jqsim.engine.structure import check_structure
+from jqsim.errors import Error, require
 from jqsim.ir.graph import Graph, Node
+from jqsim.ir.op import Role, Site
+from jqsim.ir.tensor import Quant, Tensor, same_quant
+from jqsim.kernels.base import Kernel
+from jqsim.kernels.plain import EstimatedSqrt
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.wide import Wide
-from jqsim.ops.base import MAX_ELEMENTS, Quant, Site, Tensor, require, same_quant
 from jqsim.ops.conversions import Dequantize, Quantize
-from jqsim.ops.recurrent import Lstm, Svdf
-from jqsim.ops.weighted import FullyConnected, Weighted
-from jqsim.targets import Target
-from jqsim.targets.arithmetic import PLAIN
-
-MAX_TOTAL_ELEMENTS = 2**30  # In all the tensors of one row together.
-MAX_RANK = 8
 
 
 class Finding(NamedTuple):
-    """An "error" is refused. A "fault" is flagged on load and refused on save, a "warning" is flagged on save."""
+    """Something wrong with a layer. Its `level` says what follows.
+
+    An "error" is always refused. A "fault" draws a warning on loading and is refused on saving. A "warning" is given
+    on saving, and only `jqsim inspect` shows a "note".
+    """
 
     level: str
     code: str
@@ -36,101 +37,59 @@ class Finding(NamedTuple):
         return f"Layer {self.layer!r} {self.message}"
 
 
-def check(graph: Graph, target: Target, quants: Mapping[int, Quant], constants: Mapping[int, Any]) -> None:
-    check_structure(graph, constants)
-    refuse(graph, target, quants, refusals(graph, target, quants, constants))
+def check(program: Program, quants: Mapping[int, Quant], constants: Mapping[int, Any]) -> None:
+    check_structure(program.graph, constants)
+    refuse(program, refusals(program, quants, constants)[0])
 
 
-def refuse(graph: Graph, target: Target, quants: Mapping[int, Quant], findings: Iterable[Finding]) -> None:
+def refuse(program: Program, findings: Iterable[Finding]) -> None:
     """Raise one Error for the findings that are errors, if there are any."""
-    found = [finding for finding in findings if finding.level == "error"]
-    if lacking := [finding for finding in found if finding.code == "unsupported"]:
-        raise Error(_lacking(graph, target, quants, {finding.layer for finding in lacking}))
-    if found:
-        more = f" {len(found) - 1} more cannot run either; `jqsim inspect` lists them." * (len(found) > 1)
-        raise Error(f"{found[0]} Quantize the model again.{more}")
+    if program.unsupported:
+        raise Error(_lacking(program))
+    errors = [finding for finding in findings if finding.level == "error"]
+    if errors:
+        more = f" {len(errors) - 1} more cannot run either; `jqsim inspect` lists them." if errors[1:] else ""
+        raise Error(f"{errors[0]} Quantize the model again.{more}")
 
 
-def check_size(tensor: Tensor) -> None:
-    if len(tensor.shape) > MAX_RANK or min(tensor.shape, default=1) < 1 or tensor.size > MAX_ELEMENTS:
-        raise Error(
-            f"Tensor {tensor.name!r} has shape {tensor.shape}. The limit is from 1 to 2**28 elements, on at most "
-            f"{MAX_RANK} axes. Export the model with fixed, smaller shapes."
-        )
-
-
-def check_structure(graph: Graph, constants: Collection[int]) -> None:
-    """What holds for any target: sizes, the order of the layers, and their shapes."""
-    for index in sorted({*graph.activations, *constants}):
-        check_size(graph.tensors[index])
-    if sum(graph.tensors[index].size for index in graph.activations) > MAX_TOTAL_ELEMENTS:
-        raise Error("The layers' outputs have more than 2**30 elements in all, which is the limit. Use smaller shapes.")
-    known = {*graph.inputs, *constants}
-    for node in graph.nodes:
-        op, declared = node.op, graph.tensors[node.output].shape
-        try:
-            require(known.issuperset(node.inputs), "it reads a tensor before any layer writes it, as in a cycle")
-            require(node.output not in known, "it writes a tensor that already has a value")
-            shape = op.shape(*(graph.tensors[i].shape for i in node.inputs))
-            require(shape == declared, f"it gives shape {shape}, but its output is declared as {declared}")
-            if isinstance(op, Weighted):
-                fixed = node.inputs[2 if isinstance(op, FullyConnected) and op.general else 1 :]
-                require(set(fixed) <= set(graph.weights(node)), "its weights and bias must be constants")
-        except Error as error:
-            raise Error(
-                f"Layer {graph.name(node)!r} ({op.kind}) cannot run: {error}. Export the model again."
-            ) from None
-        known.update([node.output, *node.updates])
-    ends = {*graph.outputs, *(later for _, later in graph.states)}
-    if not graph.outputs or not 0 < len(graph.inputs) == len(set(graph.inputs) - set(constants)) or not ends <= known:
-        raise Error("The model lacks an input, an output, or a layer that writes one. Export it again.")
-
-
-def describe_use(graph: Graph, node: Node, target: Target, quants: Mapping[int, Quant]) -> str:
-    """An operator with its types, and those of its traits by which the target's row goes."""
-    site = graph.site(node, quants)
-    types, row = node.op.types(site), row_for(node.op, site, target)
-    return f"{types} {node.op.kind}" + (f" ({', '.join(row.traits)})" if row and row.traits else "")
-
-
-def unsupported(graph: Graph, target: Target, quants: Mapping[int, Quant]) -> list[Node]:
-    return [node for node in graph.nodes if rule_for(node.op, graph.site(node, quants), target) is None]
-
-
-def _lacking(graph: Graph, target: Target, quants: Mapping[int, Quant], layers: Collection[str]) -> str:
-    uses = sorted({describe_use(graph, node, target, quants) for node in graph.nodes if graph.name(node) in layers})
-    others = [name for name in targets.ALIASES if not unsupported(graph, targets.target(name), quants)]
+def _lacking(program: Program) -> str:
+    uses = sorted({*map(program.describe, program.unsupported)})
+    others = [name for name in targets.ALIASES if not bind(program.graph, targets.target(name)).unsupported]
     way_out = f"Choose the target {' or '.join(others)}" if others else "Export the model without them, fully quantized"
-    return f"The target {target.name} has no exact form of: {', '.join(uses)}. {way_out}."
+    return f"The target {program.target.name} has no exact form of: {', '.join(uses)}. {way_out}."
 
 
-def refusals(graph: Graph, target: Target, quants: Mapping[int, Quant], constants: Mapping[int, Any]) -> list[Finding]:
-    """Each layer of a well-formed graph that cannot run on `target`."""
-    quants, found = jax.device_get(dict(quants)), {}
+def refusals(
+    program: Program, quants: Mapping[int, Quant], constants: Mapping[int, Any]
+) -> tuple[list[Finding], Setups]:
+    """Each layer of a well-formed graph that cannot run, and the setups, without tables, of the nodes that can."""
+    graph, quants, found = program.graph, jax.device_get(dict(quants)), dict[int, Finding]()
 
-    def attempt(node: Node, test: Any, *arguments: Any) -> None:
-        try:
-            with np.errstate(all="ignore"):
-                test(*arguments)
-        except Error as error:
-            found[node.output] = Finding(
-                "error", "rejected", graph.name(node), f"({node.op.kind}) cannot run: {error}."
-            )
+    def sound() -> list[Node]:
+        return [node for node in graph.all_nodes if found.keys().isdisjoint(node.results)]
 
-    for node in unsupported(graph, target, quants):
-        message = f"is {describe_use(graph, node, target, quants)}, of which {target.name} has no exact form."
-        found[node.output] = Finding("error", "unsupported", graph.name(node), message)
-    for node in graph.nodes:
-        if node.output not in found:
-            attempt(node, _check_tensors, graph, node, target, quants, constants)
-    sound = dataclasses.replace(graph, nodes=tuple(node for node in graph.nodes if node.output not in found))
-    setups = set_up(sound, target, quants, tables=False)
-    for node in sound.nodes:
-        site = dataclasses.replace(graph.site(node, quants), rule=setups[node.output][0].rule)
-        attempt(node, _check_scales, graph, node, site, quants)
-    for index in {*graph.inputs, *graph.outputs} - {i for node in graph.nodes for i in (*node.inputs, node.output)}:
+    def check_each(test: Callable[[Node, Site], None]) -> None:
+        for node in sound():
+            for index in node.results:
+                try:
+                    with np.errstate(all="ignore"):
+                        test(node, graph.site(node, quants, index))
+                except Error as error:
+                    message = f"({node.op.kind}) cannot run: {error}."
+                    found[index] = Finding("error", "rejected", graph.tensors[index].name, message)
+
+    for node in program.unsupported:
+        message = f"is {program.describe(node)}, of which {program.target.name} has no exact form."
+        found |= {i: Finding("error", "unsupported", graph.tensors[i].name, message) for i in node.results}
+    # The tensors come first, as no multiplier can be derived from a scale that is not a positive number.
+    check_each(lambda node, site: _check_tensors(site, program.kernel(node), [constants.get(i) for i in node.inputs]))
+    setups = set_up(program, quants, sound(), tables=False)
+    check_each(lambda node, site: _check_scales(graph, node, site, setups[node.output][0].kernel, quants))
+    used = {index for node in graph.nodes for index in (*node.inputs, *node.outputs)}
+    for index in {*graph.inputs, *graph.outputs} - used:
         _check_quant(graph.tensors[index], quants[index])
-    return [found[node.output] for node in graph.nodes if node.output in found]
+    findings = [found[index] for node in graph.all_nodes for index in node.results if index in found]
+    return findings, {node.output: setups[node.output] for node in sound()}
 
 
 def _check_quant(tensor: Tensor, quant: Quant) -> None:
@@ -142,56 +101,48 @@ def _check_quant(tensor: Tensor, quant: Quant) -> None:
         require(dtype.min <= quant.zero_point <= dtype.max, f"{tensor.name!r} has zero point {quant.zero_point}")
 
 
-def _check_tensors(
-    graph: Graph, node: Node, target: Target, quants: Mapping[int, Quant], constants: Mapping[int, Any]
-) -> None:
-    op, site = node.op, graph.site(node, quants)
-    rule = rule_for(op, site, target)
-    for position, index in enumerate(node.inputs):
-        is_bias = position in op.biases
-        require(
-            isinstance(constants.get(index), Wide) == (is_bias and graph.tensors[index].dtype == "int64"),
-            f"its operand {graph.tensors[index].name!r} must be a constant of its own",
-        )
-        if not is_bias and not (isinstance(op, Weighted) and position == 1):
-            _check_quant(graph.tensors[index], quants[index])
+def _check_tensors(site: Site, kernel: Kernel, values: list[Any]) -> None:
+    """`values` has each operand's value if it is a constant, and None if not."""
+    op, operands = site.op, list(zip(site.operands, site.inputs, strict=True))
+    for position, ((tensor, quant), value) in enumerate(zip(operands, values, strict=True)):
+        role = op.role(position)
+        is_wide = role is Role.BIAS and tensor.dtype == "int64"
+        require(isinstance(value, Wide) == is_wide, f"its operand {tensor.name!r} must be a constant of its own")
+        may_have_several_scales = role is Role.BIAS or (role is Role.WEIGHT and op.channel_axis is not None)
+        if not may_have_several_scales:
+            _check_quant(tensor, quant)
     _check_quant(site.result, site.output)
-    if rule and rule.kernel not in (PLAIN.kernel, "estimate"):
-        for tensor, quant in [*op.data([*zip(site.operands, site.inputs, strict=True)]), (site.result, site.output)]:
+    if kernel.reads_scales:
+        for tensor, quant in [*op.data(operands), (site.result, site.output)]:
             require(tensor.scaled or tensor.dtype == "float32", f"{tensor.name!r} has no scale")
-            symmetric = tensor.dtype != "int16" or op.int16_offsets or quant.zero_point == 0
+            symmetric = tensor.dtype != "int16" or kernel.int16_offsets or quant.zero_point == 0
             require(symmetric, f"{tensor.name!r} is int16, so its zero point must be 0")
-    if isinstance(op, Weighted | Lstm | Svdf):  # Their scales are checked before any multiplier is derived from them.
-        op.check(site)
-
-
-def _check_scales(graph: Graph, node: Node, site: Site, quants: Mapping[int, Quant]) -> None:
-    op = node.op
-    if site.rule.kernel == "estimate":
-        _check_estimate(graph, node, quants)
-    if op.fuses_activation and site.rule.kernel == PLAIN.kernel:
-        require(not site.result.scaled, "its output has a scale, which the runtime would ignore")
-        return
     op.check(site)
-    if site.rule.one_scale and site.result.scaled:
-        require(
-            same_quant(*op.data(site.inputs), site.output), "its inputs and output must have one scale and zero point"
-        )
-    if not op.fixed_output:
-        for a, b, c in op.ratios(site):
+
+
+def _check_scales(graph: Graph, node: Node, site: Site, kernel: Kernel, quants: Mapping[int, Quant]) -> None:
+    if isinstance(kernel, EstimatedSqrt):
+        _check_estimate(graph, node, quants)
+    kernel.check(site)
+    if kernel.arithmetic.one_scale and site.result.scaled:
+        same = same_quant(*node.op.data(site.inputs), site.output)
+        require(same, "its inputs and output must have one scale and zero point")
+    if not node.op.fixed_output:
+        limit = kernel.arithmetic.limit
+        for a, b, c in kernel.ratios(site):
             largest = np.max(np.asarray(a, np.float64) * np.asarray(b, np.float64) / np.asarray(c, np.float64))
-            require(largest < site.rule.limit, f"its multiplier {largest:.3g} must be below {site.rule.limit:,.0f}")
+            require(largest < limit, f"its multiplier {largest:.3g} must be below {limit:,.0f}")
 
 
 def _check_estimate(graph: Graph, node: Node, quants: Mapping[int, Quant]) -> None:
     """Between a DEQUANTIZE and a QUANTIZE, an estimated root is exact if no code comes near a rounding tie."""
-    sources = [n.inputs[0] for n in graph.nodes if isinstance(n.op, Dequantize) and n.output == node.inputs[0]]
-    readers = [n for n in graph.nodes if node.output in n.inputs]
-    enclosed = sources and node.output not in graph.outputs and all(isinstance(n.op, Quantize) for n in readers)
     why = "the target estimates float roots, in a way that depends on the processor"
-    require(enclosed, why)
-    scale, zero_point = quants[sources[0]]
-    roots = np.sqrt(np.arange(INT_TYPES[graph.tensors[sources[0]].dtype].max + 1 - int(zero_point)) * np.float64(scale))
+    source, readers = graph.producer(node.inputs[0]), [n for n in graph.nodes if node.output in n.inputs]
+    if source is None or not isinstance(source.op, Dequantize) or node not in graph.nodes:
+        raise Error(why)
+    require(node.output not in graph.outputs and all(isinstance(reader.op, Quantize) for reader in readers), why)
+    (scale, zero_point), dtype = quants[source.inputs[0]], INT_TYPES[graph.tensors[source.inputs[0]].dtype]
+    roots = np.sqrt(np.arange(dtype.max + 1 - int(zero_point)) * np.float64(scale))
     for reader in readers:
         low, high = (np.rint(roots / quants[reader.output].scale * (1 + error)) for error in (-(2**-20), 2**-20))
         require((low == high).all(), why)

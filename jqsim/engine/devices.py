@@ -10,7 +10,7 @@ ROWS = "rows"
 
 
 def all_devices() -> Mesh | None:
-    """None where there is only one."""
+    """A mesh of all devices, or None if there is only one."""
     return Mesh(np.array(jax.devices()), (ROWS,), axis_types=(AxisType.Auto,)) if jax.device_count() > 1 else None
 
 
@@ -20,7 +20,7 @@ def _place(tree: Any, sharding: NamedSharding) -> Any:
 
 
 def by_rows(tree: Any, mesh: Mesh | None) -> Any:
-    """Each array cut along its first axis, whose length the count of devices must divide."""
+    """Shards each array along its first axis, whose length must be a multiple of the count of devices."""
     return _place(tree, NamedSharding(mesh, jax.P(ROWS))) if mesh else tree
 
 
@@ -29,7 +29,7 @@ def copied(tree: Any, mesh: Mesh | None) -> Any:
 
 
 def gathered(tree: Any, mesh: Mesh | None) -> Any:
-    """Under `jit`: whole on every device, so that every process can read it."""
+    """Under `jit`, puts the whole of each array on every device, so that every process can read it."""
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, jax.P())) if mesh else tree
 
 

@@ -20,16 +20,16 @@ from jqsim.engine.ports import join_rows, pad_rows
 from jqsim.engine.setup import Setups
 from jqsim.errors import Error
 from jqsim.ir.graph import Graph
+from jqsim.ir.tensor import Quant
 from jqsim.numerics.arrays import AnyArray, is_traced
 from jqsim.numerics.backends import gpu_paths
 from jqsim.numerics.wide import Wide
-from jqsim.ops.base import Quant
 
 # Rows run in chunks whose largest tensor has about this many elements, so that they stay in cache.
 CHUNK_ELEMENTS = 2**19
 
-Feeds = Mapping[int, AnyArray]  # By tensor, each as [rows, *the file's shape].
-State = tuple[Array, ...]
+Feeds = Mapping[int, AnyArray]  # The key is a tensor, and each array is [rows, *the file's shape].
+State = tuple[Array, ...]  # It has the value of each of a graph's states.
 
 
 class Numbers(NamedTuple):
@@ -41,9 +41,11 @@ class Numbers(NamedTuple):
 
 
 class Request(NamedTuple):
+    """Asks for the codes of the tensors `wanted`, followed by the accumulators of the layers `summed`."""
+
     graph: Graph
-    wanted: tuple[int, ...]  # Tensors.
-    summed: tuple[int, ...] = ()  # Layers whose accumulators follow them in the results.
+    wanted: tuple[int, ...]
+    summed: tuple[int, ...] = ()
 
 
 def _power_of_two(rows: int, most: int) -> int:
@@ -67,7 +69,7 @@ def _side_by_side(request: Request, numbers: Numbers, feeds: Feeds) -> Outcome:
 
 @functools.partial(jax.jit, static_argnames="request")
 def _in_turn(request: Request, numbers: Numbers, feeds: Feeds, state: State, count: Array) -> tuple[State, Outcome]:
-    """Rows as successive calls. Those from `count` on are padding, and leave the state alone."""
+    """Runs the rows as successive calls. Those from `count` on are padding, and leave the state alone."""
     read, written = (tuple(pair[side] for pair in request.graph.states) for side in (0, 1))
 
     def call(state: State, row: tuple[Array, Feeds]) -> tuple[State, Outcome]:
@@ -81,7 +83,7 @@ def _in_turn(request: Request, numbers: Numbers, feeds: Feeds, state: State, cou
 
 
 def _chunks(request: Request, depth: int, numbers: Numbers, feeds: Feeds, count: Array) -> Outcome:
-    """The rows in `depth` chunks, one after another in the same memory. Those from row `count` on are skipped."""
+    """Runs the rows in `depth` chunks, one after another in the same memory. Rows from `count` on are skipped."""
     if depth == 1:
         return _evaluate(request, numbers, feeds)
     chunks = {i: x.reshape(depth, -1, *x.shape[1:]) for i, x in feeds.items()}
@@ -110,17 +112,19 @@ def _block(request: Request, depth: int, mesh: Mesh | None, numbers: Numbers, fe
     return devices.gathered(spread(numbers, feeds, count), mesh)
 
 
-_WIDE = {"xla_cpu_prefer_vector_width": 512}  # Where the processor has such registers.
+_WIDE = {"xla_cpu_prefer_vector_width": 512}  # This applies only if the processor has such registers.
 _alone = jax.jit(_block, static_argnums=(0, 1, 2), compiler_options=_WIDE)
-# With a block for each core, cutting each loop up for the cores as well only adds waiting.
+# When each core has a block of its own, splitting every loop among the cores as well would only add waiting.
 _one_core = jax.jit(
     _block, static_argnums=(0, 1, 2), compiler_options=_WIDE | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 )
 
 
 class _Schedule(NamedTuple):
-    size: int  # Rows in a chunk: a power of two, so that few shapes are ever compiled.
-    depth: int  # Chunks in a block, which is what one call gives one device.
+    """One call gives one device a block of `depth` chunks. `size` is a power of two, so few shapes compile."""
+
+    size: int
+    depth: int
     threads: int = 1
 
 
@@ -142,7 +146,7 @@ def _schedule(graph: Graph, count: int, mesh: Mesh | None, serial: bool) -> _Sch
 
 
 def _in_threads(work: Callable[[int], Any], starts: range, threads: int) -> Iterator[Any]:
-    """In order, and with few results waiting. Past two threads, the first call goes alone, as it may compile."""
+    """Gives the results in order. With over two threads the first call, which compiles, runs alone."""
     if threads > 2:
         yield work(starts[0])
         starts = starts[1:]

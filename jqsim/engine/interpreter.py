@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqsim.engine.setup import Bounds, Setup, Setups
-from jqsim.ir.graph import Graph, Node
+from jqsim.ir.graph import Graph, Node, Subgraph
+from jqsim.ir.op import Site, activate
+from jqsim.ir.tensor import Quant
+from jqsim.kernels.base import Body, Call, Result
 from jqsim.numerics.dtypes import IntType
 from jqsim.numerics.fusion import once, rounded
 from jqsim.numerics.ste import ste
-from jqsim.ops.base import Call, Op, Quant, Result, Site, activate
 
 
 class Value(NamedTuple):
@@ -26,7 +28,7 @@ class Value(NamedTuple):
 class Outcome(NamedTuple):
     values: list[Value]
     accumulators: list[Any]
-    failures: dict[int, Array]  # For each layer that can stop a runtime: whether it would.
+    failures: dict[int, Array]  # This says, for each node that can stop a runtime, whether it would.
 
 
 def clamp(result: Result, bounds: Bounds, quant: Quant, dtype: IntType, surrogate: Array | None) -> Value:
@@ -89,14 +91,16 @@ def _evaluate(
     fixed = lax.stop_gradient(dict(quants))
     training = any(value.real is not None for value in (*constants.values(), *feeds.values()))
 
-    def one_row(fed: Mapping[int, Value]) -> Outcome:
-        values, computed, results = {**constants, **fed}, {}, {}
-        for node in graph.nodes:
-            operands = [values[i] for i in node.inputs]
-            result, bounds = _exact(node.op, graph.site(node, fixed), setups[node.output], [v.codes for v in operands])
-            computed[node.output] = _finish(graph, node, result, bounds, quants[node.output], operands, training)
-            computed.update(zip(node.updates, map(Value, result.updates), strict=True))
-            values.update({i: computed[i] for i in (node.output, *node.updates) if i not in fed})
+    def run_nodes(
+        nodes: Sequence[Node], fed: Mapping[int, Value], wanted: Sequence[int], summed: Sequence[int]
+    ) -> Outcome:
+        values, computed, results = {**constants, **fed}, dict[int, Value](), {}
+        for node in nodes:
+            operands, bodies = [values[i] for i in node.inputs], [functools.partial(run_body, b) for b in node.bodies]
+            result, bounds = _run_kernel(graph.site(node, fixed), setups[node.output], operands, bodies)
+            outputs = _finish(graph, node, result, bounds, quants[node.output], operands, training)
+            computed.update(zip(node.outputs, outputs, strict=True))
+            values.update({i: computed[i] for i in node.outputs if i not in fed})
             results[node.output] = result
         return Outcome(
             [computed[i] if i in computed else values[i] for i in wanted],
@@ -104,45 +108,56 @@ def _evaluate(
             {i: result.fails for i, result in results.items() if result.fails is not None},
         )
 
-    return jax.vmap(one_row)(dict(feeds))
+    def run_body(body: Subgraph, codes: Sequence[Array]) -> tuple[list[Array], Array]:
+        outcome = run_nodes(body.nodes, dict(zip(body.inputs, map(Value, codes), strict=True)), body.outputs, ())
+        return [value.codes for value in outcome.values], jnp.array([False, *outcome.failures.values()]).any()
+
+    return jax.vmap(lambda fed: run_nodes(graph.nodes, fed, wanted, summed))(dict(feeds))
 
 
-def _exact(op: Op, site: Site, setups: Sequence[Setup], codes: Sequence[Array]) -> tuple[Result, Bounds]:
-    setup, *others = setups
-    if op.fuses_activation and not site.result.scaled:
-        return Result(activate(op.reference(*codes), op.activation)), setup.bounds
-    fields: dict[str, Any] = vars(site) | {"rule": setup.rule}
-    found = op.exact(Call(**fields, codes=codes, multipliers=setup.multipliers, table=setup.table)), setup.bounds
-    if others:
-        return jax.tree.map(functools.partial(jnp.where, setup.suits), found, _exact(op, site, others, codes))
-    return found
+def _run_kernel(
+    site: Site, setups: Sequence[Setup], operands: Sequence[Value], bodies: Sequence[Body]
+) -> tuple[Result, Bounds]:
+    """If the scales have yet to choose among the setups, all of them run, and the chosen one's result is kept."""
+    setup, *fallbacks = setups
+    codes = [value.codes for value in operands]
+    call = Call(**vars(site), codes=codes, multipliers=setup.multipliers, table=setup.table, bodies=bodies)
+    found = setup.kernel.run(call), setup.bounds
+    if not fallbacks:
+        return found
+    choose = functools.partial(jnp.where, setup.selected)
+    return jax.tree.map(choose, found, _run_kernel(site, fallbacks, operands, bodies))
 
 
 def _finish(
     graph: Graph, node: Node, result: Result, bounds: Bounds, quant: Quant, operands: Sequence[Value], training: bool
-) -> Value:
-    op, tensor, surrogate = node.op, graph.tensors[node.output], None
-    # In training every tensor that has a scale, and every float one, has a real value.
+) -> list[Value]:
+    """A node's outputs, from what its kernel gave."""
+    op, tensor, outputs = node.op, graph.tensors[node.output], [result.codes, *result.others]
+    surrogates: list[Array | None] = [None] * len(outputs)
+    # In training, every tensor that has a scale, and every float one, also has a real value.
     if training and (tensor.scaled or tensor.dtype == "float32"):
-        surrogate = op.reference(*(value.codes if value.real is None else value.real for value in operands))
-        surrogate = surrogate.astype(jnp.float32)
-    if op.selects and op.activation == "none":
-        return Value(result.codes, surrogate)
+        reals = op.references(*(value.codes if value.real is None else value.real for value in operands))
+        surrogates = [real.astype(jnp.float32) for real in reals]
+    first, *others = map(Value, outputs, surrogates)
+    if node.bodies or (op.selects and op.activation == "none"):
+        return [first, *others]
     if tensor.scaled:
-        return clamp(result, bounds, quant, tensor.int_type, surrogate)
+        return [clamp(result, bounds, quant, tensor.int_type, first.real), *others]
     codes = rounded(result.codes) if tensor.dtype == "float32" else result.codes.astype(tensor.storage)
-    return Value(codes, None if surrogate is None else ste(codes, activate(surrogate, op.activation)))
+    return [Value(codes, None if first.real is None else ste(codes, activate(first.real, op.activation))), *others]
 
 
 def evaluate_float(
     graph: Graph, constants: Mapping[int, Array], inputs: Sequence[Array], wanted: Sequence[int]
 ) -> list[Array]:
-    """As `evaluate`, with nothing quantized: what calibration observes."""
+    """The tensors `wanted` with nothing quantized, as calibration observes them. It needs no target."""
 
     def one_row(*row: Array) -> list[Array]:
         values = {**constants, **dict(zip(graph.inputs, row, strict=True))}
         for node in graph.nodes:
-            values[node.output] = activate(node.op.reference(*(values[i] for i in node.inputs)), node.op.activation)
+            outputs = node.op.references(*(values[i] for i in node.inputs))
+            values.update(zip(node.outputs, (activate(y, node.op.activation) for y in outputs), strict=True))
         return [values[i] for i in wanted]
 
     return jax.vmap(one_row)(*inputs)

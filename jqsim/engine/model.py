@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,15 @@ import numpy as np
 from jqsim.engine.execution import Feeds, Numbers, Request, State, execute
 from jqsim.engine.hazards import examine
 from jqsim.engine.planes import BitPlanes, bit_planes
-from jqsim.engine.ports import Port, as_codes, as_rows, input_rule
+from jqsim.engine.ports import Port, as_codes, as_rows
+from jqsim.engine.program import Program, bind, quantizes_by_reciprocal
 from jqsim.engine.ranges import count_outside
-from jqsim.engine.setup import for_kernels, set_up
+from jqsim.engine.setup import for_running, set_up
 from jqsim.engine.table import layer_table
 from jqsim.errors import Error, suggestion
 from jqsim.ir.graph import Graph
+from jqsim.ir.tensor import Quant
 from jqsim.numerics.arrays import AnyArray, is_traced
-from jqsim.ops.base import Quant
 from jqsim.targets import Target
 
 
@@ -36,7 +37,7 @@ class IntegerModel:
     target: Target
     _quants: dict[int, Quant]
     _constants: dict[int, Any]
-    _source: bytes | None = None  # The file that it came from. Saving changes only that file's numbers.
+    _source: bytes | None = None
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -51,8 +52,8 @@ class IntegerModel:
         if not tensor.scaled:
             return Port(tensor.name, tensor.shape, tensor.dtype, None, None)
         scale, zero_point = quant if is_traced(quant) else (float(quant.scale), int(quant.zero_point))
-        rule = input_rule(self.target, tensor.dtype)
-        return Port(tensor.name, tensor.shape, tensor.dtype, scale, zero_point, rule, tensor.narrow)
+        reciprocal = quantizes_by_reciprocal(self.target, tensor.dtype)
+        return Port(tensor.name, tensor.shape, tensor.dtype, scale, zero_point, reciprocal, tensor.narrow)
 
     def __call__(self, *inputs: Any) -> Any:
         """The output codes; a tuple where there are several outputs.
@@ -92,16 +93,35 @@ class IntegerModel:
 
     def bit_planes(self, layer: str) -> BitPlanes:
         """A convolution or a fully connected layer, by name, as bit planes that can be called in its place."""
-        (index,), graph = _find(self._graph, [node.output for node in self._graph.nodes], layer, "layer"), self._graph
-        node = next(node for node in graph.nodes if node.output == index)
+        (index,), graph = _find(self._graph, self._graph.layers, layer, "layer"), self._graph
+        node = next(node for node in graph.nodes if index in node.outputs)
         constants = [self._constants.get(i) for i in node.inputs[1:]]
-        return bit_planes(node.op, graph.site(node, self._quants), numbers(self).setups[index][0], constants)
+        return bit_planes(graph.site(node, self._quants, index), numbers(self).setups[node.output][0], constants)
 
     def _by_name(self, indices: Sequence[int], arrays: Sequence[Any]) -> dict[str, Any]:
         return {self._graph.tensors[i].name: array for i, array in zip(indices, arrays, strict=True)}
 
     def __repr__(self) -> str:
         return layer_table(f"IntegerModel for {self.target.name}", self._graph, self._quants)
+
+
+class Contents(NamedTuple):
+    """What an IntegerModel holds. `source` is the file that it came from, in which saving changes only the numbers."""
+
+    graph: Graph
+    target: Target
+    quants: dict[int, Quant]
+    constants: dict[int, Any]
+    source: bytes | None
+
+    @property
+    def program(self) -> Program:
+        return bind(self.graph, self.target)
+
+
+def contents(model: IntegerModel) -> Contents:
+    """The rest of jqsim reads a model through this, so that the model's own attributes can stay private."""
+    return Contents(model._graph, model.target, model._quants, model._constants, model._source)
 
 
 def _form(x: Any) -> tuple[Any, Any]:
@@ -117,7 +137,7 @@ def _find(graph: Graph, among: Sequence[int], names: Iterable[str] | str | None,
     chosen = list(indices) if names is None else [names] if isinstance(names, str) else list(names)
     for name in chosen:
         endings = [full for full in indices if str(name).startswith("...") and full.endswith(name[3:])]
-        if len(endings) == 1:  # As the commands' tables shorten it.
+        if len(endings) == 1:  # The commands' tables shorten long names in this way.
             indices.setdefault(name, indices[endings[0]])
         if name not in indices:
             hint = suggestion(str(name), indices)
@@ -140,7 +160,7 @@ def numbers(model: IntegerModel) -> Numbers:
     """The model's arrays with its setups, which stay on the device from one call to the next."""
     if kept := vars(model).get("_numbers"):
         return kept
-    found = Numbers(for_kernels(set_up(model._graph, model.target, model._quants)), model._quants, model._constants)
+    found = Numbers(for_running(set_up(contents(model).program, model._quants)), model._quants, model._constants)
     if not is_traced(found):
         with jax.core.eval_context():
             found = vars(model)["_numbers"] = jax.device_put(found)
@@ -148,7 +168,7 @@ def numbers(model: IntegerModel) -> Numbers:
 
 
 def out_of_range(model: IntegerModel, feeds: Feeds, state: State | None = None) -> dict[str, int]:
-    layers, _ = examine(model._graph, model.target, model._quants, model._constants)
+    layers, _ = examine(contents(model).program, model._quants, model._constants)
     return count_outside(model._graph, layers, numbers(model), feeds, state)
 
 

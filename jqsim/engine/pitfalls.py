@@ -1,15 +1,15 @@
 """What TFLite Micro built with CMSIS-NN gets wrong or rejects. The targets give the intended integers there."""
 
 from jqsim.engine.setup import Setup
+from jqsim.ir.op import Site
 from jqsim.numerics.dtypes import INT_TYPES
-from jqsim.ops.base import Op, Site
 from jqsim.ops.recurrent import Lstm, Svdf
 from jqsim.ops.weighted import Conv, DepthwiseConv, FullyConnected, TransposedConv
 
 
-def cmsis_nn_pitfall(op: Op, site: Site, setup: Setup) -> tuple[str, str] | None:
+def cmsis_nn_pitfall(site: Site, setup: Setup) -> tuple[str, str] | None:
     """What goes wrong with this layer, and the way around it."""
-    types, traits = op.types(site), op.traits(site)
+    op, types, traits = site.op, site.types, site.traits
     match op:
         case TransposedConv() if _clamps(site, setup):
             return "ignores its fused activation", "Make the activation a layer of its own"
@@ -21,9 +21,9 @@ def cmsis_nn_pitfall(op: Op, site: Site, setup: Setup) -> tuple[str, str] | None
             x, w = (tensor.shape for tensor in site.operands[:2])
             if x[3] % 2 and (x[0], w[3], op.dilation) != (1, x[3], (1, 1)):
                 return "misreads its int4 weights", "Use an even number of input channels"
-        case Conv() if op.kind == "conv" and types != "int8" and traits["grouped"]:
+        case Conv() if types != "int8" and traits["grouped"]:
             return "has groups for int8 only", "Use int8, or no groups"
-        case Conv() if op.kind == "conv" and types == "int16*int8" and not op.biased and not traits["int32 bias"]:
+        case Conv() if types == "int16*int8" and not op.biased and not traits["int32 bias"]:
             return "sums it in 32 bits and rounds otherwise, since it has no bias", "Give it one"
         case FullyConnected() if types == "int16*int8" and (traits["per channel"] or traits["int32 bias"]):
             return "takes 16x8 only with one weight scale and an int64 bias", "Quantize it so"

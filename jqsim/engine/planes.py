@@ -11,10 +11,12 @@ from jax import Array
 from jqsim.engine.interpreter import clamp
 from jqsim.engine.setup import Setup
 from jqsim.errors import Error
+from jqsim.ir.op import Site
+from jqsim.kernels.base import Result, lanes_of
+from jqsim.kernels.sums import finish_sum
 from jqsim.numerics.arrays import as_array, is_float, is_traced
 from jqsim.numerics.bitserial import bitpack, bitserial_conv2d, bitserial_dense, bitunpack
-from jqsim.ops.base import Op, Result, Site
-from jqsim.ops.weighted import Conv, FullyConnected, finish_sum
+from jqsim.ops.weighted import Conv, FullyConnected
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,14 +26,13 @@ class BitPlanes:
     With u = code - `data_offset` and w the unpacked planes, a sum is that of u * (w + `weight_offset`), plus `bias`.
     """
 
-    planes: np.ndarray  # uint32 [weight_bits, out, words], or [weight_bits, out, height, width, words].
+    planes: np.ndarray  # It is uint32 [weight_bits, out, words] or [weight_bits, out, height, width, words].
     weight_bits: int
     weight_encoding: str
     weight_offset: int
     data_bits: int
     data_offset: int
-    bias: np.ndarray  # With the input's zero point folded in.
-    _op: Op = dataclasses.field(repr=False)
+    bias: np.ndarray  # The input's zero point is folded into it.
     _site: Site = dataclasses.field(repr=False)
     _setup: Setup = dataclasses.field(repr=False)
 
@@ -44,25 +45,29 @@ class BitPlanes:
         total = self._product(u, w, self.weight_bits, self.weight_encoding)
         if self.weight_offset:
             total += self.weight_offset * self._product(u, jnp.ones_like(w[:1]), 1, "unsigned")
-        result = setup.multipliers[0](finish_sum([(total, 0)], jnp.asarray(self.bias), setup.rule)[0])
+        result = setup.multipliers[0](finish_sum([(total, 0)], jnp.asarray(self.bias), setup.arithmetic)[0])
         y = clamp(Result(result + site.output.zero_point), setup.bounds, site.output, site.result.int_type, None).codes
         return y.reshape(-1, *site.result.shape[1:])
 
     def _product(self, u: Array, w: Array, bits: int, encoding: str) -> Array:
-        if not isinstance(self._op, Conv):
+        if not isinstance(self._site.op, Conv):
             return bitserial_dense(u.reshape(-1, w.shape[1]), w, self.data_bits, bits, encoding)
-        pads, zero = self._op.window(u.shape, w.shape).pads, int(self._site.inputs[0].zero_point) - self.data_offset
+        pads, zero = (
+            self._site.op.window(u.shape, w.shape).pads,
+            int(self._site.inputs[0].zero_point) - self.data_offset,
+        )
         image = jnp.pad(u, [(0, 0), *pads, (0, 0)], constant_values=zero)
-        return bitserial_conv2d(image, jnp.moveaxis(w, 0, 3), self.data_bits, bits, encoding, self._op.stride)
+        return bitserial_conv2d(image, jnp.moveaxis(w, 0, 3), self.data_bits, bits, encoding, self._site.op.stride)
 
 
-def bit_planes(op: Op, site: Site, setup: Setup, constants: Any) -> BitPlanes:
+def bit_planes(site: Site, setup: Setup, constants: Any) -> BitPlanes:
     """`constants` are the layer's weights and bias, if they are constant."""
-    plain = op.kind == "conv" and isinstance(op, Conv) and op.dilation == (1, 1) and not op.traits(site)["grouped"]
+    op = site.op
+    plain = isinstance(op, Conv) and op.dilation == (1, 1) and not site.traits["grouped"]
     fits = (plain or (isinstance(op, FullyConnected) and not op.general)) and site.operands[0].dtype == "int8"
-    if not fits or setup.rule.lanes:
+    if not fits or lanes_of(setup.kernel):
         raise Error(
-            f"Layer {site.result.name!r} ({op.types(site)} {op.kind}) has no bit-serial form. Choose a fully connected "
+            f"Layer {site.result.name!r} ({site.types} {op.kind}) has no bit-serial form. Choose a fully connected "
             "layer, or a convolution with no groups or dilation, on activations of at most 8 bits."
         )
     (w, bias), (x, weights) = (np.asarray(c, np.int64) for c in constants), (t.int_type for t in site.operands[:2])
@@ -71,4 +76,4 @@ def bit_planes(op: Op, site: Site, setup: Setup, constants: Any) -> BitPlanes:
     folded = (bias + (x.min - int(site.inputs[0].zero_point)) * w.reshape(len(w), -1).sum(1)).astype(np.int32)
     encoding, offset = ("bipolar", 0) if weights.odd else ("unsigned", weights.min)
     planes = np.asarray(bitpack(padded, bits))
-    return BitPlanes(planes, bits, encoding, offset, x.bits, x.min, folded, op, site, jax.device_get(setup))
+    return BitPlanes(planes, bits, encoding, offset, x.bits, x.min, folded, site, jax.device_get(setup))

@@ -8,32 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jqsim import targets
 from jqsim.errors import Error
 from jqsim.ir.graph import Graph
+from jqsim.ir.tensor import Quant, Shape, Tensor
+from jqsim.kernels.conversions import to_codes
 from jqsim.numerics import affine, casts
 from jqsim.numerics.arrays import AnyArray, as_array, is_float, is_traced
 from jqsim.numerics.dtypes import NARROW_TYPES
-from jqsim.ops.base import Quant, Shape, Tensor
-from jqsim.ops.conversions import to_codes
-from jqsim.targets.arithmetic import DOUBLE, Arithmetic
-
-
-def input_rule(target: targets.Target, dtype: str) -> Arithmetic:
-    """How the target's QUANTIZE turns floats into codes of this type."""
-    return targets.arithmetic(target, "quantize", f"float32>{dtype}", ()) or DOUBLE
 
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """An input or output of a model, as its file declares it. One of floats or indices has None for its scale."""
+    """An input or output of a model, as its file declares it. The scale is None if it holds floats or indices."""
 
     name: str
     shape: Shape
     dtype: str
     scale: Any
     zero_point: Any
-    _rule: Arithmetic = dataclasses.field(default=DOUBLE, repr=False, compare=False)
+    _reciprocal: bool = dataclasses.field(default=False, repr=False, compare=False)
     _narrow: str = dataclasses.field(default="", repr=False)
 
     def quantize(self, x: Any) -> Array:
@@ -48,7 +41,7 @@ class Port:
                 )
             return jnp.asarray(as_codes(x.astype(np.int32) if whole else x, Tensor(self.name, self.shape, self.dtype)))
         x = x.astype(np.float32)
-        if self._rule.kernel == "reciprocal":
+        if self._reciprocal:
             quant = Quant(jnp.float32(self.scale), jnp.int32(self.zero_point))
             codes = casts.saturate(to_codes(jnp.asarray(x), quant, reciprocal=True), self.dtype)
         else:

@@ -8,23 +8,28 @@ import jax
 import numpy as np
 
 from jqsim.engine.execution import Feeds, Numbers, Request, State, chunk_rows, execute
-from jqsim.engine.hazards import Layer, operand_bits
+from jqsim.engine.hazards import ExaminedLayer, operand_bits
+from jqsim.errors import Error
 from jqsim.ir.graph import Graph
-from jqsim.ops.binary import Add
-from jqsim.ops.reductions import Sum
+from jqsim.ops.binary import AddOrSub
+from jqsim.ops.reductions import Mean, Sum
 
 
 def count_outside(
-    graph: Graph, layers: list[Layer], numbers: Numbers, feeds: Feeds, state: State | None = None
+    graph: Graph, layers: list[ExaminedLayer], numbers: Numbers, feeds: Feeds, state: State | None = None
 ) -> dict[str, int]:
     """For each layer that has any, how many of its sums overflow, or are too large for the rescale that follows.
 
     Each layer is computed again from the operands that it really had, with room for its whole sums.
     """
+    if len(graph.all_nodes) > len(graph.nodes):
+        raise Error("jqsim cannot count overflows inside a loop or a branch. `jqsim inspect` gives their worst cases.")
     summed = [layer for layer in layers if layer.node.op.accumulates and layer.site.result.scaled]
-    plain = [layer for layer in layers if isinstance(layer.node.op, Add) and layer.site.result.dtype == "int32"]
+    plain = [layer for layer in layers if isinstance(layer.node.op, AddOrSub) and layer.site.result.dtype == "int32"]
     roomy = {"accumulator_bits": 64, "overflow": "wrap"}
-    setups = {i: [dataclasses.replace(s, rule=s.rule.but(**roomy)) for s in own] for i, own in numbers.setups.items()}
+    setups = {
+        i: [dataclasses.replace(s, kernel=s.kernel.but(**roomy)) for s in own] for i, own in numbers.setups.items()
+    }
     wanted = (*graph.activations, *(now for now, _ in graph.states))
     again = Request(graph, (), tuple(layer.node.output for layer in summed))
     counts, size = dict.fromkeys((graph.name(node) for node in graph.nodes), 0), chunk_rows(graph)
@@ -34,7 +39,7 @@ def count_outside(
         )
         codes = {index: y.astype(graph.tensors[index].storage) for index, y in zip(wanted, found, strict=True)}
         for layer, total in zip(summed, execute(again, numbers._replace(setups=setups), codes)[0], strict=True):
-            if isinstance(op := layer.node.op, Sum):
+            if isinstance(op := layer.node.op, Sum | Mean):
                 total = _operands(layer, codes)[0].sum(tuple(axis + 1 for axis in op.axes))
             counts[layer.site.result.name] += int(_outside(layer, total.astype(np.int64)).sum())
         for layer in plain:
@@ -43,7 +48,7 @@ def count_outside(
     return {name: count for name, count in counts.items() if count}
 
 
-def _outside(layer: Layer, total: np.ndarray) -> np.ndarray:
+def _outside(layer: ExaminedLayer, total: np.ndarray) -> np.ndarray:
     bits: Any = layer.sums.bits if layer.sums else 32
     if layer.setup and layer.setup.multipliers:
         scale = jax.device_get(layer.setup.multipliers[-1])
@@ -51,7 +56,7 @@ def _outside(layer: Layer, total: np.ndarray) -> np.ndarray:
             multiplier, shift = scale.programmed
             result = np.ldexp(total * multiplier.astype(np.float64), -shift) + 0.5
             return (result < -(2.0**31)) | (result >= 2.0**31) | _wider(total, bits)
-        bits = np.minimum(bits, operand_bits(scale, layer.site.rule))
+        bits = np.minimum(bits, operand_bits(scale, layer.setup.arithmetic))
     return _wider(total, bits)
 
 
@@ -59,8 +64,8 @@ def _wider(total: np.ndarray, bits: Any) -> np.ndarray:
     return total >> np.clip(bits - 1, 0, 63) != total >> 63
 
 
-def _operands(layer: Layer, codes: Mapping[int, np.ndarray]) -> list[Any]:
-    """Each less its zero point, with an axis of rows in front and all of one rank."""
+def _operands(layer: ExaminedLayer, codes: Mapping[int, np.ndarray]) -> list[Any]:
+    """The operands less their zero points. All have one rank, with an axis of rows in front."""
     found = [codes[i] if i in codes else layer.constants[n][None] for n, i in enumerate(layer.node.inputs)]
     rank = max(x.ndim for x in found)
     shaped = (x.reshape(len(x), *[1] * (rank - x.ndim), *x.shape[1:]).astype(np.int64) for x in found)

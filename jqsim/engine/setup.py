@@ -1,12 +1,12 @@
 """What a runtime works out from the scales before it runs: kernels, multipliers, tables and clamp bounds.
 
-A frozen model does this once. In training, scales are live, so the same code runs inside each step.
+A frozen model does this once. In training the scales change, so the same code runs inside each step.
 """
 
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,87 +14,85 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jqsim import targets, vela
+from jqsim import vela
+from jqsim.engine.program import Program
 from jqsim.errors import Error
-from jqsim.ir.graph import Graph, Node
+from jqsim.ir.graph import Node
+from jqsim.ir.op import ACTIVATIONS, Site
+from jqsim.ir.tensor import Quant
+from jqsim.kernels.arithmetic import Arithmetic
+from jqsim.kernels.base import Kernel, Ratio
 from jqsim.numerics import softfloat
 from jqsim.numerics.arrays import is_traced
 from jqsim.numerics.casts import round_float
 from jqsim.numerics.fusion import once, rounded
 from jqsim.numerics.multiplier import Multiplier
-from jqsim.numerics.scales import fix, ratio
-from jqsim.ops.base import ACTIVATIONS, Op, Quant, Ratio, Site
-from jqsim.ops.matmul import BatchMatmul
-from jqsim.ops.weighted import Weighted
-from jqsim.targets import Target
-from jqsim.targets.arithmetic import Arithmetic, Row
+from jqsim.numerics.scales import fix, fix_as_runtime, ratio
 
 Bounds = tuple[Array | None, Array | None]
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["multipliers", "table", "bounds", "suits"], meta_fields=["rule"]
+    jax.tree_util.register_dataclass, data_fields=["multipliers", "table", "bounds", "selected"], meta_fields=["kernel"]
 )
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    rule: Arithmetic
+    """A kernel with all that it has prepared from one node's scales.
+
+    Attributes:
+        bounds: The bounds of the fused activation, as codes.
+        selected: True if the current scales choose this kernel over its fallback. It is None if that is settled.
+    """
+
+    kernel: Kernel
     multipliers: Sequence[Multiplier]
     table: Any
-    bounds: Bounds  # The activation's, as codes.
-    suits: Array | None  # With traced scales: whether the runtime takes this setup, and not the node's next.
+    bounds: Bounds
+    selected: Array | None
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.kernel.arithmetic
 
 
-Setups = dict[int, list[Setup]]  # For each node, by its output.
+Setups = dict[int, list[Setup]]  # These are the setups that each node chooses from, by its first output.
 
 
-def row_for(op: Op, site: Site, target: Target) -> Row | None:
-    tensors = op.data(site.operands)
-    if isinstance(op, Weighted | BatchMatmul) and tensors[1].dtype != "uint8":  # Such weights may name any axis.
-        tensors = tensors[:1]
-    traits = {**op.traits(site), "stray axis": any(tensor.stray_axis for tensor in (*tensors, site.result))}
-    return targets.find_row(target, op.kind, op.types(site), [name for name, holds in traits.items() if holds])
+def set_up(
+    program: Program, quants: Mapping[int, Quant], nodes: Iterable[Node] | None = None, tables: bool = True
+) -> Setups:
+    """The setups of these nodes, or of all.
 
-
-def rule_for(op: Op, site: Site, target: Target) -> Arithmetic | None:
-    row = row_for(op, site, target)
-    return row.arithmetic if row else None
-
-
-def _sites(graph: Graph, node: Node, target: Target, quants: Mapping[int, Quant]) -> list[Site]:
-    """The node under each arithmetic that the target may choose for it."""
-    site, sites = graph.site(node, quants), []
-    rule = rule_for(node.op, site, target)
-    if rule is None:
-        raise Error(f"The target {target.name} has no {node.op.types(site)} {node.op.kind}. Choose another target.")
-    while rule:
-        sites.append(dataclasses.replace(site, rule=rule))
-        rule = rule.otherwise
-    return sites
-
-
-def set_up(graph: Graph, target: Target, quants: Mapping[int, Quant], tables: bool = True) -> Setups:
-    """Each node's setups. Where the scales are not traced, it has one, of NumPy arrays, and `tables` may be skipped."""
+    If the scales are traced, a node has a setup for its kernel and one for each fallback. If not, it has only the one
+    that they choose, and the caller may go without `tables`.
+    """
+    nodes = program.graph.all_nodes if nodes is None else tuple(nodes)
+    if lacking := set(nodes).intersection(program.unsupported):
+        use = min(map(program.describe, lacking))
+        raise Error(f"The target {program.target.name} has no {use}. Choose another target.")
     if is_traced(quants):
-        return _set_up(graph, target, jax.lax.stop_gradient(quants), _tabulate_on_host, live=True)
+        return _set_up(program, nodes, jax.lax.stop_gradient(quants), _traced_table, live=True)
     with jax.core.eval_context(), np.errstate(all="ignore"):
-        options = _set_up(
-            graph, target, jax.device_get(quants), lambda op, site: op.tabulate(site) if tables else None, live=False
-        )
-        chosen = {i: next(s for s in setups if s.suits is None or s.suits) for i, setups in options.items()}
-    return {index: [dataclasses.replace(setup, suits=None)] for index, setup in chosen.items()}
+        table_of = (lambda kernel, site: kernel.table(site)) if tables else (lambda kernel, site: None)
+        options = _set_up(program, nodes, jax.device_get(quants), table_of, live=False)
+        chosen = {i: next(s for s in setups if s.selected is None or s.selected) for i, setups in options.items()}
+    return {index: [dataclasses.replace(setup, selected=None)] for index, setup in chosen.items()}
 
 
 def _set_up(
-    graph: Graph, target: Target, quants: Mapping[int, Quant], tabulate: Callable[[Op, Site], Any], live: bool
+    program: Program,
+    nodes: Sequence[Node],
+    quants: Mapping[int, Quant],
+    table_of: Callable[[Kernel, Site], Any],
+    live: bool,
 ) -> Setups:
-    uses = [(node, site) for node in graph.nodes for site in _sites(graph, node, target, quants)]
-    wanted = [(site.rule, node.op.ratios(site) if site.result.scaled else ()) for node, site in uses]
-    setups: Setups = {node.output: [] for node in graph.nodes}
-    for (node, site), multipliers in zip(uses, _derive(wanted, live), strict=True):
-        table = tabulate(node.op, site)
-        suits = node.op.suits(site, multipliers) if site.rule.otherwise else None
-        applied = node.op.applied(site, multipliers) if site.result.scaled else multipliers
-        setups[node.output].append(Setup(site.rule, applied, table, _bounds(node.op, site, live), suits))
+    uses = [(node, program.graph.site(node, quants), k) for node in nodes for k in program.kernel(node).choices]
+    derived = _derive([(kernel.arithmetic, kernel.ratios(site)) for _, site, kernel in uses], live)
+    setups: Setups = {node.output: [] for node in nodes}
+    for (node, site, kernel), multipliers in zip(uses, derived, strict=True):
+        selected = kernel.selected(site, multipliers) if kernel.otherwise else None
+        prepared, bounds = kernel.prepare(site, multipliers), _bounds(kernel, site, live)
+        setups[node.output].append(Setup(kernel, prepared, table_of(kernel, site), bounds, selected))
     return setups
 
 
@@ -102,9 +100,7 @@ def _set_up(
 def _divide(terms: Array, product: str, quotient: str) -> list[Array]:
     a, b, c = map(softfloat.unpack, terms)
     real = ratio(a, b, c, product, quotient)
-    multiplier, shift = fix(real, 31)
-    tiny = shift > 62  # The runtimes flush such a scale to zero.
-    return [*map(once, (jnp.where(tiny, 0, multiplier), jnp.where(tiny, 31, shift), *real))]
+    return [*map(once, (*fix_as_runtime(real), *real))]
 
 
 def _derive(wanted: Sequence[tuple[Arithmetic, Sequence[Ratio]]], live: bool) -> list[list[Multiplier]]:
@@ -121,7 +117,7 @@ def _derive(wanted: Sequence[tuple[Arithmetic, Sequence[Ratio]]], live: bool) ->
         if way == "tflite":
             parts = _divide(joined, *types) if live else _divide_in_blocks(joined, *types)
         else:
-            parts = _divide_as_vela(joined, 16 * (way == "reduced vela"), *types)
+            parts = _divide_as_vela(joined, 16 if way == "reduced vela" else 0, *types)
         ends = np.cumsum([terms.size // 3 for _, terms, _ in entries])[:-1]
         for (rule, terms, found), *fields in zip(entries, *(xp.split(p, ends) for p in parts), strict=True):
             multiplier, shift, *real = (field.reshape(terms.shape[1:]) for field in fields)
@@ -144,30 +140,31 @@ def _divide_as_vela(terms: Any, dropped: int, product: str, quotient: str) -> li
 
 
 def _divide_in_blocks(terms: np.ndarray, product: str, quotient: str) -> list[np.ndarray]:
-    """Blocks of one size need one compilation for all models."""
+    """`_divide` on blocks of one size, so that one compilation serves all models."""
     count, size = terms.shape[1], 256
     padded = np.pad(terms, [(0, 0), (0, -count % size)], constant_values=1)
     blocks = [_divide(padded[:, i : i + size], product, quotient) for i in range(0, count, size)]
     return [np.concatenate(part)[:count] for part in zip(*jax.device_get(blocks), strict=True)]
 
 
-def _tabulate_on_host(op: Op, site: Site) -> Any:
-    def tabulate(inputs: Sequence[Quant], output: Quant) -> Any:
+def _traced_table(kernel: Kernel, site: Site) -> Any:
+    """The kernel's table from traced scales. One that needs NumPy or the C library is made through a callback."""
+    if not kernel.table_on_host:
+        return kernel.table(site)
+    harmless = jax.tree.map(lambda x: np.full(x.shape, 2.0**-8).astype(x.dtype), (site.inputs, site.output))
+
+    def on_host(inputs: Sequence[Quant], output: Quant) -> Any:
         inputs, output = jax.tree.map(np.asarray, (inputs, output))
         if not all(np.all(quant.scale < np.inf) for quant in (*inputs, output)):  # Training has diverged.
-            inputs, output = usual
+            inputs, output = harmless
         with np.errstate(all="ignore"):
-            return op.tabulate(dataclasses.replace(site, inputs=inputs, output=output))
+            return kernel.table(dataclasses.replace(site, inputs=inputs, output=output))
 
-    usual = jax.tree.map(lambda x: np.full(x.shape, 2.0**-8).astype(x.dtype), (site.inputs, site.output))
-    example = tabulate(*usual)
-    if example is None:
-        return None
-    return jax.pure_callback(tabulate, example, site.inputs, site.output, vmap_method="sequential")
+    return jax.pure_callback(on_host, on_host(*harmless), site.inputs, site.output, vmap_method="sequential")
 
 
-def _bounds(op: Op, site: Site, live: bool) -> Bounds:
-    quant = op.activation_quant(site)
+def _bounds(kernel: Kernel, site: Site, live: bool) -> Bounds:
+    quant = kernel.activation_quant(site)
 
     def code(bound: float | None) -> Array | None:
         if bound is None or not site.result.scaled:
@@ -176,19 +173,17 @@ def _bounds(op: Op, site: Site, live: bool) -> Bounds:
             return quant.zero_point
         steps = softfloat.quotient32(jnp.float32(bound), quant.scale) if live else np.float32(bound) / quant.scale
         zero_point = quant.zero_point.astype(np.float32)
-        if site.rule.ties == "half_even":  # Such a runtime adds the zero point first.
+        if kernel.arithmetic.ties == "half_even":  # Such a runtime adds the zero point first.
             whole = round_float(steps + zero_point, "half_even")
         else:
             whole = round_float(steps, "half_away") + zero_point
         whole = whole.clip(-(2.0**30), 2.0**30).astype(np.int32)
         return once(whole) if live else whole
 
-    low, high = ACTIVATIONS[op.activation]
+    low, high = ACTIVATIONS[site.op.activation]
     return code(low), code(high)
 
 
-def for_kernels(setups: Setups) -> Setups:
-    """Setups with no more of the rule than kernels read, so that targets which agree there share compiled code."""
-    fields = "product", "quotient", "scaling", "limit", "span", "otherwise", "library", "one_scale", "strict"
-    spent = dict.fromkeys(fields)
-    return {i: [dataclasses.replace(s, rule=s.rule.but(**spent)) for s in options] for i, options in setups.items()}
+def for_running(setups: Setups) -> Setups:
+    """The setups with only what kernels read as they run, so that targets which agree in that share compiled code."""
+    return {i: [dataclasses.replace(s, kernel=s.kernel.for_running()) for s in own] for i, own in setups.items()}

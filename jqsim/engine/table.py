@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jqsim.ir.graph import Graph
+from jqsim.ir.graph import Graph, walk
+from jqsim.ir.tensor import Quant
 from jqsim.numerics.arrays import is_traced
-from jqsim.ops.base import Quant
 from jqsim.ops.weighted import Weighted
 
 
@@ -23,8 +23,8 @@ def layer_table(title: str, graph: Graph, quants: Mapping[int, Quant]) -> str:
     rows = [(index, "input", 0) for index in graph.inputs]
     for node in graph.nodes:
         fused = "" if node.op.activation in ("none", node.op.kind) else f" + {node.op.activation}"
-        weights = sum(graph.tensors[i].size for i in graph.weights(node))
-        rows.append((node.output, node.op.kind + fused, weights))
+        weights = sum(graph.tensors[i].size for inner in walk([node]) for i in graph.weights(inner))
+        rows += [(index, node.op.kind + fused, weights) for index in node.results]
     kernels = {node.output: graph.tensors[node.inputs[1]] for node in graph.nodes if isinstance(node.op, Weighted)}
     widths = {index: f" {w.int_type.name}" for index, w in kernels.items() if w.int_type.bits < 8}
     for index, operator, weights in rows:
@@ -35,5 +35,5 @@ def layer_table(title: str, graph: Graph, quants: Mapping[int, Quant]) -> str:
         table.add_row(Text(tensor.name), operator, shape, tensor.narrow or tensor.dtype, *numbers, counted)
     text = io.StringIO()
     Console(file=text, width=400, color_system=None, force_jupyter=False).print(table)
-    heading = f"{title}: {len(graph.nodes)} layers, {sum(row[2] for row in rows):,} weights"
+    heading = f"{title}: {len(graph.layers)} layers, {sum(row[2] for row in rows):,} weights"
     return "\n".join([heading, *(line.rstrip() for line in text.getvalue().splitlines())])

@@ -10,8 +10,9 @@ import jax
 
 from jqsim import targets
 from jqsim.engine import hazards
-from jqsim.engine.checks import check, check_structure, refuse
-from jqsim.engine.model import IntegerModel
+from jqsim.engine.checks import check, refuse
+from jqsim.engine.model import IntegerModel, contents
+from jqsim.engine.structure import check_structure
 from jqsim.errors import Error
 from jqsim.formats import native, tosa
 from jqsim.formats.tflite import reader as tflite_reader
@@ -40,8 +41,8 @@ def serialise(model: IntegerModel, path: Path) -> bytes:
 def check_before_saving(model: IntegerModel) -> None:
     """Refuse what the target rejects and what any runtime is known to get wrong, and warn of the other hazards."""
     check_structure(model._graph, model._constants)
-    _, findings = hazards.examine(model._graph, model.target, model._quants, model._constants)
-    refuse(model._graph, model.target, model._quants, findings)
+    _, findings = hazards.examine(contents(model).program, model._quants, model._constants)
+    refuse(contents(model).program, findings)
     for finding in findings:
         if finding.level == "fault" and finding.code != hazards.MENDED_ON_SAVE:
             raise Error(f"jqsim does not write a model that a runtime gets wrong. {finding}")
@@ -55,14 +56,14 @@ def load(path: str | os.PathLike[str], target: str | targets.Target | None = Non
     model = load_unchecked(path, target)
     graph, quants = model._graph, jax.device_get(model._quants)
     try:
-        check(graph, model.target, quants, model._constants)
+        check(contents(model).program, quants, model._constants)
     except Error as error:
         raise Error(f"{path}: {error}") from None
-    for node in graph.nodes:
-        for finding in hazards.faults(node.op, graph.site(node, quants)):
+    for node in graph.all_nodes:
+        for finding in hazards.faults(graph.site(node, quants)):
             warnings.warn(f"{path}: {finding}", stacklevel=2)
-    if any(row.arithmetic and row.arithmetic.library for row in model.target._rows):
-        for finding in hazards.examine(graph, model.target, quants, model._constants)[1]:
+    if any(row.kernel and row.kernel.arithmetic.library for row in targets.all_rows(model.target)):
+        for finding in hazards.examine(contents(model).program, quants, model._constants)[1]:
             if finding.code in hazards.NOT_REPRODUCED:
                 warnings.warn(f"{path}: {finding}", stacklevel=2)
     return model

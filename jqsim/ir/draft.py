@@ -11,8 +11,9 @@ import numpy as np
 
 from jqsim.errors import Error
 from jqsim.ir.expressions import Expr, apply, literal
+from jqsim.ir.op import Op
 from jqsim.ir.origin import Origin
-from jqsim.ops.base import Op, Shape
+from jqsim.ir.tensor import Shape
 from jqsim.ops.movement import Concatenate, Pad, Reshape, Slice, Transpose
 from jqsim.ops.windows import Pair
 

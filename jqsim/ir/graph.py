@@ -2,25 +2,55 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from jqsim.ops.base import Op, Quant, Site, Tensor
+from jqsim.ir.op import Op, Role, Site
+from jqsim.ir.tensor import Quant, Tensor
 
 
 @dataclasses.dataclass(frozen=True)
 class Node:
+    """One operator, the tensors that it reads and writes, and the subgraphs that it runs."""
+
     op: Op
     inputs: tuple[int, ...]
-    output: int
-    updates: tuple[int, ...] = ()  # Where it writes its next state.
+    outputs: tuple[int, ...]
+    bodies: tuple["Subgraph", ...] = ()
+
+    @property
+    def output(self) -> int:
+        """The first output. It gives the node its name, and is its key in tables."""
+        return self.outputs[0]
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        """The outputs without the last ones, which hold the next value of each state operand."""
+        return self.outputs[: len(self.outputs) - self.op.roles.count(Role.STATE)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Subgraph:
+    """The body of a loop or a branch. It uses its graph's table of tensors, and reads only its inputs and constants."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+def walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Each node, followed by the nodes of its bodies."""
+    for node in nodes:
+        yield node
+        for body in node.bodies:
+            yield from walk(body.nodes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
-    """Nodes in the order they run. Tensors are referred to by index, and a layer has its output's name.
+    """Nodes in the order in which they run. They refer to tensors by index, and no tensor is written twice.
 
-    No tensor is written twice. A state is a pair: a constant that holds it after a reset, which a call reads,
-    and the tensor that takes that one's place in the next call.
+    Each entry of `states` is a pair of tensors. A call reads the first, a constant that holds the state after a
+    reset. The call writes the second, whose value takes the place of the first in the next call.
     """
 
     tensors: tuple[Tensor, ...]
@@ -32,28 +62,45 @@ class Graph:
     def name(self, node: Node) -> str:
         return self.tensors[node.output].name
 
-    def site(self, node: Node, quants: Mapping[int, Quant]) -> Site:
+    def site(self, node: Node, quants: Mapping[int, Quant], result: int | None = None) -> Site:
+        """The node with its tensors and their scales, for one of its results. The default is the first."""
+        result = node.output if result is None else result
         operands, inputs = [self.tensors[i] for i in node.inputs], [quants[i] for i in node.inputs]
-        return Site(operands, self.tensors[node.output], inputs, quants[node.output])
+        return Site(node.op, operands, self.tensors[result], inputs, quants[result])
 
     def weights(self, node: Node) -> list[int]:
         """The operands that are the same in every call."""
-        return [index for index in node.inputs if index not in self._changing]
+        return [index for index in node.inputs if index not in self.changing]
+
+    def producer(self, index: int) -> Node | None:
+        """The node that writes a tensor, if one does."""
+        return next((node for node in self.all_nodes if index in node.outputs), None)
+
+    @functools.cached_property
+    def all_nodes(self) -> tuple[Node, ...]:
+        """The nodes, with those inside loops and branches."""
+        return tuple(walk(self.nodes))
+
+    @functools.cached_property
+    def layers(self) -> tuple[int, ...]:
+        """The results of the nodes. Users see each as a layer, so a split has one layer for each piece."""
+        return tuple(index for node in self.nodes for index in node.results)
 
     @functools.cached_property
     def activations(self) -> tuple[int, ...]:
-        """The inputs, and the output of each layer."""
-        return (*self.inputs, *(node.output for node in self.nodes))
+        """The inputs and the layers. Tensors inside a loop or a branch are not among them."""
+        return (*self.inputs, *self.layers)
 
     @functools.cached_property
-    def _changing(self) -> frozenset[int]:
-        return frozenset(
-            [*self.activations, *(now for now, _ in self.states), *(i for node in self.nodes for i in node.updates)]
-        )
+    def changing(self) -> frozenset[int]:
+        """Every tensor whose value can differ from one call to the next."""
+        written = [index for node in self.all_nodes for index in node.outputs]
+        passed_in = [index for node in self.all_nodes for body in node.bodies for index in body.inputs]
+        return frozenset([*self.inputs, *written, *passed_in, *(current for current, _ in self.states)])
 
     @functools.cached_property
     def _hash(self) -> int:
         return hash((self.tensors, self.nodes, self.inputs, self.outputs, self.states))
 
     def __hash__(self) -> int:
-        return self._hash  # `jit` asks on every call.
+        return self._hash  # It is cached because `jit` asks for it on every call.

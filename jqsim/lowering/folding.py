@@ -11,8 +11,8 @@ from jax import Array
 
 from jqsim.ir.draft import Affine, Builder, Layer, count_uses, ordered
 from jqsim.ir.expressions import Expr, apply, literal
+from jqsim.ir.op import Op
 from jqsim.ops.activations import Relu, Relu6
-from jqsim.ops.base import Op
 from jqsim.ops.binary import Add, Mul
 from jqsim.ops.conversions import Requantize
 from jqsim.ops.movement import Reshape, Slice, Transpose

@@ -5,15 +5,14 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from jqsim import targets
 from jqsim.capture import Captured
-from jqsim.engine.setup import rule_for
+from jqsim.engine.program import find_row
 from jqsim.ir.graph import Graph, Node
+from jqsim.ir.op import Op
+from jqsim.ir.tensor import Tensor
 from jqsim.lowering.rules import Rule, check_all_match, settings
 from jqsim.numerics.dtypes import NARROW_TYPES
-from jqsim.ops.base import Op, Quant, Site, Tensor
 from jqsim.ops.conversions import Requantize
 from jqsim.ops.weighted import Weighted
 from jqsim.quantization.plan import Group, Widths, distinct, join
@@ -36,7 +35,7 @@ def assign(captured: Captured, rules: Sequence[Rule], target: Target) -> Widths:
     def as_type(index: int, dtype: str, reader: Node) -> int:
         if tensors[index].dtype != dtype and (index, dtype) not in converted:
             converted[index, dtype] = len(tensors)
-            nodes.append(Node(Requantize(), (index,), len(tensors)))
+            nodes.append(Node(Requantize(), (index,), (len(tensors),)))
             powers.update([len(tensors)] * (index in powers or reader.output in powers))
             tensors.append(Tensor(f"{tensors[index].name}:{dtype}", tensors[index].shape, dtype))
         return converted.get((index, dtype), index)
@@ -59,6 +58,8 @@ def assign(captured: Captured, rules: Sequence[Rule], target: Target) -> Widths:
         per_channel = False
         if isinstance(op, Weighted):
             tensors[inputs[1]], per_channel = _weights(op, [tensors[i] for i in inputs], result, asked, target)
+            for index in inputs[1:]:
+                tensors[index] = dataclasses.replace(tensors[index], per_channel=per_channel)
             per_tensor.update([inputs[1]] * (not per_channel))
         if not _runs(op, [tensors[i] for i in inputs], result, per_channel, target):
             raise captured.origins[node.output].refuse(*_lacking(op, [tensors[i] for i in inputs], result, target))
@@ -102,9 +103,9 @@ def _weights(
 
 
 def _runs(op: Op, operands: list[Tensor], result: Tensor, per_channel: bool, target: Target) -> bool:
-    scales: Any = [np.ones((2,) * (per_channel and position == 1)) for position in range(len(operands) + 1)]
-    *inputs, output = (Quant(scale, scale) for scale in scales)
-    return rule_for(op, Site(operands, result, inputs, output), target) is not None
+    operands = [dataclasses.replace(x, per_channel=per_channel and i == 1) for i, x in enumerate(operands)]
+    row = find_row(op, operands, result, target)
+    return row is not None and row.kernel is not None
 
 
 def _lacking(op: Op, operands: list[Tensor], result: Tensor, target: Target) -> tuple[str, str]:

@@ -77,12 +77,25 @@ def fix(scale: Real, bits: int) -> tuple[Array, Array]:
     return (multiplier >> carry).astype(jnp.int32), shift
 
 
+def fix_as_runtime(scale: Real) -> tuple[Array, Array]:
+    """`fix` to 31 bits. As in the runtimes, a scale that would need a shift of more than 62 becomes 0."""
+    multiplier, shift = fix(scale, 31)
+    tiny = shift > 62
+    return jnp.where(tiny, 0, multiplier), jnp.where(tiny, 31, shift)
+
+
 def fix_on_host(scale: float) -> tuple[int, int]:
-    """`fix` to 31 bits, for a ratio that a runtime derives in some way of its own. A tiny one becomes 0."""
+    """`fix_as_runtime` for a Python float."""
     fraction, exponent = math.frexp(scale)
     multiplier = math.floor(fraction * 2**31 + 0.5)
     multiplier, shift = (multiplier >> 1, 30 - exponent) if multiplier >> 31 else (multiplier, 31 - exponent)
     return (0, 31) if shift > 62 else (multiplier, shift)
+
+
+def log2_if_whole(scale: Any) -> int | None:
+    """The logarithm of a scale, if it is so near a whole number that the runtimes take it for a power of two."""
+    log = math.log2(scale)
+    return round(log) if abs(log - round(log)) < 1e-3 else None
 
 
 def ratio(a: Real, b: Real, c: Real, product: str = "float64", quotient: str = "float64") -> Real:

@@ -1,4 +1,4 @@
-"""IEEE multiplication and division, rebuilt from integer operations.
+"""IEEE multiplication, division and square roots, rebuilt from integer operations.
 
 XLA's own cannot be trusted to the last bit: it turns division by a constant into a multiplication,
 divides approximately on a GPU, flushes denormals, and has float64 only under a global flag.
@@ -92,6 +92,24 @@ def divide(a: Real, b: Real, precision: int) -> Real:
     remainder, quotient = lax.fori_loop(0, 56, step, (remainder, [zero, zero]))
     inexact = (remainder[0] | remainder[1]) != 0
     return _round(words.shift_left(quotient, 8), inexact, a.exponent - b.exponent + 1, precision)
+
+
+def square_root(a: Real, precision: int) -> Real:
+    """The root to 56 bits, one bit at a time. The lowest bit of `a` must be 0, as it is for any float64."""
+    odd, zero = a.exponent & 1, jnp.zeros_like(a.high)
+    radicand = words.shift_right([a.low, a.high, zero], odd)[:2]  # With an even exponent, it is from 1/4 to 1.
+
+    def step(_: int, state: tuple[Words, Words, Words]) -> tuple[Words, Words, Words]:
+        unread, remainder, root = state
+        shifted = words.shift_left([*unread, *remainder], 2)  # The next two bits move into the remainder.
+        low, high = words.shift_left(root, 2)
+        difference = words.subtract(shifted[2:], [low | 1, high])
+        fits = ~words.is_negative(difference)
+        low, high = words.shift_left(root, 1)
+        return shifted[:2], words.select(fits, difference, shifted[2:]), [low | unsigned(fits), high]
+
+    _, remainder, root = lax.fori_loop(0, 56, step, (radicand, [zero, zero], [zero, zero]))
+    return _round(words.shift_left(root, 8), (remainder[0] | remainder[1]) != 0, (a.exponent + odd) >> 1, precision)
 
 
 def nearest_integer(x: Real) -> Array:

@@ -6,16 +6,16 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqsim.kernels import integer_products
+from jqsim.errors import require
+from jqsim.ir.tensor import MAX_ELEMENTS, Shape
 from jqsim.ops import windows
-from jqsim.ops.base import MAX_ELEMENTS, Shape, require
 from jqsim.ops.weighted import Weighted
 from jqsim.ops.windows import Pair, Window
 
 
 @dataclasses.dataclass(frozen=True)
 class Conv3d(Weighted):
-    """NDHWC by ODHWI, grouped as `Conv` is. It runs as one 2-D convolution, with the depth's taps as channels."""
+    """The input is NDHWC and the weights are ODHWI. It can be grouped, as `Conv` can."""
 
     kind = "conv_3d"
     stride: Shape
@@ -32,7 +32,8 @@ class Conv3d(Weighted):
         require(x[0] * math.prod(padded) * x[4] <= MAX_ELEMENTS, "its padded input would have more than 2**28 elements")
         return (x[0], *sizes)
 
-    def _planar(self, x: Array, w: Array, fill: Array | int) -> tuple[Array, Array, Window]:
+    def planar(self, x: Array, w: Array, fill: Array | int) -> tuple[Array, Array, Window]:
+        """The image, the weights and the window of a 2-D convolution that has the depth's taps as channels."""
         (sd, sh, sw), (dd, dh, dw), taps = self.stride, self.dilation, w.shape[1]
         x = lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), (*self.pads[0], 0), *[(0, 0, 0)] * 3])
         x, length = x.reshape(*x.shape[:4], -1, w.shape[4]), x.shape[1] - (taps - 1) * dd
@@ -42,8 +43,4 @@ class Conv3d(Weighted):
         return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:4], -1), w, window
 
     def product(self, x: Array, w: Array) -> Array:
-        return windows.conv(*self._planar(x, w, 0)).reshape(*self.positions(x.shape, w.shape), -1)
-
-    def exact_product(self, x: Array, w: Array, zero_point: Array) -> Array:
-        image, kernel, window = self._planar(x, w, zero_point)
-        return integer_products.conv(image, kernel, zero_point, window).reshape(*self.positions(x.shape, w.shape), -1)
+        return windows.conv(*self.planar(x, w, 0)).reshape(*self.positions(x.shape, w.shape), -1)

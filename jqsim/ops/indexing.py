@@ -2,23 +2,40 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jqsim.ops.base import Call, Op, Result, Shape, Site, require
+from jqsim.errors import require
+from jqsim.ir.op import Role, Site
+from jqsim.ir.tensor import Shape, Tensor
 from jqsim.ops.binary import broadcast
 from jqsim.ops.movement import Movement
 
 
 @dataclasses.dataclass(frozen=True)
-class Gather(Movement):
-    """Slices along `axis`. The first `batch_dims` axes of the data and of the indices go together."""
+class Indexed(Movement):
+    """An operator with one operand of integer indices."""
+
+    def _indices(self, operands: Sequence[Tensor]) -> Tensor:
+        return operands[self.roles.index(Role.INDEX)]
+
+    def traits(self, operands: Sequence[Tensor], result: Tensor) -> Mapping[str, bool]:
+        return {"int64 indices": self._indices(operands).dtype == "int64"}
+
+    def check(self, site: Site) -> None:
+        dtype = self._indices(site.operands).dtype
+        require(dtype in ("int32", "int64"), f"its indices are {dtype}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Gather(Indexed):
+    """Takes slices along `axis`. The first `batch_dims` axes of the data and of the indices go together."""
 
     kind = "gather"
-    typed = (0,)
+    roles = (Role.DATA, Role.INDEX)
     failure = "an index is out of range"
     axis: int = 0
     batch_dims: int = 0
@@ -29,12 +46,6 @@ class Gather(Movement):
         require(fits, f"its indices {indices} and axis {self.axis} do not fit shape {x}")
         return x[: self.axis] + indices[batch:] + x[self.axis + 1 :]
 
-    def traits(self, site: Site) -> Mapping[str, bool]:
-        return {"int64 indices": site.operands[1].dtype == "int64"}
-
-    def limits(self, x: Shape, indices: Shape) -> Array:
-        return jnp.int32(x[self.axis])
-
     def reference(self, *inputs: Array) -> Array:
         def take(x: Array, indices: Array) -> Array:
             return jnp.take(x, indices, self.axis - self.batch_dims, mode="clip")
@@ -43,40 +54,69 @@ class Gather(Movement):
             take = jax.vmap(take)
         return take(*inputs)
 
-    def exact(self, call: Call) -> Result:
-        x, indices = call.codes
-        outside = (indices < 0) | (indices >= self.limits(x.shape, indices.shape))
-        return Result(self.reference(x, indices), fails=outside.any())
-
-    def check(self, site: Site) -> None:
-        require(site.operands[1].dtype in ("int32", "int64"), f"its indices are {site.operands[1].dtype}")
+    def fails(self, *inputs: Array) -> Array:
+        x, indices = inputs
+        return ((indices < 0) | (indices >= x.shape[self.axis])).any()
 
 
 @dataclasses.dataclass(frozen=True)
-class GatherNd(Gather):
+class GatherNd(Indexed):
     """The last axis of the indices holds coordinates on the first axes of the data."""
 
     kind = "gather_nd"
+    roles = (Role.DATA, Role.INDEX)
+    failure = "an index is out of range"
 
     def shape(self, *inputs: Shape) -> Shape:
         x, indices = inputs
         require(indices and indices[-1] <= len(x), f"its indices {indices} do not fit shape {x}")
         return indices[:-1] + x[indices[-1] :]
 
-    def limits(self, x: Shape, indices: Shape) -> Array:
-        return jnp.array(x[: indices[-1]], jnp.int32)
-
     def reference(self, *inputs: Array) -> Array:
         x, indices = inputs
         return x.at[jnp.unstack(indices, axis=-1)].get(mode="clip")
 
+    def fails(self, *inputs: Array) -> Array:
+        x, indices = inputs
+        return ((indices < 0) | (indices >= jnp.array(x.shape[: indices.shape[-1]], jnp.int32))).any()
+
 
 @dataclasses.dataclass(frozen=True)
-class SelectV2(Movement):
-    """The inputs are a condition, the values where it holds, and the others. All three broadcast."""
+class OneHot(Indexed):
+    """The operands are the indices, the value to put at each index, and the value to put elsewhere."""
+
+    kind = "one_hot"
+    roles = (Role.INDEX, Role.DATA)
+    depth: int
+    axis: int
+
+    def shape(self, *inputs: Shape) -> Shape:
+        indices, on, off = inputs
+        require(0 <= self.axis <= len(indices), f"its axis {self.axis} does not fit shape {indices}")
+        require(math.prod(on) == math.prod(off) == 1, "its on and off values must be single numbers")
+        return (*indices[: self.axis], self.depth, *indices[self.axis :])
+
+    def reference(self, *inputs: Array) -> Array:
+        indices, on, off = inputs
+        hot = jax.nn.one_hot(indices, self.depth, dtype=bool, axis=self.axis)
+        return jnp.where(hot, on.reshape(()), off.reshape(()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice(Movement):
+    """The operands are a condition, the values to take where it holds, and the values to take elsewhere."""
+
+    roles = (Role.INDEX, Role.DATA)
+
+    def check(self, site: Site) -> None:
+        require(site.operands[0].dtype == "bool", f"its condition is {site.operands[0].dtype}")
+
+
+@dataclasses.dataclass(frozen=True)
+class SelectV2(Choice):
+    """All three operands broadcast."""
 
     kind = "select_v2"
-    typed = (1, 2)
 
     def shape(self, *inputs: Shape) -> Shape:
         return broadcast(*inputs)
@@ -85,12 +125,9 @@ class SelectV2(Movement):
         condition, a, b = inputs
         return jnp.where(condition, a, b)
 
-    def check(self, site: Site) -> None:
-        require(site.operands[0].dtype == "bool", f"its condition is {site.operands[0].dtype}")
-
 
 @dataclasses.dataclass(frozen=True)
-class Select(SelectV2):
+class Select(Choice):
     """Nothing broadcasts, but the condition may be one value, or one for each entry of the first axis."""
 
     kind = "select"
@@ -105,31 +142,3 @@ class Select(SelectV2):
         condition, a, b = inputs
         shape = condition.shape + (1,) * (a.ndim - condition.ndim) if condition.size > 1 else ()
         return jnp.where(condition.reshape(shape), a, b.reshape(a.shape))
-
-
-@dataclasses.dataclass(frozen=True)
-class OneHot(Op):
-    """The inputs are the indices, the value at each index, and the value elsewhere."""
-
-    kind = "one_hot"
-    typed = (1, 2)
-    shares_quant = selects = True
-    depth: int
-    axis: int
-
-    def shape(self, *inputs: Shape) -> Shape:
-        indices, on, off = inputs
-        require(0 <= self.axis <= len(indices), f"its axis {self.axis} does not fit shape {indices}")
-        require(math.prod(on) == math.prod(off) == 1, "its on and off values must be single numbers")
-        return (*indices[: self.axis], self.depth, *indices[self.axis :])
-
-    def traits(self, site: Site) -> Mapping[str, bool]:
-        return {"int64 indices": site.operands[0].dtype == "int64"}
-
-    def reference(self, *inputs: Array) -> Array:
-        indices, on, off = inputs
-        hot = jax.nn.one_hot(indices, self.depth, dtype=bool, axis=self.axis)
-        return jnp.where(hot, on.reshape(()), off.reshape(()))
-
-    def check(self, site: Site) -> None:
-        require(site.operands[0].dtype in ("int32", "int64"), f"its indices are {site.operands[0].dtype}")

@@ -1,18 +1,23 @@
-"""Operators that move codes and compute nothing."""
+"""Operators that move elements and compute nothing.
+
+Some compute the same as others, as `Squeeze` and `Reshape` do. They are kept apart because a runtime may have them
+for different types.
+"""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqsim.numerics.casts import round_float
-from jqsim.numerics.fusion import rounded
-from jqsim.numerics.softfloat import quotient32
-from jqsim.ops.base import Call, Op, Result, Shape, Site, require, same_quant
+from jqsim.errors import require
+from jqsim.ir.graph import Graph, Node
+from jqsim.ir.op import Op, Site
+from jqsim.ir.tensor import Quant, Shape, Tensor, same_quant
 from jqsim.ops.binary import broadcast
 from jqsim.ops.windows import Pair
 
@@ -23,10 +28,9 @@ class Movement(Op):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reshape(Movement):
-    """`detach` stands for the source model's `stop_gradient`; the file does not record it."""
+class Reshaping(Movement):
+    """The same elements in the shape `to`. `detach` stands for a `stop_gradient`, which a `.tflite` does not record."""
 
-    kind = "reshape"
     to: Shape
     detach: bool = False
 
@@ -38,6 +42,24 @@ class Reshape(Movement):
     def reference(self, *inputs: Array) -> Array:
         y = inputs[0].reshape(self.to)
         return lax.stop_gradient(y) if self.detach else y
+
+
+class Reshape(Reshaping):
+    kind = "reshape"
+
+
+class Squeeze(Reshaping):
+    kind = "squeeze"
+
+
+class ExpandDims(Reshaping):
+    kind = "expand_dims"
+
+
+class ReadVariable(Reshaping):
+    """Copies the present value of a resource variable, which is one of the graph's states."""
+
+    kind = "read_variable"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,15 +90,14 @@ class Transpose(Movement):
     def reference(self, *inputs: Array) -> Array:
         return inputs[0].transpose(self.order)
 
-    def traits(self, site: Site) -> Mapping[str, bool]:
+    def traits(self, operands: Sequence[Tensor], result: Tensor) -> Mapping[str, bool]:
         return {"over 5 axes": len(self.order) > self.max_rank}
 
 
 @dataclasses.dataclass(frozen=True)
-class Slice(Movement):
-    """The indices kept along each axis. Steps may be negative. The `dropped` axes keep one and vanish."""
+class Slicing(Movement):
+    """Keeps the indices in `ranges` along each axis. Steps may be negative. The `dropped` axes keep one and vanish."""
 
-    kind = "slice"
     max_rank: ClassVar[int] = 4
     ranges: tuple[range, ...]
     dropped: tuple[int, ...] = ()
@@ -93,9 +114,86 @@ class Slice(Movement):
         return jnp.flip(y, [axis for axis, r in enumerate(self.ranges) if r.step < 0]).squeeze(self.dropped)
 
 
+class Slice(Slicing):
+    kind = "slice"
+
+
+class Crop(Slicing):
+    """A slice whose steps are all 1."""
+
+    kind = "crop"
+
+
+@dataclasses.dataclass(frozen=True)
+class Splitting(Movement):
+    """Cuts its operand along `axis`, and has one output for each piece."""
+
+    axis: int
+
+    def pieces(self, shape: Shape) -> list[Slice]:
+        """For an operand of this shape, the slice that gives each output."""
+        raise NotImplementedError
+
+    def _cut(self, shape: Shape, sizes: Sequence[int], dropped: tuple[int, ...] = ()) -> list[Slice]:
+        require(sum(sizes) == shape[self.axis], f"its pieces do not make up shape {shape}")
+        before, after = [*map(range, shape[: self.axis])], [*map(range, shape[self.axis + 1 :])]
+        ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        return [Slice((*before, range(*pair), *after), dropped) for pair in ends]
+
+    def shapes(self, *inputs: Shape) -> tuple[Shape, ...]:
+        (x,) = inputs
+        require(0 <= self.axis < len(x), f"its axis {self.axis} does not fit shape {x}")
+        return tuple(piece.shape(x) for piece in self.pieces(x))
+
+    def references(self, *inputs: Array) -> tuple[Array, ...]:
+        (x,) = inputs
+        return tuple(piece.reference(x) for piece in self.pieces(x.shape))
+
+    def check(self, site: Site) -> None:
+        require(site.result.dtype == site.operands[0].dtype, "its pieces must have the type of its input")
+
+
+@dataclasses.dataclass(frozen=True)
+class SplittingBySizes(Splitting):
+    sizes: tuple[int, ...]
+
+    def pieces(self, shape: Shape) -> list[Slice]:
+        return self._cut(shape, self.sizes)
+
+
+class Split(SplittingBySizes):
+    """A split into equal pieces."""
+
+    kind = "split"
+
+
+class SplitV(SplittingBySizes):
+    """A split into pieces of any sizes."""
+
+    kind = "split_v"
+
+
+class Unpack(Splitting):
+    """A split into single entries, which lose that axis."""
+
+    kind = "unpack"
+
+    def pieces(self, shape: Shape) -> list[Slice]:
+        require(shape[self.axis] <= 2**16, "it would have more than 65,536 outputs")
+        return self._cut(shape, [1] * shape[self.axis], (self.axis,))
+
+
+def layer_site(graph: Graph, node: Node, quants: Mapping[int, Quant], result: int) -> Site:
+    """The site of one result, for code that treats each by itself. A piece of a split appears as a `Slice`."""
+    site = graph.site(node, quants, result)
+    if not isinstance(node.op, Splitting):
+        return site
+    return dataclasses.replace(site, op=node.op.pieces(site.operands[0].shape)[node.outputs.index(result)])
+
+
 @dataclasses.dataclass(frozen=True)
 class Pad(Movement):
-    """Pads with real zero, which is the zero point, or with a second input of one element."""
+    """Pads with real zero, or with a second operand of one element."""
 
     kind = "pad"
     max_rank: ClassVar[int] = 5
@@ -109,16 +207,16 @@ class Pad(Movement):
         return tuple(n + sum(pair) for n, pair in zip(x, self.widths, strict=True))
 
     def reference(self, *inputs: Array) -> Array:
-        x, fill = (*inputs, jnp.float32(0))[:2]
-        fill, config = fill.reshape(()).astype(x.dtype), [(*pair, 0) for pair in self.widths]
-        if len(inputs) == 1 or x.dtype != jnp.float32:
-            return lax.pad(x, fill, config)
+        x, *fill = inputs
+        zero_padded = self.filled(x, jnp.float32(0))
+        if not fill:
+            return zero_padded
         # JAX 0.10 cannot differentiate `lax.pad` by its fill value alone, so a mask puts that value in.
         inside = np.pad(np.ones(x.shape, bool), self.widths)
-        return jnp.where(inside, lax.pad(x, jnp.float32(0), config), fill)
+        return jnp.where(inside, zero_padded, fill[0].reshape(()).astype(x.dtype))
 
-    def exact(self, call: Call) -> Result:
-        return Result(self.reference(*call.codes, call.output.zero_point))
+    def filled(self, x: Array, fill: Array) -> Array:
+        return lax.pad(x, fill.reshape(()).astype(x.dtype), [(*pair, 0) for pair in self.widths])
 
     def check(self, site: Site) -> None:
         require(same_quant(*site.inputs[1:], site.output), "its fill value must have the output's scale and zero point")
@@ -126,8 +224,6 @@ class Pad(Movement):
 
 @dataclasses.dataclass(frozen=True)
 class Concatenate(Movement):
-    """The `rescaling` kernel, for uint8, takes each input to the output's scale in float32."""
-
     kind = "concatenate"
     max_rank: ClassVar[int] = 6
     max_inputs: ClassVar[int] = 10
@@ -142,19 +238,8 @@ class Concatenate(Movement):
     def reference(self, *inputs: Array) -> Array:
         return jnp.concatenate(inputs, self.axis)
 
-    def traits(self, site: Site) -> Mapping[str, bool]:
-        return {"over 10 inputs": len(site.operands) > self.max_inputs}
-
-    def exact(self, call: Call) -> Result:
-        if call.rule.kernel != "rescaling":
-            return super().exact(call)
-        inverse, parts = quotient32(jnp.float32(1), call.output.scale), []
-        for x, quant in zip(call.codes, call.inputs, strict=True):
-            ratio = rounded(quant.scale * inverse)
-            steps = rounded(x.astype(jnp.float32) * ratio) - rounded(quant.zero_point.astype(jnp.float32) * ratio)
-            codes = round_float(steps, "half_away").clip(-256, 256).astype(jnp.int32) + call.output.zero_point
-            parts.append(codes.clip(0, 255).astype(jnp.uint8))
-        return Result(self.reference(*parts))
+    def traits(self, operands: Sequence[Tensor], result: Tensor) -> Mapping[str, bool]:
+        return {"over 10 inputs": len(operands) > self.max_inputs}
 
     def check(self, site: Site) -> None:
         if site.result.dtype == "int8":
@@ -172,32 +257,3 @@ class Pack(Movement):
 
     def reference(self, *inputs: Array) -> Array:
         return jnp.stack(inputs, self.axis)
-
-
-# These compute the same as their bases. They are kinds of their own because runtimes have them for other types.
-class Squeeze(Reshape):
-    kind = "squeeze"
-
-
-class ExpandDims(Reshape):
-    kind = "expand_dims"
-
-
-class ReadVariable(Reshape):
-    kind = "read_variable"
-
-
-class Crop(Slice):
-    kind = "crop"
-
-
-class Split(Slice):
-    kind = "split"
-
-
-class SplitV(Slice):
-    kind = "split_v"
-
-
-class Unpack(Slice):
-    kind = "unpack"

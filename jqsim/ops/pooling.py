@@ -1,18 +1,17 @@
-"""Pooling."""
+"""Pooling over the height and width of an NHWC image."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqsim import vela
-from jqsim.numerics import words
-from jqsim.numerics.dtypes import INT_TYPES
-from jqsim.ops.base import Call, Constants, Op, Result, Shape, Site, Sums, require
+from jqsim.errors import require
+from jqsim.ir.op import Op
+from jqsim.ir.tensor import Shape, Tensor
 from jqsim.ops.weighted import slide
 from jqsim.ops.windows import Pair
 
@@ -53,48 +52,29 @@ class MaxPool(Pool):
     kind = "max_pool"
     selects = True
 
-    def traits(self, site: Site) -> Mapping[str, bool]:
-        return {"gaps": any(step > taps for step, taps in zip(self.stride, self.window, strict=True))}
-
     def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
         return self._reduce(x, -np.inf if x.dtype == jnp.float32 else np.iinfo(x.dtype).min, lax.max, jnp.max)
 
+    def traits(self, operands: Sequence[Tensor], result: Tensor) -> Mapping[str, bool]:
+        return {"gaps": any(step > taps for step, taps in zip(self.stride, self.window, strict=True))}
+
 
 @dataclasses.dataclass(frozen=True)
 class AveragePool(Pool):
-    """A sum over the count of unpadded elements. The kernels:
-
-    plain       Divides the raw codes' sum, ties away from zero.
-    reciprocal  Multiplies it by a little more than 1 / count, and rounds once.
-    centred     The same, for the codes less their zero point.
-    """
+    """Each window's sum, divided by the count of its elements that are not padding."""
 
     kind = "average_pool"
     accumulates = True
 
-    def _counts(self, x: Shape) -> np.ndarray:
+    def window_sums(self, x: Array) -> Array:
+        return self._reduce(x, 0, lax.add, jnp.sum)
+
+    def counts(self, x: Shape) -> np.ndarray:
+        """The divisor at each place of the output, as [height, width, 1]."""
         axes = zip(x[1:3], self.window, self.stride, self.pads(x), strict=True)
         return np.outer(*(window_counts(*axis) for axis in axes))[..., None].astype(np.int32)
 
     def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
-        return self._reduce(x, 0, lax.add, jnp.sum) / self._counts(x.shape).astype(np.float32)
-
-    def reciprocals(self, site: Site) -> tuple[np.ndarray, np.ndarray]:
-        """The uint32 multiplier and the shift at each place of the output, as [height, width, 1]."""
-        return vela.quantise_pooling_scale(self._counts(site.operands[0].shape), 32 - site.rule.pooling_bits)
-
-    def exact(self, call: Call) -> Result:
-        (x,), zero_point = call.codes, call.inputs[0].zero_point if call.rule.kernel == "centred" else 0
-        total, counts = self._reduce(x.astype(jnp.int32) - zero_point, 0, lax.add, jnp.sum), self._counts(x.shape)
-        if call.rule.kernel == "plain":
-            return Result(jnp.sign(total) * ((jnp.abs(total) + counts // 2) // counts), accumulator=total)
-        multiplier, shift = map(jnp.asarray, self.reciprocals(call))
-        twice = words.shift_right(words.multiply(words.extend([words.unsigned(total)], 2), multiplier), shift - 1)
-        return Result(((words.signed(twice[0]) + 1) >> 1) + zero_point, accumulator=total)
-
-    def sums(self, site: Site, constants: Constants) -> Sums:
-        dtype, count = INT_TYPES[site.result.dtype], int(self._counts(site.operands[0].shape).max())
-        low, high = site.span() if site.rule.kernel == "centred" else (dtype.min, dtype.max)
-        return Sums(low * count, high * count)
+        return self.window_sums(x) / self.counts(x.shape).astype(np.float32)

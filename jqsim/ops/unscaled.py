@@ -5,8 +5,10 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
+from jqsim.errors import require
+from jqsim.ir.op import Op, Role
+from jqsim.ir.tensor import Shape
 from jqsim.numerics import ieee
-from jqsim.ops.base import Call, Op, Result, Shape, require
 from jqsim.ops.binary import Binary
 
 
@@ -27,14 +29,20 @@ class FloorDiv(Binary):
     def reference(self, *inputs: Array) -> Array:
         return inputs[0] // inputs[1]
 
-    def exact(self, call: Call) -> Result:
-        return Result(self.reference(*call.codes), fails=(call.codes[1] == 0).any())
+    def fails(self, *inputs: Array) -> Array:
+        return (inputs[1] == 0).any()
+
+
+@dataclasses.dataclass(frozen=True)
+class Less(Binary):
+    kind = "less"
+
+    def reference(self, *inputs: Array) -> Array:
+        return inputs[0] < inputs[1]
 
 
 @dataclasses.dataclass(frozen=True)
 class Sqrt(Op):
-    """The `estimate` kernel's last bits depend on the processor. It is taken only where they provably vanish."""
-
     kind = "sqrt"
 
     def reference(self, *inputs: Array) -> Array:
@@ -43,7 +51,7 @@ class Sqrt(Op):
 
 @dataclasses.dataclass(frozen=True)
 class Cast(Op):
-    """C's conversion, which ignores scales: a float is truncated, and an integer that does not fit wraps."""
+    """A conversion of type that ignores scales."""
 
     kind = "cast"
     failure = "it casts a float that its output type cannot hold, which C leaves undefined"
@@ -51,18 +59,11 @@ class Cast(Op):
     def reference(self, *inputs: Array) -> Array:
         return inputs[0].astype(jnp.float32)
 
-    def exact(self, call: Call) -> Result:
-        (x,), storage = call.codes, call.result.storage
-        if x.dtype != jnp.float32 or call.result.dtype in ("float32", "bool"):
-            return Result(x.astype(storage))
-        whole, limits = jnp.trunc(x), jnp.iinfo(storage)
-        return Result(x.astype(storage), fails=~((whole >= float(limits.min)) & (whole < limits.max + 1.0)).all())
-
 
 @dataclasses.dataclass(frozen=True)
 class ShapeOf(Op):
     kind = "shape"
-    typed = ()
+    roles = (Role.INDEX,)
 
     def shape(self, *inputs: Shape) -> Shape:
         (x,) = inputs
@@ -74,7 +75,7 @@ class ShapeOf(Op):
 
 @dataclasses.dataclass(frozen=True)
 class ExpectShape(Op):
-    """Stands beside an operator whose output shape is an operand, computed or given when the model runs."""
+    """Checks a shape that a file computes while it runs against the fixed shape that jqsim uses in its place."""
 
     kind = "expect_shape"
     failure = "its shape operand differs from the shape that the file declares, and jqsim runs fixed shapes only"
@@ -84,6 +85,9 @@ class ExpectShape(Op):
         require(inputs == ((len(self.to),),), f"its shape operand must have {len(self.to)} entries")
         return inputs[0]
 
-    def exact(self, call: Call) -> Result:
-        (given,) = call.codes
-        return Result(given, fails=((given != jnp.array(self.to, jnp.int32)) & (given != -1)).any())
+    def reference(self, *inputs: Array) -> Array:
+        return inputs[0]
+
+    def fails(self, *inputs: Array) -> Array:
+        (given,) = inputs
+        return ((given != jnp.array(self.to, jnp.int32)) & (given != -1)).any()

@@ -14,8 +14,8 @@ from jqsim.engine.execution import chunk_rows
 from jqsim.engine.interpreter import evaluate_float
 from jqsim.errors import Error
 from jqsim.ir.expressions import evaluate
+from jqsim.ir.tensor import Shape
 from jqsim.numerics.arrays import as_array, is_traced
-from jqsim.ops.base import Shape
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.ranges import Observer
 

@@ -11,13 +11,14 @@ import numpy as np
 from jqsim.engine.checks import check
 from jqsim.engine.interpreter import Value
 from jqsim.engine.model import IntegerModel
+from jqsim.engine.program import Program, bind
 from jqsim.errors import Error
 from jqsim.ir.expressions import Path, variable
 from jqsim.ir.graph import Graph
-from jqsim.ops.base import Quant, same_quant
+from jqsim.ir.tensor import Quant, same_quant
 from jqsim.ops.weighted import Weighted
 from jqsim.quantization.module import TrainableModel
-from jqsim.quantization.plan import LEAST_WEIGHT_SCALE, Group, Origin, Plan, along, distinct, join
+from jqsim.quantization.plan import LEAST_WEIGHT_SCALE, Group, Origin, Plan, along, distinct, join, minimum_scale
 from jqsim.quantization.quantizers import INT32_FLOATS
 from jqsim.targets import Target
 
@@ -31,12 +32,16 @@ def reopen(model: IntegerModel, target: Target, learn_scales: bool) -> Trainable
             "The model carries state from call to call (LSTM, SVDF or variables), and only feed-forward models "
             "can be fine-tuned. Train its source model."
         )
-    check(graph, target, model._quants, model._constants)
+    if len(graph.all_nodes) > len(graph.nodes):
+        raise Error(
+            "The model has a loop or a branch (WHILE or IF), which cannot be fine-tuned. Train its source model."
+        )
+    check(program := bind(graph, target), model._quants, model._constants)
     quants, constants = jax.device_get((model._quants, model._constants))
     roles = _roles(graph, quants)
     axes = {index: role for index, role in roles.items() if role is None or isinstance(role, int)}
-    variables, origin = _origin(model._source, graph, quants, constants, roles)
-    groups = _groups(graph, quants, origin)
+    variables, origin = _origin(model._source, program, quants, constants, roles)
+    groups = _groups(program, quants, origin)
     expressions = {i: variable((graph.tensors[i].name,), graph.tensors[i].shape) for i in roles if roles[i] != "kept"}
     outputs = jax.tree.structure(0 if len(graph.outputs) == 1 else graph.outputs)
     plan = Plan(graph, expressions, outputs, target, groups, axes, learn_scales, origin)
@@ -65,9 +70,10 @@ def _roles(graph: Graph, quants: Mapping[int, Quant]) -> dict[int, Any]:
 
 
 def _origin(
-    source: bytes | None, graph: Graph, quants: dict[int, Any], constants: dict[int, Any], roles: Mapping[int, Any]
+    source: bytes | None, program: Program, quants: dict[int, Any], constants: dict[int, Any], roles: Mapping[int, Any]
 ) -> tuple[dict[Path, Any], Origin]:
     """The trainable constants in real units, and what the plan needs to turn those into the same integers."""
+    graph = program.graph
     origin, variables, start = Origin(source), dict[Path, Any](), dict(quants)
     layers = {node.inputs: node.op.channel_axis for node in graph.nodes if isinstance(node.op, Weighted)}
     axes = {inputs[1]: axis for inputs, axis in layers.items()}
@@ -98,18 +104,19 @@ def _origin(
     origin.quants.update(quants)
     for node in graph.nodes:
         if graph.tensors[node.output].scaled:
-            least = float(node.op.least_output_scale(*(quants[i].scale for i in node.inputs)))
+            least = float(minimum_scale(program, node, [quants[i].scale for i in node.inputs]))
             if least * _MARGIN > quants[node.output].scale:
                 origin.slack[node.output] = float(quants[node.output].scale) / (least * _MARGIN)
     return variables, origin
 
 
-def _groups(graph: Graph, quants: Mapping[int, Quant], origin: Origin) -> list[Group]:
+def _groups(program: Program, quants: Mapping[int, Quant], origin: Origin) -> list[Group]:
     """As for a captured model. The ports keep their scales, which the code around a model relies on."""
+    graph = program.graph
     group_of = {index: Group([index]) for index in graph.activations if graph.tensors[index].scaled}
     pinned = {*graph.inputs, *graph.outputs, *origin.kept}
-    for node in graph.nodes:
-        ends = [index for index in (*node.op.data(node.inputs), node.output) if graph.tensors[index].scaled]
+    for node, result in [(n, index) for n in graph.nodes for index in n.results]:
+        ends = [index for index in (*node.op.data(node.inputs), result) if graph.tensors[index].scaled]
         if node.op.shares_quant and same_quant(*(quants[index] for index in ends)):
             join(group_of, ends)
         elif node.op.shares_quant or node.op.kind == "cast":
@@ -118,8 +125,8 @@ def _groups(graph: Graph, quants: Mapping[int, Quant], origin: Origin) -> list[G
         if node.op.fixed_output:
             pinned.add(node.output)
     for node in graph.nodes:
-        if node.op.input_scales and node.inputs[0] in group_of:
-            group_of[node.inputs[0]].narrow(node.op.input_scales)
+        if (bounds := program.kernel(node).input_scales) and node.inputs[0] in group_of:
+            group_of[node.inputs[0]].narrow(bounds)
     groups = distinct(group_of)
     for group in groups:
         scale, zero_point = quants[group.members[0]]

@@ -15,17 +15,19 @@ from jqsim.engine.checks import check
 from jqsim.engine.hazards import examine, width
 from jqsim.engine.interpreter import Value, clamp, evaluate
 from jqsim.engine.model import IntegerModel
-from jqsim.engine.ports import as_rows, input_rule
+from jqsim.engine.ports import as_rows
+from jqsim.engine.program import quantizes_by_reciprocal
 from jqsim.engine.setup import set_up
 from jqsim.engine.table import layer_table
 from jqsim.errors import Error
 from jqsim.ir.expressions import Path
+from jqsim.ir.tensor import Quant
+from jqsim.kernels.base import Result
+from jqsim.kernels.conversions import to_codes
 from jqsim.numerics.affine import quantize
 from jqsim.numerics.arrays import is_traced
 from jqsim.numerics.casts import cast
 from jqsim.numerics.ste import ste
-from jqsim.ops.base import Quant, Result
-from jqsim.ops.conversions import to_codes
 from jqsim.quantization import quantizers
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.quantizers import State
@@ -96,7 +98,7 @@ class TrainableModel(nnx.Module):
                         f"{graph.tensors[index].name!r} or its scale is not finite, so training has diverged. "
                         "Go back to an earlier state and lower the learning rate."
                     )
-            check(graph, self.target, settled.quants, settled.codes)
+            check(self._plan.program, settled.quants, settled.codes)
             _prove_bounds(self._plan, settled)
         return IntegerModel(graph, self.target, settled.quants, settled.codes, self._plan.origin.source)
 
@@ -109,7 +111,7 @@ class TrainableModel(nnx.Module):
 
 
 def _prove_bounds(plan: Plan, settled: quantizers.Settled) -> None:
-    for layer in examine(plan.graph, plan.target, settled.quants, settled.codes)[0] if plan.bounded else ():
+    for layer in examine(plan.program, settled.quants, settled.codes)[0] if plan.bounded else ():
         if layer.sums and layer.node.op.macs(layer.site) and width(layer.sums) > layer.sums.bits:
             raise Error(
                 f"Layer {layer.site.result.name!r} needs {width(layer.sums)} bits, and no scale fits it into "
@@ -130,7 +132,7 @@ def _enter(plan: Plan, index: int, quant: Quant, x: Array) -> Value:
     tensor = plan.graph.tensors[index]
     if not tensor.scaled:
         return Value(x, x if tensor.dtype == "float32" else None)
-    codes = to_codes(x, lax.stop_gradient(quant), input_rule(plan.target, tensor.dtype).kernel == "reciprocal")
+    codes = to_codes(x, lax.stop_gradient(quant), quantizes_by_reciprocal(plan.target, tensor.dtype))
     if tensor.dtype == "int32":  # Its codes can pass the bounds of `to_codes`.
         codes = cast(quantize(*lax.stop_gradient((x, quant.scale, quant.zero_point)), "int32"), "int32")
     return clamp(Result(codes), (None, None), quant, tensor.int_type, x)
@@ -141,7 +143,7 @@ def _forward(plan: Plan, state: State, rows: list[Array], wanted: tuple[int, ...
     graph, settled = plan.graph, quantizers.settle(plan, state)
     quants, constants = quantizers.with_gradients(plan, state, settled)
     feeds = {index: _enter(plan, index, quants[index], x) for index, x in zip(graph.inputs, rows, strict=True)}
-    outcome = evaluate(graph, set_up(graph, plan.target, settled.quants), quants, constants, feeds, wanted)
+    outcome = evaluate(graph, set_up(plan.program, settled.quants), quants, constants, feeds, wanted)
     # Integers have no NaN, so without this a diverged model would go on giving a finite loss.
     sound = jnp.array([True, *settled.finite.values()]).all()
     for unsound in [*(jnp.isnan(x).any(tuple(range(1, x.ndim))) for x in rows), *outcome.failures.values()]:

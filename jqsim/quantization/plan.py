@@ -1,16 +1,21 @@
 """Which tensors share a scale, and where each scale is kept. This is the static part of a trainable model."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
+
 from jqsim.capture import Captured
 from jqsim.engine.interpreter import Value
+from jqsim.engine.program import Program, bind
 from jqsim.ir.expressions import Expr
-from jqsim.ir.graph import Graph
+from jqsim.ir.graph import Graph, Node
+from jqsim.ir.tensor import Quant
 from jqsim.numerics.dtypes import IntType
-from jqsim.ops.base import Quant
 from jqsim.ops.weighted import Weighted
 from jqsim.targets import Target
 
@@ -86,6 +91,10 @@ class Plan:
     def __deepcopy__(self, _: Any) -> "Plan":
         return self  # It never changes, and copies that share it share compiled code too.
 
+    @property
+    def program(self) -> Program:
+        return bind(self.graph, self.target)
+
     def int_type(self, index: int) -> IntType:
         """The codes that a constant may take. As the runtimes ask, weights of 8 bits or more leave out the lowest."""
         found = self.origin.types.get(index, self.graph.tensors[index].int_type)
@@ -95,6 +104,15 @@ class Plan:
     def channels(self, index: int) -> int:
         axis = self.channel_axes[index]
         return 1 if axis is None else self.graph.tensors[index].shape[axis]
+
+
+def minimum_scale(program: Program, node: Node, scales: list[Any]) -> Any:
+    site = program.graph.site(node, dict.fromkeys((*node.inputs, node.output), Quant(None, None)))  # type: ignore[arg-type]
+    if (least := program.kernel(node).minimum_scale(site)) is None:
+        return 0.0
+    first, second = ([scales[i].max() for i in side] for side in (least.first, least.second))
+    second = [*second, np.float32(1)] if least.at_least_one or not second else second
+    return functools.reduce(jnp.maximum, first) * functools.reduce(jnp.maximum, second) * least.factor
 
 
 def make_plan(captured: Captured, widths: Widths, target: Target, learn_scales: bool) -> Plan:
@@ -116,8 +134,8 @@ def make_plan(captured: Captured, widths: Widths, target: Target, learn_scales: 
             )
         for index in group_of.keys() & node.inputs:
             group = group_of[index]
-            if op.input_scales:
-                group.narrow(op.input_scales)
+            if bounds := bind(graph, target).kernel(node).input_scales:
+                group.narrow(bounds)
             # Saturation commutes with selection, so only what is selected has to fit the range.
             if not op.selects:
                 group.observed[index] = max(group.observed.get(index, 0), op.saturates_at * reach)

@@ -13,14 +13,15 @@ from jax import Array, lax
 from jqsim.engine.interpreter import Value, clamp
 from jqsim.ir.expressions import Path, evaluate
 from jqsim.ir.graph import Node
+from jqsim.ir.tensor import Quant
+from jqsim.kernels.base import Result
 from jqsim.numerics.affine import steps
 from jqsim.numerics.dtypes import IntType
 from jqsim.numerics.ste import ste
 from jqsim.numerics.wide import Wide, from_float, shifted_sum, wide
-from jqsim.ops.base import Quant, Result
 from jqsim.ops.weighted import Weighted
 from jqsim.quantization.bounding import bounded_scale
-from jqsim.quantization.plan import LEAST_WEIGHT_SCALE, Plan, along
+from jqsim.quantization.plan import LEAST_WEIGHT_SCALE, Plan, along, minimum_scale
 
 # The step of least squared error for a narrow type, in standard deviations of normal weights (J. Max, 1960).
 _STEPS = {
@@ -160,7 +161,7 @@ def _scales(plan: Plan, state: State, reals: Mapping[int, Array]) -> dict[int, Q
             if bias in reals or not node.op.biased:
                 own[bias] = scale(w) * scale(x)
         if node.output in group_of and not node.op.shares_quant and not plan.groups[group_of[node.output]].fixed:
-            floor = node.op.least_output_scale(*map(scale, node.inputs)) * origin.slack.get(node.output, 1.0)
+            floor = minimum_scale(plan.program, node, [*map(scale, node.inputs)]) * origin.slack.get(node.output, 1.0)
             floor *= _INT16_MARGIN if plan.graph.tensors[node.output].dtype == "int16" and not origin.quants else 1
             number = group_of[node.output]
             group_scales[number] = snapped(plan.groups[number].members, jnp.maximum(scale(node.output), floor))

@@ -8,7 +8,7 @@ from typing import Any
 
 from jqsim.errors import Error, choose
 from jqsim.targets import cmsis_nn, custom, ethos_u, litert, tflm, tosa, xnnpack
-from jqsim.targets.arithmetic import Arithmetic, Row
+from jqsim.targets.rows import Row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,12 +97,11 @@ def is_custom(target: Target) -> bool:
     return "+" in target.name
 
 
-def find_row(target: Target, kind: str, types: str, traits: Collection[str]) -> Row | None:
-    """The row that governs an operator: the last one whose traits it all has."""
+def all_rows(target: Target) -> tuple[Row, ...]:
+    return target._rows
+
+
+def look_up(target: Target, kind: str, types: str, traits: Collection[str]) -> Row | None:
+    """The row that applies to an operator with these traits, which is the last one that asks for no others."""
     matches = (row for row in reversed(target._index.get((kind, types), ())) if set(row.traits) <= set(traits))
     return next(matches, None)
-
-
-def arithmetic(target: Target, kind: str, types: str, traits: Collection[str]) -> Arithmetic | None:
-    row = find_row(target, kind, types, traits)
-    return row.arithmetic if row else None

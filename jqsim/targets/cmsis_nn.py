@@ -2,29 +2,40 @@
 
 from collections.abc import Iterable, Iterator
 
+from jqsim.kernels.base import Kernel
+from jqsim.kernels.plain import Plain
+from jqsim.kernels.recurrent import SummedFirstLstm, UncentredSvdf
+from jqsim.kernels.softmax import WrappingSoftmax
 from jqsim.targets import tflm
-from jqsim.targets.arithmetic import Row
+from jqsim.targets.rows import Row
 
 _OWN = ("conv", "depthwise_conv", "transposed_conv", "fully_connected", "batch_matmul", "add", "mul", "svdf", "lstm")
-_KERNELS = {"lstm": "summed_first", "svdf": "uncentred"}
+
+
+def _replacement(row: Row, rounding: str) -> Kernel | None:
+    """The kernel that CMSIS-NN puts in the place of a row's own."""
+    kernel = row.kernel
+    if kernel and (row.kind, row.types) == ("softmax", "int16"):
+        return WrappingSoftmax(kernel.arithmetic.but(rounding=rounding))
+    if kernel is None or row.kind not in _OWN or isinstance(kernel, Plain):
+        return kernel
+    arithmetic = kernel.arithmetic.but(library="cmsis-nn")
+    if arithmetic.rounding == "double":
+        arithmetic = arithmetic.but(rounding=rounding)
+    if row.kind == "lstm":
+        return SummedFirstLstm(arithmetic, cell_rounding=rounding)
+    if row.kind == "svdf":
+        return UncentredSvdf(arithmetic)
+    return kernel.but(arithmetic=arithmetic)
 
 
 def over(reference: Iterable[Row], rounding: str) -> Iterator[Row]:
-    """The rows of a release of TFLite Micro, when it links a CMSIS-NN that rounds 32-bit accumulators so."""
+    """The rows of a release of TFLite Micro, when it links a CMSIS-NN that rounds 32-bit accumulators by that rule."""
     for row in reference:
-        rule = row.arithmetic
-        if rule and (row.kind, row.types) == ("softmax", "int16"):
-            rule = rule.but(rounding=rounding, kernel="wrapping_knots")
-        elif rule and row.kind in _OWN and rule.kernel != "plain":
-            rule = rule.but(
-                rounding=rounding if rule.rounding == "double" else rule.rounding,
-                cell_rounding=rounding if row.kind == "lstm" else rule.cell_rounding,
-                kernel=_KERNELS.get(row.kind, rule.kernel),
-                library="cmsis-nn",
-            )
-        yield row._replace(arithmetic=rule)
-        if row.kind in ("add", "mul") and rule and rule.rounding == "single":  # CMSIS-NN does not broadcast.
-            yield row._replace(traits=("broadcast",))
+        kernel = _replacement(row, rounding)
+        yield row._replace(kernel=kernel)
+        if row.kind in ("add", "mul") and kernel and kernel.arithmetic.rounding == "single":
+            yield row._replace(traits=("broadcast",))  # CMSIS-NN does not broadcast, so the reference kernel runs.
 
 
 ROWS = tuple(over(tflm.ROWS, "double"))

@@ -6,7 +6,7 @@ from typing import Any
 
 from jqsim.errors import Error, choose, suggestion
 from jqsim.numerics.rescale import ROUNDINGS
-from jqsim.targets.arithmetic import CONVOLUTIONS, Row
+from jqsim.targets.rows import CONVOLUTIONS, Row
 
 _PRODUCTS = (*CONVOLUTIONS.split(), "conv_3d", "fully_connected", "batch_matmul")
 _CHOICES = {
@@ -19,8 +19,9 @@ _CHOICES = {
 
 def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
     """The changes in a fixed order. A number may be given as text, as in a target's name."""
-    for key in changes.keys() - _CHOICES.keys():
-        raise Error(f"A target has no {key!r}.{suggestion(key, _CHOICES)} Choose from: {', '.join(_CHOICES)}.")
+    for key in changes:
+        if key not in _CHOICES:
+            raise Error(f"A target has no {key!r}.{suggestion(key, _CHOICES)} Choose from: {', '.join(_CHOICES)}.")
     return {key: _value(key, changes[key]) for key in _CHOICES if key in changes}
 
 
@@ -38,24 +39,24 @@ def _value(key: str, value: Any) -> Any:
 
 
 def changed(row: Row, changes: Mapping[str, Any]) -> Row:
-    """What the changes leave open stays as it was. `reduced` counts as single rounding with 15 bits."""
-    rule = row.arithmetic
-    if rule is None or row.kind not in _PRODUCTS:
+    """The row with those changes. What they leave open stays, and `reduced` counts as single rounding with 15 bits."""
+    if row.kernel is None or row.kind not in _PRODUCTS:
         return row
-    rule = rule.but(library="", strict=False)
+    kernel = row.kernel.but(library="", strict=False)
+    rounding, bits = kernel.arithmetic.rounding, kernel.arithmetic.accumulator_bits
     if changes.keys() & {"accumulator_bits", "overflow"}:
-        usual = rule.accumulator_bits or (48 if row.types.startswith("int16") and rule.rounding != "double" else 32)
-        sums = {"accumulator_bits": changes.get("accumulator_bits", usual), "overflow": changes.get("overflow", "wrap")}
-        rule = rule.but(**sums, otherwise=rule.otherwise and rule.otherwise.but(**sums))
+        usual = bits or (48 if row.types.startswith("int16") and rounding != "double" else 32)
+        bits = changes.get("accumulator_bits", usual)
+        sums = {"accumulator_bits": bits, "overflow": changes.get("overflow", "wrap")}
+        kernel = kernel.but(**sums, otherwise=kernel.otherwise and kernel.otherwise.but(**sums))
     # A runtime's own rule reads only 32 bits of a sum, unless it is one for 16x8.
-    wider = (rule.accumulator_bits or 0) > 32 and rule.rounding not in ("reduced", "float64")
-    if wider or changes.keys() & {"rounding", "multiplier_bits"}:
-        rule = rule.but(
-            rounding=changes.get("rounding", rule.rounding if rule.rounding in ROUNDINGS else "single"),
-            multiplier_bits=changes.get("multiplier_bits", 15 if rule.rounding == "reduced" else 31),
+    too_wide = (bits or 0) > 32 and rounding not in ("reduced", "float64")
+    if too_wide or changes.keys() & {"rounding", "multiplier_bits"}:
+        arithmetic = kernel.arithmetic.but(
+            rounding=changes.get("rounding", rounding if rounding in ROUNDINGS else "single"),
+            multiplier_bits=changes.get("multiplier_bits", 15 if rounding == "reduced" else 31),
             scaling="tflite",
-            lanes=0,
-            otherwise=None,
             limit=2.0**30,
         )
-    return row._replace(arithmetic=rule)
+        kernel = type(kernel)(arithmetic)  # It has no vector loop and no fallback.
+    return row._replace(kernel=kernel)

@@ -1,81 +1,96 @@
-"""LiteRT's reference kernels: `OpResolverType.BUILTIN_REF`."""
+"""LiteRT's reference kernels, which `OpResolverType.BUILTIN_REF` selects."""
 
-from jqsim.targets.arithmetic import (
-    ANY_TYPE,
-    CONVOLUTIONS,
-    DERIVED32,
-    DOUBLE,
-    PLAIN,
-    PRODUCT32,
-    REDUCED,
-    Arithmetic,
-    conversions,
-    rows,
-)
+from jqsim.kernels.arithmetic import DERIVED32, PRODUCT32, REDUCED, Arithmetic
+from jqsim.kernels.binary import Multiplication, ShiftAdd, SquareOfDifference, StandardAdd
+from jqsim.kernels.control import Branch, Loop
+from jqsim.kernels.conversions import Dequantizing, DividingQuantize, Rescale
+from jqsim.kernels.hard_swish import FixedPointHardSwish
+from jqsim.kernels.plain import Casting, Padding, Plain, RescalingConcatenation
+from jqsim.kernels.products import MatrixProduct, WeightedSum
+from jqsim.kernels.rectifiers import Leaky, ParametricLeaky
+from jqsim.kernels.recurrent import StandardLstm, StandardSvdf
+from jqsim.kernels.reductions import DividingAverage, IntegerSum
+from jqsim.kernels.resize import FixedPointResize, FloatResize
+from jqsim.kernels.rsqrt import InterpolatedRsqrt, NewtonRsqrt
+from jqsim.kernels.sigmoids import Float32SigmoidTable, InterpolatedSigmoid
+from jqsim.kernels.softmax import FixedPointSoftmax, Float64InterpolatedSoftmax
+from jqsim.targets.rows import ANY_TYPE, CONVOLUTIONS, conversions, rows
 
 QUANTIZED = "int8 uint8 int16"
-FLOAT64 = Arithmetic("float64")
 
 ROWS = (
-    *rows(CONVOLUTIONS, "int8 uint8", DOUBLE),
-    *rows(CONVOLUTIONS, "int16*int8", REDUCED),
-    *rows("conv depthwise_conv", "int8*int4", DOUBLE),
-    *rows("conv", "int16*int4", REDUCED),
-    *rows("conv", "int16*int8 int16*int4", DOUBLE, "int32 bias"),
-    *rows("transposed_conv", "int16*int8", DOUBLE, "int32 bias"),
-    *rows("transposed_conv", "int16*int8", DOUBLE, "declares int32"),
+    *rows(CONVOLUTIONS, "int8 uint8", WeightedSum()),
+    *rows(CONVOLUTIONS, "int16*int8", WeightedSum(REDUCED)),
+    *rows("conv depthwise_conv", "int8*int4", WeightedSum()),
+    *rows("conv", "int16*int4", WeightedSum(REDUCED)),
+    *rows("conv", "int16*int8 int16*int4", WeightedSum(), "int32 bias"),
+    *rows("transposed_conv", "int16*int8", WeightedSum(), "int32 bias"),
+    *rows("transposed_conv", "int16*int8", WeightedSum(), "declares int32"),
     *rows("depthwise_conv", "int16*int8", None, "int32 bias"),
     *rows("conv", "int8 uint8 int8*int4 int16*int8 int16*int4", None, "no bias"),
-    *rows("fully_connected", "int8 uint8 int8*int4 int16*int8 int16*int4", FLOAT64),
-    *rows("batch_matmul", "int8", DOUBLE),
-    *rows("batch_matmul", "int16 int16*int8", REDUCED),
-    *rows("lstm", "int8", DERIVED32),
-    *rows("svdf", "int8*int16", DOUBLE),
-    *rows("add sub mul mean sum relu leaky_relu", QUANTIZED, DOUBLE),
-    *rows("add sub", "int16", DOUBLE.but(kernel="shift", otherwise=DOUBLE), "may shift"),
-    *rows("relu6", QUANTIZED, PLAIN),
-    *rows("relu6", QUANTIZED, DOUBLE, "rescaled"),
-    *rows("squared_difference rsqrt", "int8", DOUBLE),
-    *rows("rsqrt logistic tanh", "int16", DOUBLE.but(kernel="interpolated")),
-    *rows("prelu", "int8 uint8 int16*int8", DOUBLE),
-    *rows("hard_swish", "int8 uint8", DERIVED32),
-    *rows("logistic tanh", "int8 uint8", DOUBLE.but(kernel="float_table")),
-    *rows("softmax", "int8 uint8 int8>int16", DOUBLE),
-    *rows("softmax", "int16", DOUBLE.but(kernel="float64_knots")),
-    *rows("requantize", conversions("int8 uint8", QUANTIZED), DOUBLE),
-    *rows("requantize", f"{conversions('int16 int32', 'int8 int16')} int16>int32", DOUBLE),
-    *rows("quantize", conversions("float32", QUANTIZED), DOUBLE),
-    *rows("dequantize", conversions(QUANTIZED, "float32"), DOUBLE),
-    *rows("resize_bilinear", "int8 int16", DOUBLE),
-    *rows("resize_bilinear", "uint8", DOUBLE.but(kernel="float")),
-    *rows("average_pool max_pool", QUANTIZED, PLAIN),
-    *rows("add sub mul", "int32 float32", PLAIN),
-    *rows("div sqrt", "float32", PLAIN),
-    *rows("floor_div shape expect_shape", "int32", PLAIN),
-    *rows("cast", conversions(ANY_TYPE, ANY_TYPE), PLAIN),
-    *rows("arg_max", conversions("int8 uint8 int32 float32 bool", "int32 int64"), PLAIN),
-    *rows("reshape squeeze expand_dims broadcast_to transpose slice crop pad concatenate", ANY_TYPE, PLAIN),
-    *rows("gather gather_nd select select_v2 read_variable", ANY_TYPE, PLAIN),
-    *rows("concatenate", "uint8", PLAIN.but(kernel="rescaling")),
-    *rows("maximum minimum reduce_max pack split split_v", f"{QUANTIZED} int32 int64 float32", PLAIN),
-    *rows("unpack resize_nearest_neighbor", f"{QUANTIZED} int32 float32 bool", PLAIN),
-    *rows("one_hot", "int8 uint8 int32 int64 float32 bool", PLAIN),
+    *rows("fully_connected", "int8 uint8 int8*int4 int16*int8 int16*int4", WeightedSum(Arithmetic("float64"))),
+    *rows("batch_matmul", "int8", MatrixProduct()),
+    *rows("batch_matmul", "int16 int16*int8", MatrixProduct(REDUCED)),
+    *rows("lstm", "int8", StandardLstm(DERIVED32)),
+    *rows("svdf", "int8*int16", StandardSvdf()),
+    *rows("add sub", QUANTIZED, StandardAdd()),
+    *rows("add sub", "int16", ShiftAdd(otherwise=StandardAdd()), "may shift"),
+    *rows("mul", QUANTIZED, Multiplication()),
+    *rows("squared_difference", "int8", SquareOfDifference()),
+    *rows("mean sum", QUANTIZED, IntegerSum()),
+    *rows("relu", QUANTIZED, Rescale()),
+    *rows("relu6", QUANTIZED, Plain()),
+    *rows("relu6", QUANTIZED, Rescale(), "rescaled"),
+    *rows("leaky_relu", QUANTIZED, Leaky()),
+    *rows("prelu", "int8 uint8 int16*int8", ParametricLeaky()),
+    *rows("rsqrt", "int8", NewtonRsqrt()),
+    *rows("rsqrt", "int16", InterpolatedRsqrt()),
+    *rows("hard_swish", "int8 uint8", FixedPointHardSwish(DERIVED32)),
+    *rows("logistic tanh", "int16", InterpolatedSigmoid()),
+    *rows("logistic tanh", "int8 uint8", Float32SigmoidTable()),
+    *rows("softmax", "int8 uint8 int8>int16", FixedPointSoftmax()),
+    *rows("softmax", "int16", Float64InterpolatedSoftmax()),
+    *rows("requantize", conversions("int8 uint8", QUANTIZED), Rescale()),
+    *rows("requantize", f"{conversions('int16 int32', 'int8 int16')} int16>int32", Rescale()),
+    *rows("quantize", conversions("float32", QUANTIZED), DividingQuantize()),
+    *rows("dequantize", conversions(QUANTIZED, "float32"), Dequantizing()),
+    *rows("resize_bilinear", "int8 int16", FixedPointResize()),
+    *rows("resize_bilinear", "uint8", FloatResize()),
+    *rows("average_pool", QUANTIZED, DividingAverage()),
+    *rows("max_pool", QUANTIZED, Plain()),
+    *rows("add sub mul", "int32 float32", Plain()),
+    *rows("div sqrt", "float32", Plain()),
+    *rows("less", "int32>bool", Plain()),
+    *rows("if", "any", Branch()),
+    *rows("while", "any", Loop()),
+    *rows("floor_div shape expect_shape", "int32", Plain()),
+    *rows("cast", conversions(ANY_TYPE, ANY_TYPE), Casting()),
+    *rows("arg_max", conversions("int8 uint8 int32 float32 bool", "int32 int64"), Plain()),
+    *rows("reshape squeeze expand_dims broadcast_to transpose slice crop concatenate", ANY_TYPE, Plain()),
+    *rows("pad", ANY_TYPE, Padding()),
+    *rows("gather gather_nd select select_v2 read_variable", ANY_TYPE, Plain()),
+    *rows("concatenate", "uint8", RescalingConcatenation()),
+    *rows("maximum minimum reduce_max pack split split_v", f"{QUANTIZED} int32 int64 float32", Plain()),
+    *rows("unpack resize_nearest_neighbor", f"{QUANTIZED} int32 float32 bool", Plain()),
+    *rows("one_hot", "int8 uint8 int32 int64 float32 bool", Plain()),
 )
 
 # Up to 2.3, several multipliers were derived partly or wholly in float32.
 OLDER_ROWS = (
     *ROWS,
-    *rows("batch_matmul", "int8", PRODUCT32),
-    *rows("batch_matmul", "int16 int16*int8", REDUCED.but(product="float32")),
-    *rows(CONVOLUTIONS, "uint8", PRODUCT32),
+    *rows("batch_matmul", "int8", MatrixProduct(PRODUCT32)),
+    *rows("batch_matmul", "int16 int16*int8", MatrixProduct(REDUCED.but(product="float32"))),
+    *rows(CONVOLUTIONS, "uint8", WeightedSum(PRODUCT32)),
     *rows("conv", "uint8", None, "no bias"),
-    # It goes by the bias type that the options declare.
+    # This release reads the bias as the type that the options declare, whatever type it has.
     *rows("conv transposed_conv fully_connected", "int16*int8 int16*int4", None, "int32 bias", "undeclared"),
-    *rows("svdf", "int8*int16", DERIVED32),
-    *rows("mul relu leaky_relu", QUANTIZED, DERIVED32),
-    *rows("relu6", QUANTIZED, DERIVED32, "rescaled"),
-    *rows("prelu", "int8 uint8 int16*int8", DERIVED32),
-    *rows("rsqrt", "int8", PRODUCT32),
-    *rows("softmax", "int16", PRODUCT32.but(kernel="float64_knots")),
+    *rows("svdf", "int8*int16", StandardSvdf(DERIVED32)),
+    *rows("mul", QUANTIZED, Multiplication(DERIVED32)),
+    *rows("relu", QUANTIZED, Rescale(DERIVED32)),
+    *rows("relu6", QUANTIZED, Rescale(DERIVED32), "rescaled"),
+    *rows("leaky_relu", QUANTIZED, Leaky(DERIVED32)),
+    *rows("prelu", "int8 uint8 int16*int8", ParametricLeaky(DERIVED32)),
+    *rows("rsqrt", "int8", NewtonRsqrt(PRODUCT32)),
+    *rows("softmax", "int16", Float64InterpolatedSoftmax(PRODUCT32)),
     *rows("sum", "int8 int16", None),  # It reads the codes as uint8.
 )

@@ -7,17 +7,23 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jqsim.engine.checks import describe_use, refusals
+from jqsim.engine.checks import refusals
 from jqsim.engine.execution import Request, execute
-from jqsim.engine.model import IntegerModel, numbers
-from jqsim.engine.setup import Setup, rule_for, set_up
-from jqsim.errors import Error
+from jqsim.engine.model import IntegerModel, contents, numbers
+from jqsim.engine.program import bind
+from jqsim.engine.setup import Setup, set_up
+from jqsim.errors import Error, require
 from jqsim.formats.tflite import writer as tflite_writer
 from jqsim.ir.graph import Graph, Node
+from jqsim.ir.op import Op
+from jqsim.ir.tensor import Quant, Shape, Tensor
+from jqsim.kernels.base import Kernel, lanes_of
+from jqsim.kernels.binary import DirectAdd
+from jqsim.kernels.recurrent import StandardLstm
+from jqsim.kernels.softmax import FloatTableSoftmax
 from jqsim.numerics.wide import wide
-from jqsim.ops.base import Op, Quant, Shape, Site, Tensor, require
 from jqsim.targets import Target
-from jqsim.targets.arithmetic import Arithmetic, Row
+from jqsim.targets.rows import Row
 from jqsim.vectors.case import Bounds, Case, bounds, check_size
 
 _BY_MULTIPLIER = ("single", "double", "double_up", "reduced")
@@ -40,16 +46,16 @@ class Bench:
     def __init__(
         self, op: Op, operands: Sequence[Operand], dtype: str, quant: tuple[Any, int], target: Target, states: int = 0
     ) -> None:
-        count, shape = len(operands), check_size(op.shape(*(check_size(operand.shape) for operand in operands)))
+        count, shape = len(operands), check_size(op.shapes(*(check_size(operand.shape) for operand in operands))[0])
         parts = [*operands, Operand("output", shape, dtype, *quant)]
         parts += [state._replace(name=f"next_{state.name}", values=None) for state in operands[count - states :]]
-        self.node = Node(op, tuple(range(count)), count, tuple(range(count + 1, len(parts))))
+        self.node = Node(op, tuple(range(count)), tuple(range(count, len(parts))))
         graph = Graph(
-            tuple(Tensor(part.name, part.shape, part.dtype) for part in parts),
+            tuple(Tensor(part.name, part.shape, part.dtype, per_channel=np.ndim(part.scale) > 0) for part in parts),
             (self.node,),
             tuple(i for i, operand in enumerate(operands) if operand.values is None),
             (count,),
-            tuple(zip(range(count - states, count), self.node.updates, strict=True)),
+            tuple(zip(range(count - states, count), self.node.outputs[1:], strict=True)),
         )
         pairs: list[Any] = [(np.asarray(part.scale, np.float32), np.int32(part.zero_point)) for part in parts]
         quants = {i: Quant(*pair) for i, pair in enumerate(pairs)}
@@ -60,15 +66,15 @@ class Bench:
         }
         self.model, self.shape = IntegerModel(graph, target, quants, constants), shape
         self._models = {"": self.model}
-        if rule_for(op, graph.site(self.node, quants), target) is None:
-            raise Error(f"the target {target.name} has no {describe_use(graph, self.node, target, quants)}")
-        self.setup: Setup = jax.device_get(set_up(graph, target, quants, tables=False)[count][0])
-        rule = self.setup.rule
-        self.site: Site = dataclasses.replace(graph.site(self.node, quants), rule=rule)
+        program = bind(graph, target)
+        if program.unsupported:
+            raise Error(f"the target {target.name} has no {program.describe(self.node)}")
+        self.setup: Setup = jax.device_get(set_up(program, quants, tables=False)[count][0])
+        kernel, arithmetic, self.site = self.setup.kernel, self.setup.arithmetic, graph.site(self.node, quants)
         stated = (
-            rule.rounding in _BY_MULTIPLIER
-            and not (rule.lanes or rule.multiplier_bits or rule.overflow)
-            and rule.kernel not in ("direct", "float_table")
+            arithmetic.rounding in _BY_MULTIPLIER
+            and not (lanes_of(kernel) or arithmetic.multiplier_bits or arithmetic.overflow)
+            and not isinstance(kernel, DirectAdd | FloatTableSoftmax)
         )
         require(stated, f"{target.name} does not compute it with the multipliers and shifts that the headers hold")
 
@@ -79,26 +85,27 @@ class Bench:
         quants = model._quants | {
             output: Quant(model._quants[output].scale, model._quants[output].zero_point.clip(max=127))
         }
-        for finding in refusals(model._graph, model.target, quants, model._constants):
-            raise Error(finding.message.partition("cannot run: ")[2])
+        if findings := refusals(contents(model).program, quants, model._constants)[0]:
+            raise Error(findings[0].message.partition("cannot run: ")[2])
 
-    def run(self, inputs: Sequence[np.ndarray], rule: Arithmetic | None = None, sums: bool = False) -> list[np.ndarray]:
+    def run(self, inputs: Sequence[np.ndarray], rule: Kernel | None = None, sums: bool = False) -> list[np.ndarray]:
         """The output for each row of `inputs`, and with `sums` the accumulators. `rule` replaces the target's."""
         graph, key = self.model._graph, repr(rule or "")
         if rule and key not in self._models:
-            row = Row(self.node.op.kind, self.node.op.types(self.site), (), rule)
+            row = Row(self.node.op.kind, self.site.types, (), rule)
             self._models[key] = dataclasses.replace(self.model, target=Target("wrong", (row,)))
         feeds: Any = {i: x.astype(graph.tensors[i].storage) for i, x in zip(graph.inputs, inputs, strict=True)}
         request = Request(graph, graph.outputs, graph.outputs * sums)
         return [y.astype(np.int64) for y in execute(request, numbers(self._models[key if rule else ""]), feeds)[0]]
 
-    def other_roundings(self) -> dict[str, Arithmetic]:
-        """The rule with each other way to round its 32-bit products."""
-        rule, found = self.setup.rule, {}
-        own = rule.cell_rounding if rule.rounding == "reduced" else rule.rounding
+    def other_roundings(self) -> dict[str, Kernel]:
+        """The kernel with each other way to round its 32-bit products."""
+        kernel, rounding, found = self.setup.kernel, self.setup.arithmetic.rounding, {}
+        own = kernel.cell_rounding if isinstance(kernel, StandardLstm) and rounding == "reduced" else rounding
         for name in ("single", "double", "double_up"):
             if name != own:
-                found[name] = rule.but(rounding="reduced" if rule.rounding == "reduced" else name, cell_rounding=name)
+                other = kernel if rounding == "reduced" else kernel.but(rounding=name)
+                found[name] = other.but(cell_rounding=name) if isinstance(kernel, StandardLstm) else other
         return found
 
     def finish(self, case: Case, clamp: Bounds | None = None) -> Case:

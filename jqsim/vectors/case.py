@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jqsim.errors import require
 from jqsim.formats.tflite.tables import encode_values
+from jqsim.ir.tensor import Shape
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.multiplier import Multiplier
-from jqsim.ops.base import Shape, require
 from jqsim.vectors.specs import Spec
 
 Bounds = tuple[int, int]

@@ -4,10 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from jqsim.errors import require
+from jqsim.kernels.base import Kernel
+from jqsim.kernels.binary import StandardAdd
+from jqsim.kernels.sigmoids import radius
+from jqsim.kernels.softmax import FloatTableSoftmax, InterpolatedSoftmax
 from jqsim.ops import binary
 from jqsim.ops import softmax as softmax_op
-from jqsim.ops.base import require
-from jqsim.ops.curves import radius
 from jqsim.targets import Target
 from jqsim.vectors import specs
 from jqsim.vectors.bench import Bench, Operand, fusing
@@ -66,8 +69,8 @@ def arithmetic(spec: specs.Elementwise, target: Target, random: Random) -> Case:
     case.add("output", pool.right, dtype, "output_ref", "output")
     for name, scale in zip(("output", "input2", "input1"), final.setup.multipliers[::-1], strict=False):
         case.defines[f"{name}_mult"], case.defines[f"{name}_shift"] = stored(scale)
-    if isinstance(final.node.op, binary.Add):
-        case.defines["left_shift"] = final.node.op.left_shift(final.site)
+    if isinstance(final.setup.kernel, StandardAdd):
+        case.defines["left_shift"] = final.setup.kernel.left_shift(final.site)
     case.defines |= {"dst_size": size, "output_offset": y_zero}
     case.defines |= {"out_activation_min": clamp[0], "out_activation_max": clamp[1]}
     return final.finish(case, clamp)
@@ -85,7 +88,7 @@ def softmax(spec: specs.Softmax, target: Target, random: Random) -> Case:
 
     trial = bench(max(_POOL // spec.row_size, spec.num_rows))
     trial.check()
-    rules = trial.other_roundings() if dtype == "int16" else {"float32": trial.setup.rule.but(kernel="float_table")}
+    rules: dict[str, Kernel] = trial.other_roundings() if dtype == "int16" else {"float32": FloatTableSoftmax()}
 
     def draw() -> tuple[Pool, None]:
         x = codes(random, trial.shape, (low, high)) >> random.randint(0, 4, (trial.shape[0], 1))
@@ -103,10 +106,10 @@ def softmax(spec: specs.Softmax, target: Target, random: Random) -> Case:
     case.add("input", x, dtype)
     case.add("output", y, y_type, "output_ref", "output")
     case.echo(spec, "num_rows row_size")
-    if dtype == "int16":
-        multiplier, shift = softmax_op.Softmax().tabulate(final.site)
-        case.defines |= {"input_mult": int(multiplier), "input_left_shift": 31 - int(shift)}
-        for name, knots in zip(("exp_lut", "one_by_one_lut"), softmax_op.knots(final.setup.rule.kernel), strict=True):
+    if isinstance(final.setup.kernel, InterpolatedSoftmax):
+        mult, shift = final.setup.kernel.table(final.site)
+        case.defines |= {"input_mult": int(mult), "input_left_shift": 31 - int(shift)}
+        for name, knots in zip(("exp_lut", "one_by_one_lut"), final.setup.kernel.knots, strict=True):
             case.add(name, knots, "int16", included=False)  # CMSIS-NN's tests define these themselves.
     else:
         (multiplier,) = final.setup.multipliers

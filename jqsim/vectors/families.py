@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jqsim import tensors
-from jqsim.ops.base import require
+from jqsim.errors import require
 from jqsim.ops.windows import same_pads
 from jqsim.targets import Target
 from jqsim.vectors import specs

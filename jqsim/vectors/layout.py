@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from jqsim.errors import require
 from jqsim.numerics.scales import fix_on_host
 from jqsim.ops import binary, movement, pooling
-from jqsim.ops.base import require
 from jqsim.targets import Target
 from jqsim.vectors import specs
 from jqsim.vectors.bench import Bench, Operand, fusing

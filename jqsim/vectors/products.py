@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jqsim.errors import require
+from jqsim.ir.tensor import Shape
 from jqsim.ops import weighted
-from jqsim.ops.base import Shape, require
 from jqsim.ops.matmul import BatchMatmul
 from jqsim.ops.windows import Window
 from jqsim.targets import Target
@@ -124,7 +125,7 @@ def _weighted(spec: specs.Weighted, layer: _Layer, target: Target, random: Rando
 def convolution(spec: specs.TransposeConv, target: Target, random: Random) -> Case:
     x, kernel = (spec.batch_size, spec.input_h, spec.input_w, spec.in_ch), (spec.filter_y, spec.filter_x)
     stride, padding = (spec.stride_y, spec.stride_x), spec.padding.lower()
-    op: weighted.Conv | weighted.TransposedConv
+    op: weighted.Convolution | weighted.TransposedConv
     if isinstance(spec, specs.DepthwiseConv):
         depthwise = not isinstance(spec, specs.Conv)
         groups = spec.groups if isinstance(spec, specs.Conv) else spec.in_ch

@@ -10,8 +10,10 @@ from oracles import assert_same, tflm
 
 import jqsim as jq
 from jqsim.engine.checks import check
+from jqsim.engine.program import bind
 from jqsim.formats.tflite import writer as tflite_writer
 from jqsim.ir.graph import Graph, Node
+from jqsim.ir.tensor import Quant, Tensor
 from jqsim.numerics.backends import gpu_paths
 from jqsim.ops import (
     activations,
@@ -24,7 +26,6 @@ from jqsim.ops import (
     softmax,
     weighted,
 )
-from jqsim.ops.base import Quant, Tensor
 
 IMAGE, ALL_CODES = (1, 7, 6, 6), (1, 256)
 CASES = {
@@ -55,7 +56,7 @@ CASES = {
     "leaky_relu_negative": (activations.LeakyRelu(-1.5), ALL_CODES),
     "logistic": (curves.Logistic(), ALL_CODES),
     "tanh": (curves.Tanh(), ALL_CODES),
-    "hard_swish": (activations.HardSwish(), ALL_CODES),
+    "hard_swish": (curves.HardSwish(), ALL_CODES),
     "requantize": (conversions.Requantize(), ALL_CODES),
     "concatenate": (movement.Concatenate(2), IMAGE, (1, 7, 2, 6)),
     "pad": (movement.Pad(((0, 0), (2, 0), (1, 3), (0, 1))), IMAGE),
@@ -68,13 +69,16 @@ CASES = {
 def build(op, shapes, quants, constants=()):
     """A model of one operator. `quants` has a (scale, zero point) for each input, then for the output."""
     dtypes = ["int8", "int8", "int32"] if isinstance(op, weighted.Weighted) else ["int8"] * len(shapes)
-    tensors = [Tensor(f"t{i}", shape, dtype) for i, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True))]
+    tensors = [
+        Tensor(f"t{i}", shape, dtype, per_channel=np.ndim(quants[i][0]) > 0)
+        for i, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True))
+    ]
     count, free = len(shapes), len(shapes) - len(constants)
-    node = Node(op, tuple(range(count)), count)
+    node = Node(op, tuple(range(count)), (count,))
     graph = Graph((*tensors, Tensor("y", op.shape(*shapes))), (node,), tuple(range(free)), (count,))
     quants = {i: Quant(np.float32(scale), np.int32(zero)) for i, (scale, zero) in enumerate(quants)}
     constants = {free + i: np.asarray(c, dtypes[free + i]) for i, c in enumerate(constants)}
-    check(graph, jq.target(), quants, constants)
+    check(bind(graph, jq.target()), quants, constants)
     return jq.IntegerModel(graph, jq.target(), quants, constants)
 
 
@@ -188,7 +192,7 @@ def test_extreme_accumulators(weight, bias, scale, zero, expected):
     ("op", "quants", "message"),
     [
         (binary.Add(), [(1, 0), (1, 0), (1e-6, 0)], "aborts"),
-        (activations.HardSwish(), [(1, 0), (1 / 128, 0)], "1/128"),
+        (curves.HardSwish(), [(1, 0), (1 / 128, 0)], "1/128"),
         (softmax.Softmax(), [(1e-9, 0), (1 / 256, -128)], "above 2"),
         (curves.Logistic(), [(1, 0), (0.1, -128)], "must have scale"),
         (activations.Relu(), [(0, 0), (1, 0)], "has scale 0"),

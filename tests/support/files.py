@@ -6,7 +6,7 @@ from jqsim.formats.tflite import tables
 from jqsim.formats.tflite.flatbuffer import Table, pack
 from jqsim.formats.tflite.names import options_name
 from jqsim.formats.tflite.schema import enum_value
-from jqsim.ops.base import Quant, Tensor
+from jqsim.ir.tensor import Quant, Tensor
 
 _ENUMS = {
     "FusedActivationFunction": "ActivationFunctionType",

@@ -127,13 +127,13 @@ def describe(model):
 
     def tensor(i):
         numbers = jax.tree.leaves((model._quants[i], model._constants.get(i)))
-        stored = model._graph.tensors[i]
+        stored = dataclasses.replace(model._graph.tensors[i], per_channel=False)  # A file cannot tell for one channel.
         return dataclasses.replace(stored, narrow="") if i in model._constants else stored, [
             np.asarray(n).tobytes() for n in numbers
         ]
 
     nodes = [
-        ({**vars(n.op), "kind": n.op.kind, "detach": 0}, [*map(tensor, (*n.inputs, n.output))])
+        ({**vars(n.op), "kind": n.op.kind, "detach": 0}, [*map(tensor, (*n.inputs, *n.outputs))])
         for n in model._graph.nodes
     ]
     return model.target, model.inputs, model.outputs, nodes

@@ -10,9 +10,9 @@ import runtimes
 import jqsim as jq
 from jqsim.engine.execution import Request, execute
 from jqsim.engine.hazards import examine
-from jqsim.engine.model import numbers
+from jqsim.engine.model import contents, numbers
 from jqsim.engine.setup import set_up
-from jqsim.ops import softmax
+from jqsim.kernels.softmax import exponentials
 from jqsim.ops.weighted import Weighted
 
 ACCELERATORS = {"ethos-u55": "ethos-u55-128", "ethos-u65": "ethos-u65-256", "ethos-u85": "ethos-u85-256"}
@@ -58,13 +58,13 @@ def _record(target, wide, bias, multiplier, shift):
 def checks(compiled, model, target, instead=None):
     """For each number or table that the target computes with, or `instead` another, whether Vela programs it."""
     model = dataclasses.replace(model, target=instead or jq.target(target))
-    setups = jax.device_get(set_up(model._graph, model.target, model._quants))
-    for layer in examine(model._graph, model.target, model._quants, model._constants)[0]:
+    setups = jax.device_get(set_up(contents(model).program, model._quants))
+    for layer in examine(contents(model).program, model._quants, model._constants)[0]:
         yield from _checks(compiled, model, target, layer, setups[layer.node.output][0])
 
 
 def _checks(compiled, model, target, layer, setup):
-    op, site, rounding = layer.node.op, layer.site, setup.rule.rounding
+    op, site, rounding = layer.node.op, layer.site, setup.arithmetic.rounding
     pairs, wide = [scale.programmed for scale in setup.multipliers], site.operands[0].dtype == "int16"
     if isinstance(op, Weighted) and 1 in layer.constants:
         yield compiled.rounds(rounding)
@@ -74,7 +74,7 @@ def _checks(compiled, model, target, layer, setup):
                 yield in_file or (np.unique(pairs[0][0]).size == 1 and compiled.has_scale(multiplier, shift))
     elif op.kind in ("add", "sub"):
         yield not pairs[2][0] or compiled.has_scale(*pairs[2], rounding)
-        left = op.left_shift(site)
+        left = setup.kernel.left_shift(site)
         for multiplier, shift in pairs[:2]:
             yield (
                 (multiplier, shift) == (2**30, 31) or shift - left > 63 or compiled.has_scale(multiplier, shift - left)
@@ -84,15 +84,15 @@ def _checks(compiled, model, target, layer, setup):
             given = compiled.has_data(multiplier, "<i4") or f"scalar = {multiplier}" in compiled.stream
             yield not multiplier or (given and compiled.has_scale(1, shift, rounding))
     elif op.kind == "average_pool":
-        multiplier, shift = op.reciprocals(site)
+        multiplier, shift = setup.kernel.reciprocals(site)
         if not re.search(r"pad = [1-9]", compiled.stream) and (target != "ethos-u85" or max(op.window) > 8):
             yield compiled.has_scale(multiplier.item(0), shift.item(0), "single")
     elif op.kind == "softmax":
         if wide:
-            yield all(map(compiled.has_knots, softmax.knots(setup.rule.kernel)))
+            yield all(map(compiled.has_knots, setup.kernel.knots))
             yield compiled.has_data(setup.table[0], "<i4") or f"scalar = {setup.table[0]}" in compiled.stream
         else:
-            yield compiled.has_data(jax.jit(softmax.exponentials)(setup.multipliers[0])[::-1], "<i4")
+            yield compiled.has_data(jax.jit(exponentials)(setup.multipliers[0])[::-1], "<i4")
     elif op.kind in ("logistic", "tanh", "hard_swish", "leaky_relu", "rsqrt") and not wide:
         (x,), size = layer.node.inputs, site.result.size
         first = int(site.inputs[0].zero_point) if op.kind == "rsqrt" else -128

@@ -16,8 +16,9 @@ from jqsim.engine.checks import check
 from jqsim.engine.execution import Request, execute
 from jqsim.engine.hazards import examine
 from jqsim.engine.model import numbers, reset_state
-from jqsim.engine.setup import row_for
+from jqsim.engine.program import bind
 from jqsim.formats.tflite import reader as tflite_reader
+from jqsim.kernels.base import lanes_of
 from jqsim.targets import cmsis_nn, tflm
 
 RECORDED = Path(__file__).parents[1] / "saved/recorded.json"
@@ -58,8 +59,8 @@ def built(name, types, seed, fill=None):
 
 def row_of(target, name, types):
     model, kind = built(name, types, 0)[2], CASES[name][0]
-    node = next(node for node in model._graph.nodes if node.op.kind == kind)
-    return row_for(node.op, model._graph.site(node, model._quants), target)
+    node = next(node for node in model._graph.all_nodes if node.op.kind == kind)
+    return bind(model._graph, target).rows[node.output]
 
 
 def compute(target, *use):
@@ -67,7 +68,7 @@ def compute(target, *use):
     trial, _, model = built(*use)
     model, graph = dataclasses.replace(model, target=target), model._graph
     try:
-        check(graph, target, model._quants, model._constants)
+        check(bind(graph, target), model._quants, model._constants)
     except jq.Error:
         return None
     feeds, state = dict(zip(graph.inputs, trial.rows, strict=True)), reset_state(model) or None
@@ -77,7 +78,8 @@ def compute(target, *use):
 def findings(target, *use):
     model = built(*use)[2]
     return {
-        finding.code: finding.message for finding in examine(model._graph, target, model._quants, model._constants)[1]
+        finding.code: finding.message
+        for finding in examine(bind(model._graph, target), model._quants, model._constants)[1]
     }
 
 
@@ -86,7 +88,7 @@ def on_cmsis_nn(kind):
     for target in BUILT.values():
         for name, types in uses(kind, [target]):
             row = row_of(target, name, types)
-            if not (row and row.arithmetic and (row.arithmetic.library or kind.endswith(("softmax", "pool")))):
+            if not (row and row.kernel and (row.kernel.arithmetic.library or kind.endswith(("softmax", "pool")))):
                 continue
             pitfalls = {seed: findings(target, name, types, seed) for seed in range(10)}
             kept = [
@@ -105,42 +107,44 @@ def digest(results):
 def seeds(name, types, witnesses, count):
     """The first few, and each one that is known to expose a wrong rule. Operators that only move codes need two."""
     rows = (row_of(target, name, types) for target in RUNTIMES)
-    moves = all(not row or not row.arithmetic or not swaps(row) for row in rows) and "pool" not in name
+    moves = all(not row or not row.kernel or not swaps(row) for row in rows) and "pool" not in name
     return sorted({*range(2 if moves else count), *(seed for *use, seed in witnesses.values() if use == [name, types])})
 
 
-def _changes(rule):
+def _changes(kernel):
     """By name, each field of a rule made wrong."""
-    if rule.kernel == "plain":
+    rule = kernel.arithmetic
+    if kernel.name == "plain":
         return {"ties": {"ties": "half_away"}} if rule.ties == "half_even" else {}
     roundings = ["single", "double_up"] if rule.rounding == "double" else ["double"]
     changes = {f"rounding {rounding}": {"rounding": rounding} for rounding in roundings}
     for kind in ("float32", "float64"):
         if (rule.product, rule.quotient) != (kind, kind):
             changes[f"derived in {kind}"] = {"product": kind, "quotient": kind}
-    changes |= {
-        field: {field: off} for field, off in [("lanes", 0), ("accumulator_bits", None)] if getattr(rule, field)
-    }
+    if lanes_of(kernel):
+        changes["lanes"] = {"lanes": 0}
+    if rule.accumulator_bits:
+        changes["accumulator_bits"] = {"accumulator_bits": None}
     if rule.ties == "half_even":
         changes["ties"] = {"ties": "half_away"}
-    if rule.otherwise:
+    if kernel.otherwise:
         changes["never otherwise"] = {"otherwise": None}
     return changes
 
 
 def swaps(row):
     """Wrong rules for a row, by name: each field changed, and each kernel that another target has there."""
-    found = {name: row.arithmetic.but(**change) for name, change in _changes(row.arithmetic).items()}
+    found = {name: row.kernel.but(**change) for name, change in _changes(row.kernel).items()}
     for target in RUNTIMES:
-        other = targets.arithmetic(target, row.kind, row.types, row.traits)
-        if other and other.kernel != row.arithmetic.kernel:
-            found[f"kernel {other.kernel}"] = other
+        other = targets.look_up(target, row.kind, row.types, row.traits)
+        if other and other.kernel and other.kernel.name != row.kernel.name:
+            found[f"kernel {other.kernel.name}"] = other.kernel
     return found
 
 
 def has_no_effect(row, swap):
     """Whether a swap changes only what this row's operator does not read, or what cannot alter its result."""
-    kind, kernel, field = row.kind, row.arithmetic.kernel, swap.split()[0]
+    kind, kernel, field = row.kind, row.kernel.name, swap.split()[0]
     no_multiplier = (
         kind in ("quantize", "dequantize", "resize_bilinear", "logistic", "tanh", "sqrt", "concatenate")
         or kernel in ("float_table", "shift")
@@ -153,7 +157,7 @@ def has_no_effect(row, swap):
         return no_multiplier or fixed_rounding or never_negative or shifts_left
     if field == "derived":
         rounds_itself = kernel in ("direct", "256ths", "float")  # To float32, from its one quotient.
-        product_only = (kind == "rsqrt" or kernel.endswith("knots")) and swap.endswith(row.arithmetic.product)
+        product_only = (kind == "rsqrt" or kernel.endswith("knots")) and swap.endswith(row.kernel.arithmetic.product)
         return no_multiplier or rounds_itself or product_only
     if field == "ties":
         return kind == "batch_matmul"  # It has no activation.
@@ -161,7 +165,7 @@ def has_no_effect(row, swap):
 
 
 def swapped(target, row, rule):
-    return jq.Target("wrong", tuple(row._replace(arithmetic=rule) if old == row else old for old in target._rows))
+    return jq.Target("wrong", tuple(row._replace(kernel=rule) if old == row else old for old in target._rows))
 
 
 @functools.cache
@@ -171,7 +175,7 @@ def rows_reached(kind):
     for name, types in uses(kind):
         for target in RUNTIMES:
             row = row_of(target, name, types)
-            if row and row.arithmetic:
+            if row and row.kernel:
                 found.setdefault(row, {}).setdefault(target, []).append((name, types))
     return {row: next(iter(by_target.items())) for row, by_target in found.items()}
 

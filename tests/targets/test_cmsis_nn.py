@@ -14,9 +14,9 @@ import jqsim as jq
 from jqsim.engine.execution import Request, execute
 from jqsim.engine.model import numbers, reset_state
 from jqsim.formats.tflite.tables import decode_values
+from jqsim.ir.tensor import Tensor
+from jqsim.kernels.sigmoids import radius
 from jqsim.ops import binary, matmul, movement, pooling, recurrent, softmax, weighted
-from jqsim.ops.base import Tensor
-from jqsim.ops.curves import radius
 from jqsim.vectors.bench import Bench, Operand
 
 TARGET = "cmsis-nn"

@@ -49,7 +49,7 @@ def test_no_integer_differs_at_any_layer(corpus, name, target):
     graph, x = model._graph, inputs(corpus, name, model.inputs[0])
     calls, found = [[row[None]] for row in x], model.tensors(x)
     estimated = {node.output for node in graph.nodes if node.op.kind == "sqrt" and target == "litert-xnnpack"}
-    layers = [node.output for node in graph.nodes if node.output not in estimated]
+    layers = [index for index in graph.layers if index not in estimated]
     # The file as it is, and then with every layer as an output, because some models' own outputs barely move.
     for indices, file in [(graph.outputs, data), (layers, with_outputs(data, layers))]:
         for index, expected in zip(indices, runtimes.run(target, file, calls), strict=True):

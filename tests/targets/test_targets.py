@@ -64,7 +64,7 @@ def assert_runtime_agrees(target, outputs, *use):
 def as_on_this_processor(target, name, types, seeds):
     """XNNPACK's int4 sums wrap at 28 bits on some processors and at 32 on others. One must explain every seed."""
     row = trials.row_of(target, name, types)
-    wide = trials.swapped(target, row, row.arithmetic.but(accumulator_bits=32))
+    wide = trials.swapped(target, row, row.kernel.but(accumulator_bits=32))
     try:
         for seed, outputs in accepted(target, name, types, seeds).items():
             assert_runtime_agrees(target.name, outputs, name, types, seed)
@@ -76,7 +76,7 @@ def as_on_this_processor(target, name, types, seeds):
 def accepted(target, name, types, seeds):
     """The seeds whose scales jqsim accepts, with its outputs. It must accept most, or the test would show little."""
     row = trials.row_of(target, name, types)
-    found = {seed: trials.compute(target, name, types, seed) for seed in seeds} if row and row.arithmetic else {}
+    found = {seed: trials.compute(target, name, types, seed) for seed in seeds} if row and row.kernel else {}
     kept = {seed: outputs for seed, outputs in found.items() if outputs is not None}
     assert len(kept) > len(found) / 2 or not found or (name, types) == ("concatenate unequal", "int8"), (name, types)
     return kept
@@ -93,7 +93,7 @@ def test_no_integer_differs(kind):
             if older:
                 assert (trials.digest(results.values()) if results else None) == recorded["digests"].get(what), what
                 continue
-            if results and trials.row_of(target, name, types).arithmetic.accumulator_bits == 28:
+            if results and trials.row_of(target, name, types).kernel.arithmetic.accumulator_bits == 28:
                 results = as_on_this_processor(target, name, types, seeds)
             for seed, outputs in results.items():
                 assert_runtime_agrees(target.name, outputs, name, types, seed)
@@ -106,7 +106,7 @@ def test_every_row_is_reached_and_every_wrong_rule_is_exposed(kind):
     for target in trials.RUNTIMES:
         here = {trials.row_of(target, *use) for use in trials.uses(kind)}
         for row in target._rows:
-            if row.kind == kind and row.arithmetic and targets.find_row(target, kind, row.types, row.traits) == row:
+            if row.kind == kind and row.kernel and targets.look_up(target, kind, row.types, row.traits) == row:
                 assert row in here, target
     for row, (target, _) in reached.items():
         for swap, rule in trials.swaps(row).items():
@@ -134,10 +134,10 @@ def test_arm_targets(kind, arm_tools_installed):
     for target in ("ethos-u55", "ethos-u85"):
         for name, types in trials.uses(kind, [jq.target(target)]):
             row, found = trials.row_of(jq.target(target), name, types), 0
-            if row and row.arithmetic and row.arithmetic.kernel != "plain":
+            if row and row.kernel and row.kernel.name != "plain":
                 found = sum(assert_vela_agrees(target, name, types, seed) for seed in range(trials.TRIALS))
                 on_cpu = (target, kind) == ("ethos-u55", "transposed_conv")  # At these strides.
-                assert found or row.arithmetic.scaling != "vela" or on_cpu, (target, name, types)
+                assert found or row.kernel.arithmetic.scaling != "vela" or on_cpu, (target, name, types)
     assert compared or kind in ("div", "sqrt", "read_variable")
 
 

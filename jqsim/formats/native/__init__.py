@@ -19,15 +19,17 @@ import jax
 import numpy as np
 
 from jqsim import targets
-from jqsim.engine.checks import MAX_TOTAL_ELEMENTS, check_structure
 from jqsim.engine.model import IntegerModel
-from jqsim.errors import Error
+from jqsim.engine.structure import MAX_TOTAL_ELEMENTS, check_structure
+from jqsim.errors import Error, require
 from jqsim.formats.arrays import DAMAGE, to_npz
 from jqsim.ir.graph import Graph
+from jqsim.ir.op import ACTIVATIONS, Op
+from jqsim.ir.tensor import Quant
 from jqsim.numerics.dtypes import INT_TYPES, NARROW_TYPES
 from jqsim.numerics.wide import wide
 from jqsim.ops import conv_3d
-from jqsim.ops.base import ACTIVATIONS, Op, Quant, require
+from jqsim.ops.movement import Splitting
 
 FORMAT_VERSION = 1
 _WORDS = {
@@ -40,7 +42,7 @@ _WORDS = {
 
 def write(model: IntegerModel) -> bytes:
     quants, constants = jax.device_get((model._quants, model._constants))
-    header = {"format_version": FORMAT_VERSION, "target": model.target.name, "graph": _plain(model._graph)}
+    header = {"format_version": FORMAT_VERSION, "target": model.target.name, "graph": _to_version1(model._graph)}
     arrays = {"model": np.frombuffer(json.dumps(header).encode(), np.uint8)}
     for index, quant in sorted(quants.items()):
         arrays |= {f"{index}/scale": np.asarray(quant.scale), f"{index}/zero_point": np.asarray(quant.zero_point)}
@@ -77,7 +79,11 @@ def _model(arrays: dict[str, np.ndarray], target: targets.Target | None) -> Inte
     header = json.loads(arrays.pop("model").tobytes())
     if header["format_version"] > FORMAT_VERSION:
         raise Error("A newer jqsim wrote this file. Upgrade jqsim.")
-    graph, quants, constants = _typed(header["graph"], Graph), dict[int, Any](), dict[int, Any]()
+    graph, quants, constants = (
+        _typed(_from_version1(header["graph"], arrays), Graph),
+        dict[int, Any](),
+        dict[int, Any](),
+    )
     biases = {node.inputs[position] for node in graph.nodes for position in node.op.biases}
     for index, tensor in enumerate(graph.tensors):
         if f"{index}/scale" in arrays:
@@ -92,13 +98,49 @@ def _model(arrays: dict[str, np.ndarray], target: targets.Target | None) -> Inte
             if (tensor.narrow or tensor.dtype == "int4") and not tensor.int_type.holds(values):
                 raise ValueError
             constants[index] = wide(values) if is_wide else values
-    used = [*graph.activations, *graph.outputs, *(i for node in graph.nodes for i in (*node.inputs, *node.updates))]
+    used = [*graph.activations, *graph.outputs, *(i for node in graph.nodes for i in (*node.inputs, *node.outputs))]
     if not quants.keys() >= {*used, *(i for pair in graph.states for i in pair)}:
         raise ValueError
     check_structure(graph, constants)
     source = arrays["source"].tobytes() if "source" in arrays else None
     target = target or targets.target(header["target"])
     return IntegerModel(graph, target, jax.device_put(quants), jax.device_put(constants), source)
+
+
+def _to_version1(graph: Graph) -> Any:
+    plain, nodes = _plain(graph), []
+    for node, stored in zip(graph.nodes, plain["nodes"], strict=True):
+        ops = [stored["op"]]
+        if isinstance(node.op, Splitting):
+            pieces = node.op.pieces(graph.tensors[node.inputs[0]].shape)
+            ops = [_plain(piece) | {"class": type(node.op).__name__} for piece in pieces]
+        for op, output in zip(ops, node.results, strict=True):
+            nodes.append(
+                {"op": op, "inputs": stored["inputs"], "output": output, "updates": stored["outputs"][len(ops) :]}
+            )
+    for tensor in plain["tensors"]:
+        del tensor["per_channel"]
+    return plain | {"nodes": nodes}
+
+
+def _from_version1(plain: Any, arrays: dict[str, np.ndarray]) -> Any:
+    for index, tensor in enumerate(plain["tensors"]):
+        tensor["per_channel"] = np.ndim(arrays.get(f"{index}/scale", 0)) > 0
+    nodes: list[Any] = []
+    for node in plain["nodes"]:
+        op, outputs = node["op"], [node["output"], *node["updates"]]
+        if op["class"] in ("Split", "SplitV", "Unpack"):
+            ranges, shape = op.pop("ranges"), plain["tensors"][node["inputs"][0]]["shape"]
+            cut = [axis for axis, size in enumerate(shape) if ranges[axis][:2] != [0, size]]
+            op["axis"] = [*op.pop("dropped"), *cut, 0][0]
+            start, stop, _ = ranges[op["axis"]]
+            if start:
+                earlier = nodes.pop()
+                op, outputs = earlier["op"], earlier["outputs"] + outputs
+            if op["class"] != "Unpack":
+                op["sizes"] = [*op.get("sizes", []), stop - start]
+        nodes.append({"op": op, "inputs": node["inputs"], "outputs": outputs})
+    return plain | {"nodes": nodes}
 
 
 def _array(x: np.ndarray, dtype: Any, shape: tuple[int, ...] | None = None) -> Any:

@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from jqsim.errors import require
 from jqsim.formats.tflite.flatbuffer import Table, defaults
 from jqsim.formats.tflite.names import builtin_name, options_name
 from jqsim.formats.tflite.schema import enum_name
 from jqsim.formats.tflite.tables import integers
+from jqsim.ir.op import ACTIVATIONS, Op
+from jqsim.ir.tensor import Quant, Shape, Tensor, same_quant
 from jqsim.ops import (
     activations,
     binary,
@@ -28,7 +30,6 @@ from jqsim.ops import (
     unscaled,
     weighted,
 )
-from jqsim.ops.base import ACTIVATIONS, Op, Quant, Shape, Tensor, require, same_quant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Found:
         return {**self.fused(), "padding": padding, "stride": (self.options["StrideH"], self.options["StrideW"])}
 
 
-Decoded = tuple[Op | list[Op], Sequence[int]]  # An operator for each output, and the operands.
+Decoded = tuple[Op, Sequence[int]]
 Decoder = Callable[[Found], Decoded]
 
 # Which operand gives the output's shape. Where it is not a constant, the declared shape is checked against it.
@@ -101,7 +102,7 @@ def _simple(kind: type[Op], count: int) -> Decoder:
     return lambda f: (kind(**(f.fused() if kind.fuses_activation else {})), f.operands(*range(count)))
 
 
-def _conv(kind: type[weighted.Conv]) -> Decoder:
+def _conv(kind: type[weighted.Convolution]) -> Decoder:
     def decode(f: Found) -> Decoded:
         dilation = f.options["DilationHFactor"], f.options["DilationWFactor"]
         return kind(dilation=dilation, **f.sliding(), **f.bias_type()), f.operands(0, 1, 2)
@@ -124,7 +125,7 @@ def _fully_connected(f: Found) -> Decoded:
     )
 
 
-def _add(kind: type[binary.Add]) -> Decoder:
+def _add(kind: type[binary.AddOrSub]) -> Decoder:
     def decode(f: Found) -> Decoded:
         may_shift = f.tensor(0).dtype == "int16" and f.options is f.operator["BuiltinOptions"]
         return kind(may_shift=may_shift and bool(f.options["PotScaleInt16"]), **f.fused()), f.operands(0, 1)
@@ -140,7 +141,7 @@ def _reduction(kind: type[reductions.Reduction]) -> Decoder:
     return lambda f: (kind(tuple(sorted({*map(f.axis, f.integers(1))})), bool(f.options["KeepDims"])), f.operands(0))
 
 
-def _reshape(kind: type[movement.Reshape | movement.BroadcastTo]) -> Decoder:
+def _reshape(kind: type[movement.Reshaping | movement.BroadcastTo]) -> Decoder:
     return lambda f: (kind(f.result), f.operands(0))
 
 
@@ -192,27 +193,20 @@ def _slice(f: Found) -> Decoded:
     return movement.Crop(tuple(range(at, n if size == -1 else at + size) for n, at, size in axes)), f.operands(0)
 
 
-def _pieces(kind: type[movement.Slice], shape: Shape, axis: int, sizes: Sequence[int], drop: bool = False) -> list[Op]:
-    require(sum(sizes) == shape[axis], f"its pieces do not make up shape {shape}")
-    before, after = [*map(range, shape[:axis])], [*map(range, shape[axis + 1 :])]
-    ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return [kind((*before, range(*pair), *after), (axis,) * drop) for pair in ends]
-
-
 def _split(f: Found) -> Decoded:
     shape, axis, count = f.tensor(1).shape, f.axis(f.integers(0)[0], 1), len(f.outputs)
-    return _pieces(movement.Split, shape, axis, [shape[axis] // count] * count), f.operands(1)
+    return movement.Split(axis, (shape[axis] // count,) * count), f.operands(1)
 
 
 def _split_v(f: Found) -> Decoded:
     shape, axis, sizes = f.tensor(0).shape, f.axis(f.integers(2)[0]), f.integers(1)
     sizes = [shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes]
-    return _pieces(movement.SplitV, shape, axis, sizes), f.operands(0)
+    return movement.SplitV(axis, tuple(sizes)), f.operands(0)
 
 
 def _unpack(f: Found) -> Decoded:
     axis = f.axis(f.options["Axis"])
-    return _pieces(movement.Unpack, f.tensor(0).shape, axis, [1] * len(f.outputs), drop=True), f.operands(0)
+    return movement.Unpack(axis), f.operands(0)
 
 
 def _gather(f: Found) -> Decoded:
@@ -243,7 +237,7 @@ def _lstm(f: Found) -> Decoded:
 
 _SIMPLE: dict[int, list[type[Op]]] = {
     1: [
-        *(activations.Relu, activations.HardSwish, curves.Logistic, curves.Tanh, curves.Rsqrt),
+        *(activations.Relu, curves.HardSwish, curves.Logistic, curves.Tanh, curves.Rsqrt),
         *(conversions.Dequantize, unscaled.Sqrt, unscaled.Cast, unscaled.ShapeOf),
     ],
     2: [

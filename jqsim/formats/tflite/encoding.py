@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from jqsim.formats.tflite.names import builtin_name
 from jqsim.formats.tflite.schema import enum_value
+from jqsim.ir.op import Op, Site
 from jqsim.ops import activations, binary, matmul, movement, pooling, recurrent, reductions, softmax, weighted
-from jqsim.ops.base import Op, Site
 
 
 class Encoded(NamedTuple):
@@ -57,7 +57,7 @@ def encode(op: Op, inputs: Sequence[int], site: Site) -> Encoded:
         version = max(version, _INT4_VERSIONS[name])
     if types[0] == "int16":
         version = max(version, _INT16_VERSIONS.get(name, 1))
-        if isinstance(op, binary.Add):
+        if isinstance(op, binary.AddOrSub):
             options = {**(options or {}), "PotScaleInt16": op.may_shift}
         if isinstance(op, weighted.Weighted) and op.declares_int32 and name in _INT32_BIAS_VERSIONS:
             version = _INT32_BIAS_VERSIONS[name]
@@ -69,7 +69,7 @@ def _as_int8(op: Op, inputs: Sequence[int], site: Site) -> Encoded:
     shapes, quants = [tensor.shape for tensor in site.operands], [*site.inputs, site.output]
     x = shapes[0]
     match op:
-        case weighted.Conv():
+        case weighted.Convolution():
             options = {**_sliding(op), "DilationHFactor": op.dilation[0], "DilationWFactor": op.dilation[1]}
             if isinstance(op, weighted.DepthwiseConv):
                 return Encoded("DEPTHWISE_CONV_2D", 3, inputs, {**options, "DepthMultiplier": shapes[1][3] // x[3]})
@@ -109,14 +109,14 @@ def _as_int8(op: Op, inputs: Sequence[int], site: Site) -> Encoded:
             return Encoded("LEAKY_RELU", 1, inputs, {"Alpha": op.slope})
         case movement.Concatenate():
             return Encoded("CONCATENATION", 2, inputs, {"Axis": op.axis})
-        case movement.Reshape():
+        case movement.Reshaping():
             return Encoded("RESHAPE", 1, [*inputs, list(op.to)])
         case movement.Transpose():
             return Encoded("TRANSPOSE", {5: 4, 6: 6}.get(len(x), 2), [*inputs, list(op.order)])
         case movement.Pad():
             operands = [inputs[0], list(op.widths), *inputs[1:]]
             return Encoded("PAD" if len(inputs) == 1 else "PADV2", 4 if len(x) > 4 else 2, operands)
-        case movement.Slice():
+        case movement.Slicing():
             ends = [r[-1] + (1 if r.step > 0 else -1) for r in op.ranges]
             operands = [*inputs, [r.start for r in op.ranges], ends, [r.step for r in op.ranges]]
             # An end of -1 would count from the back, so "past the first element" goes in the mask.

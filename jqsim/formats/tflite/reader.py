@@ -8,16 +8,18 @@ import jax
 import numpy as np
 
 from jqsim import targets
-from jqsim.engine.checks import check_size, check_structure, describe_use, unsupported
 from jqsim.engine.model import IntegerModel
-from jqsim.errors import Error
+from jqsim.engine.program import bind
+from jqsim.engine.structure import check_size, check_structure
+from jqsim.errors import Error, require
 from jqsim.formats.tflite.decoding import DECODERS, SHAPE_OPERANDS, Found
 from jqsim.formats.tflite.flatbuffer import Table, unpack
 from jqsim.formats.tflite.schema import enum_name
 from jqsim.formats.tflite.tables import buffer_data, decode_values, integers, item, recorded_target
 from jqsim.ir.graph import Graph, Node
+from jqsim.ir.op import Op
+from jqsim.ir.tensor import Quant, Tensor
 from jqsim.numerics.wide import wide
-from jqsim.ops.base import Op, Quant, Tensor, require
 from jqsim.ops.movement import ReadVariable
 from jqsim.ops.recurrent import Lstm, Svdf
 from jqsim.ops.unscaled import ExpectShape
@@ -59,7 +61,16 @@ class _Subgraph:
             scales = stored["Quantization"] and stored["Quantization"]["Scale"]
             scaled = dtype in _SCALED_TYPES and scales is not None and scales.size > 0
             stray_axis = scaled and scales.size == 1 and stored["Quantization"]["QuantizedDimension"] != 0
-            self.declare(Tensor(name, tuple(integers(stored["Shape"])[:64]), dtype, scaled, stray_axis))
+            self.declare(
+                Tensor(
+                    name,
+                    tuple(integers(stored["Shape"])[:64]),
+                    dtype,
+                    scaled,
+                    stray_axis,
+                    per_channel=scaled and scales.size > 1,
+                )
+            )
 
     def declare(self, tensor: Tensor) -> int:
         """Names need not be unique in a file, so a repeated or missing one gets the tensor's index."""
@@ -135,20 +146,17 @@ class _Reader:
         return self.states[index][1] if index in self.states else index
 
     def operator(self, found: Found) -> None:
-        ops, operands = DECODERS[found.name](found)
-        ops = ops if isinstance(ops, list) else [ops]
-        require(len(ops) == len(found.outputs), f"it has {len(found.outputs)} outputs")
-        for op, output in zip(ops, found.outputs, strict=True):
-            if isinstance(op, Weighted) and operands[2] == -1:
-                op, inputs = dataclasses.replace(op, biased=False), self.with_zero_bias(op, operands, output)
-            else:
-                inputs = [self.tensor(index, position in op.biases) for position, index in enumerate(operands)]
-            if isinstance(op, Weighted):
-                stored = self.main.table["Tensors"][operands[1]]["Quantization"]
-                along = self.quants[inputs[1]].scale.ndim == 0 or stored["QuantizedDimension"] == op.channel_axis
-                require(along, "its weights' scales are not along the output channels")
-            self.expect_shape(found, output)
-            self.nodes.append(Node(op, tuple(inputs), self.tensor(output), self.updates(op, operands)))
+        (op, operands), output = DECODERS[found.name](found), found.outputs[0]
+        if isinstance(op, Weighted) and operands[2] == -1:
+            op, inputs = dataclasses.replace(op, biased=False), self.with_zero_bias(op, operands, output)
+        else:
+            inputs = [self.tensor(index, position in op.biases) for position, index in enumerate(operands)]
+        if isinstance(op, Weighted):
+            stored = self.main.table["Tensors"][operands[1]]["Quantization"]
+            along = self.quants[inputs[1]].scale.ndim == 0 or stored["QuantizedDimension"] == op.channel_axis
+            require(along, "its weights' scales are not along the output channels")
+        self.expect_shape(found, output)
+        self.nodes.append(Node(op, tuple(inputs), (*map(self.tensor, found.outputs), *self.updates(op, operands))))
 
     def with_zero_bias(self, op: Weighted, operands: Sequence[int], output: int) -> list[int]:
         x, weights = map(self.tensor, operands[:2])
@@ -159,6 +167,7 @@ class _Reader:
             f"{self.main.tensors[output].name}:bias", (self.main.tensors[weights].shape[op.channel_axis],), dtype
         )
         quant = _NO_SCALE._replace(scale=np.asarray(self.quants[x].scale * self.quants[weights].scale))
+        tensor = dataclasses.replace(tensor, per_channel=quant.scale.ndim > 0)
         return [x, weights, self.add(tensor, quant, _stored(np.zeros(tensor.shape, dtype), tensor, is_bias=True))]
 
     def expect_shape(self, found: Found, output: int) -> None:
@@ -168,7 +177,7 @@ class _Reader:
         declared, given = self.main.tensors[output], self.main.values(index)
         if given is None:
             checked = self.add(dataclasses.replace(self.main.tensors[index], name=f"{declared.name}:shape"), _NO_SCALE)
-            self.nodes.append(Node(ExpectShape(declared.shape), (self.tensor(index),), checked))
+            self.nodes.append(Node(ExpectShape(declared.shape), (self.tensor(index),), (checked,)))
         elif declared.shape and given.ndim == 1:
             agree = len(given) == len(declared.shape) and ((given == declared.shape) | (given == -1)).all()
             require(agree, f"its shape operand is not the declared {declared.shape}")
@@ -194,7 +203,7 @@ class _Reader:
         tensor = self.main.tensors[index]
         require((tensor.shape, tensor.dtype) == (first.shape, first.dtype), "its variable changes shape or type")
         if found.name == "READ_VARIABLE":
-            self.nodes.append(Node(ReadVariable(first.shape), (self.states[name][1],), index))
+            self.nodes.append(Node(ReadVariable(first.shape), (self.states[name][1],), (index,)))
         else:
             self.states[name][1] = index
 
@@ -233,7 +242,7 @@ class _Reader:
         states = tuple((first, last) for first, last in self.states.values())
         graph = Graph(tuple(self.main.tensors), tuple(self.nodes), ends[0], ends[1], states)
         if lacking:
-            uses = {describe_use(graph, node, target, self.quants) for node in unsupported(graph, target, self.quants)}
+            uses = {*map(bind(graph, target).describe, bind(graph, target).unsupported)}
             also = f" Nor has {target.name} an exact form of: {', '.join(sorted(uses))}." * bool(uses)
             names = ", ".join(name + reason for name, reason in sorted(lacking.items()))
             raise Error(f"The model has operators that jqsim cannot run: {names}.{also} Export it without them.")

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from jqsim import targets
-from jqsim.errors import Error
+from jqsim.errors import Error, require
 from jqsim.formats.tflite.flatbuffer import Table
 from jqsim.formats.tflite.schema import enum_value
-from jqsim.ops.base import Quant, Tensor, require
+from jqsim.ir.tensor import Quant, Tensor
 
 METADATA_NAME = b"jqsim"  # An entry of JSON, with "format_version" and "target".
 METADATA_VERSION = 1

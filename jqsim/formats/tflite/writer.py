@@ -15,7 +15,7 @@ from jqsim.formats.tflite import tables
 from jqsim.formats.tflite.encoding import encode
 from jqsim.formats.tflite.flatbuffer import Table, pack, unpack_with_losses
 from jqsim.formats.tflite.names import options_name
-from jqsim.ops.base import Tensor
+from jqsim.ir.tensor import Tensor
 from jqsim.ops.conv_3d import Conv3d
 from jqsim.ops.recurrent import Lstm
 from jqsim.ops.weighted import FullyConnected, Weighted

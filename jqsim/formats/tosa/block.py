@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jqsim.errors import require
+from jqsim.ir.tensor import Shape
 from jqsim.numerics.dtypes import INT_TYPES
-from jqsim.ops.base import Shape, require
 
 MAX_RANK = 6
 MAX_OPERANDS = 64

@@ -7,11 +7,13 @@ import numpy as np
 
 from jqsim.formats.tosa.block import Value, constant
 from jqsim.formats.tosa.step import Rule, Step
+from jqsim.ir.op import OPERATORS
+from jqsim.ops.curves import Curve
 
 
 def _aligned(step: Step, index: int) -> Value:
     """An operand at the common scale of an addition or a squared difference."""
-    x, scale, left = step.codes[index], step.multipliers[index], step.op.left_shift(step)
+    x, scale, left = step.codes[index], step.multipliers[index], step.kernel.left_shift(step)
     if left and (scale.multiplier, scale.shift) == (2**30, 31):  # One half, so nothing rounds.
         return step.block.rescale(x, 2**30, 31 - left, "single", "int32", step.inputs[index].zero_point)
     if x.dtype == "int8":
@@ -70,7 +72,7 @@ def _curve(step: Step) -> Value:
     (x,) = step.codes
     if x.dtype == "int16":
         return step.block.cast(step.block.table(x, step.table), "int16")
-    table = jax.jit(lambda codes: step.op.exact(dataclasses.replace(step, codes=[codes])).codes)
+    table = jax.jit(lambda codes: step.kernel.run(dataclasses.replace(step, codes=[codes])).codes)
     return step.block.table(x, np.asarray(table(np.arange(-128, 128, dtype=np.int8))).clip(-128, 127))
 
 
@@ -95,7 +97,8 @@ def _dequantize(step: Step) -> Value:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("add", "sub"), _add),
     **dict.fromkeys(("maximum", "minimum"), _extreme),
-    **dict.fromkeys(("logistic", "tanh", "hard_swish", "rsqrt"), _curve),
+    **{op.kind: _curve for op in OPERATORS.values() if issubclass(op, Curve)},
+    "rsqrt": _curve,
     **dict.fromkeys(("requantize", "relu", "relu6"), _requantize),
     "squared_difference": _squared_difference,
     "mul": _mul,

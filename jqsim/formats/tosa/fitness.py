@@ -5,12 +5,22 @@ import dataclasses
 from jqsim import targets
 from jqsim.engine.checks import check
 from jqsim.engine.model import IntegerModel
+from jqsim.engine.program import bind
 from jqsim.engine.setup import set_up
 from jqsim.errors import Error
-from jqsim.targets.arithmetic import Arithmetic
+from jqsim.kernels.base import Kernel, lanes_of
+from jqsim.kernels.binary import SimplifiedVelaAdd, StandardAdd, VelaAdd
+from jqsim.kernels.softmax import Float64InterpolatedSoftmax, InterpolatedSoftmax
+from jqsim.ops.activations import LeakyRelu
+from jqsim.ops.curves import Curve, Rsqrt
 
-_TABLES = ("logistic", "tanh", "hard_swish", "rsqrt", "leaky_relu")  # For int8, whatever the kernel.
-_SAME_STEPS = {"advanced": "standard", "simplified": "standard", "float64_knots": "float32_knots"}
+_TABLES = Curve | Rsqrt | LeakyRelu  # For int8, each of these is written as a table, whatever its kernel.
+# These kernels take the same steps as the one that TOSA has, with other multipliers or knots.
+_SAME_STEPS: dict[type, type] = {
+    VelaAdd: StandardAdd,
+    SimplifiedVelaAdd: StandardAdd,
+    Float64InterpolatedSoftmax: InterpolatedSoftmax,
+}
 
 
 def is_tosa(target: targets.Target) -> bool:
@@ -23,11 +33,11 @@ def under_tosa(model: IntegerModel) -> IntegerModel:
         return model
     graph, quants, tosa = model._graph, model._quants, targets.target("tosa")
     for target in (model.target, tosa):
-        check(graph, target, quants, model._constants)
-    own, nearest = (set_up(graph, target, quants, tables=False) for target in (model.target, tosa))
+        check(bind(graph, target), quants, model._constants)
+    own, nearest = (set_up(bind(graph, target), quants, tables=False) for target in (model.target, tosa))
     for node in graph.nodes:
-        is_table = node.op.kind in _TABLES and graph.tensors[node.output].dtype == "int8"
-        if not (is_table or _expressible(own[node.output][0].rule, nearest[node.output][0].rule)):
+        is_table = isinstance(node.op, _TABLES) and graph.tensors[node.output].dtype == "int8"
+        if not (is_table or _expressible(own[node.output][0].kernel, nearest[node.output][0].kernel)):
             raise Error(
                 f"TOSA cannot compute layer {graph.name(node)!r} ({node.op.kind}) as {model.target.name} does. "
                 "Load, prepare or export the model for the target tosa, whose integers differ a little there."
@@ -35,8 +45,9 @@ def under_tosa(model: IntegerModel) -> IntegerModel:
     return dataclasses.replace(model, target=tosa)
 
 
-def _expressible(rule: Arithmetic, tosa: Arithmetic) -> bool:
-    """An int48 takes a 16-bit multiplier only, and an int32 rounds once or twice."""
-    roundings = ("reduced",) if tosa.rounding == "reduced" else ("single", "double")
-    plain_sums = not rule.lanes and (rule.accumulator_bits or 32) >= 32 and not rule.overflow
-    return _SAME_STEPS.get(rule.kernel, rule.kernel) == tosa.kernel and rule.rounding in roundings and plain_sums
+def _expressible(kernel: Kernel, tosa: Kernel) -> bool:
+    """In TOSA an int48 takes a 16-bit multiplier only, and an int32 is rounded once or twice."""
+    own = kernel.arithmetic
+    roundings = ("reduced",) if tosa.arithmetic.rounding == "reduced" else ("single", "double")
+    plain_sums = not lanes_of(kernel) and (own.accumulator_bits or 32) >= 32 and not own.overflow
+    return _SAME_STEPS.get(type(kernel), type(kernel)) is type(tosa) and own.rounding in roundings and plain_sums

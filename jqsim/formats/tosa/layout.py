@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from jqsim.errors import require
 from jqsim.formats.tosa.block import Block, Value, constant
 from jqsim.formats.tosa.step import Rule, Step
-from jqsim.ops.base import require
 
 
 def _slice(step: Step) -> Value:
@@ -64,7 +64,7 @@ def _one_hot(step: Step) -> Value:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("reshape", "squeeze", "expand_dims", "expect_shape"), lambda step: step.codes[0]),
-    **dict.fromkeys(("slice", "crop", "split", "split_v", "unpack"), _slice),
+    **dict.fromkeys(("slice", "crop"), _slice),
     **dict.fromkeys(("select", "select_v2"), _select),
     "broadcast_to": lambda step: step.block.broadcast(step.codes[0], step.result.shape),
     "transpose": lambda step: step.block.transpose(step.codes[0], step.op.order),

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jqsim.errors import require
 from jqsim.formats.tosa.block import Block, Value, constant
 from jqsim.formats.tosa.step import Rule, Step
-from jqsim.ops.base import Shape, require
+from jqsim.ir.tensor import Shape
 from jqsim.ops.conv_3d import Conv3d
 from jqsim.ops.weighted import Conv, DepthwiseConv, FullyConnected, TransposedConv
 from jqsim.ops.windows import Pair

@@ -1,13 +1,13 @@
-"""Softmax from TOSA's integer operators, step for step as `ops/softmax.py` computes it."""
+"""Softmax from TOSA's integer operators, step for step as `kernels/softmax.py` computes it."""
 
 import jax
 import numpy as np
 
 from jqsim.formats.tosa.block import Block, Value
 from jqsim.formats.tosa.step import Rule, Step
+from jqsim.kernels.softmax import exponentials
 from jqsim.numerics.fixedpoint import ONE
 from jqsim.numerics.multiplier import Multiplier
-from jqsim.ops.softmax import exponentials, knots
 
 
 def _softmax(step: Step) -> Value:
@@ -48,8 +48,8 @@ def _fixed_point(step: Step, below: Value) -> Value:
 
 
 def _interpolated(step: Step, below: Value) -> Value:
-    block, each, (exp, reciprocal) = step.block, step.block.each, knots(step.rule.kernel)
-    scale = Multiplier(step.table[0], step.table[1], step.rule.rounding)
+    block, each, (exp, reciprocal) = step.block, step.block.each, step.kernel.knots
+    scale = Multiplier(step.table[0], step.table[1], step.kernel.arithmetic.rounding)
     # A gap that would pass RESCALE's range is far beyond the table's end.
     scaled = step.scaled(block.clamp(below, -(1 << min(int(scale.shift) - 1, 31)), None), scale)
     powers = block.table(block.cast(block.clamp(each("ADD", scaled, 32767), -32768, None), "int16"), exp)

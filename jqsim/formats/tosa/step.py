@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jqsim.formats.tosa.block import Block, Value
+from jqsim.kernels.base import Call
 from jqsim.numerics.multiplier import Multiplier
-from jqsim.ops.base import Call
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Step(Call):
     """A layer with its numbers on the host. Its `codes` are values of the block."""
 
-    op: Any
+    kernel: Any
     block: Block
     codes: Sequence[Value]
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jqsim.errors import require
 from jqsim.formats.tosa.block import Block, Value, constant, sizes
 from jqsim.formats.tosa.products import whole_windows
 from jqsim.formats.tosa.step import Rule, Step
-from jqsim.ops.base import require
+from jqsim.kernels.resize import fixed_grid
 
 
 def _pool(step: Step) -> Value:
@@ -66,7 +67,7 @@ def _resize(block: Block, x: Value, grids: list[_Grid], mode: str, dtype: str) -
 def _bilinear(step: Step) -> Value:
     (x,), block, grids = step.codes, step.block, []
     for before, after in zip(x.shape[1:3], step.op.size, strict=True):
-        start, stride = step.op.fixed_grid(before, after)
+        start, stride = fixed_grid(step.op, before, after)
         grids.append(_Grid(1, 1, 0, 1) if before == 1 else _Grid.reduced(1024, stride, start, after))
         require(before == 1 or after == 1 or stride, "RESIZE cannot enlarge so much")
     require(all(grid.is_legal for grid in grids), "RESIZE cannot shrink by 16 times or more")

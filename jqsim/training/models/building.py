@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from flax import linen, nnx
 
 from jqsim.errors import Error, suggestion
-from jqsim.ops.base import Shape
+from jqsim.ir.tensor import Shape
 from jqsim.training.config import schema
 from jqsim.training.models.linen import Linen
 from jqsim.training.models.networks import NETWORKS

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from flax import nnx
 from jax import Array
 
-from jqsim.ops.base import Shape
+from jqsim.ir.tensor import Shape
 
 
 class Mlp(nnx.Module):

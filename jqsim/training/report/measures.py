@@ -11,7 +11,7 @@ from jqsim.engine.execution import Request, chunk_rows, execute
 from jqsim.engine.hazards import width
 from jqsim.engine.interpreter import evaluate_float
 from jqsim.engine.model import IntegerModel, find_accumulators, numbers
-from jqsim.ops.base import Sums
+from jqsim.kernels.base import Sums
 from jqsim.quantization import quantizers
 from jqsim.quantization.module import TrainableModel
 from jqsim.training.data.rows import Rows
@@ -30,7 +30,7 @@ def in_float(qat: TrainableModel, x: jax.Array, wanted: Sequence[int]) -> list[j
 def layers(qat: TrainableModel, model: IntegerModel, rows: Rows) -> list[dict[str, Any]]:
     """On rows spread evenly through `rows`. The noise is all that has built up by that layer."""
     graph, described = model._graph, inspect(model)["layers"]
-    wanted, summed = tuple(node.output for node in graph.nodes), find_accumulators(graph, None)
+    wanted, summed = graph.layers, find_accumulators(graph, None)
     count = min(len(rows), MOST_ROWS)
     size, chosen = min(chunk_rows(graph), count), np.linspace(0, len(rows) - 1, count).astype(int)
     floats = jax.jit(lambda qat, x: in_float(qat, x, wanted))

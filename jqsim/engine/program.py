@@ -1,0 +1,70 @@
+"""Bind a graph to a target. This is the only step that looks in a target's table; all later ones read its result."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from jqsim import targets
+from jqsim.ir.graph import Graph, Node
+from jqsim.ir.op import Op
+from jqsim.ir.tensor import Tensor
+from jqsim.kernels.base import Kernel
+from jqsim.kernels.conversions import ReciprocalQuantize
+from jqsim.ops.conversions import Quantize
+from jqsim.ops.matmul import BatchMatmul
+from jqsim.ops.weighted import Weighted
+from jqsim.targets import Target
+from jqsim.targets.rows import Row
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A graph with the target's row for each node. It holds no array, and equal programs share compiled code.
+
+    A kernel that the runtime takes only for some scales comes with its fallback, since training moves the scales.
+    """
+
+    graph: Graph
+    target: Target
+    rows: dict[int, Row | None] = dataclasses.field(compare=False, repr=False)  # The key is a node's first output.
+
+    def kernel(self, node: Node) -> Kernel:
+        """The kernel of a node that is not among the `unsupported` ones."""
+        row = self.rows[node.output]
+        assert row is not None and row.kernel is not None
+        return row.kernel
+
+    @functools.cached_property
+    def unsupported(self) -> tuple[Node, ...]:
+        """The nodes for which the target has no kernel."""
+        return tuple(node for node in self.graph.all_nodes if not ((row := self.rows[node.output]) and row.kernel))
+
+    def describe(self, node: Node) -> str:
+        """An operator with its types, and with the traits that chose its row, such as "int8 conv (no bias)"."""
+        tensors, row = self.graph.tensors, self.rows[node.output]
+        text = f"{node.op.types([tensors[i] for i in node.inputs], tensors[node.output])} {node.op.kind}"
+        return f"{text} ({', '.join(row.traits)})" if row and row.traits else text
+
+
+@functools.lru_cache(maxsize=256)
+def bind(graph: Graph, target: Target) -> Program:
+    rows = {
+        node.output: find_row(node.op, [graph.tensors[i] for i in node.inputs], graph.tensors[node.output], target)
+        for node in graph.all_nodes
+    }
+    return Program(graph, target, rows)
+
+
+def find_row(op: Op, operands: Sequence[Tensor], result: Tensor, target: Target) -> Row | None:
+    """The target's row for one use of an operator. `result` is its first output."""
+    data = op.data(operands)
+    if isinstance(op, Weighted | BatchMatmul) and data[1].dtype != "uint8":
+        data = data[:1]  # XNNPACK lets such weights name any axis.
+    traits = {**op.traits(operands, result), "stray axis": any(tensor.stray_axis for tensor in (*data, result))}
+    return targets.look_up(target, op.kind, op.types(operands, result), [name for name in traits if traits[name]])
+
+
+def quantizes_by_reciprocal(target: Target, dtype: str) -> bool:
+    """Whether the target's QUANTIZE to this type multiplies by the scale's reciprocal, where others divide."""
+    row = find_row(Quantize(), [Tensor("", (), "float32", scaled=False)], Tensor("", (), dtype), target)
+    return row is not None and isinstance(row.kernel, ReciprocalQuantize)

@@ -1,0 +1,106 @@
+"""Kernels that quantize floats, dequantize codes, and take codes from one scale to another."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from jqsim.ir.op import Site
+from jqsim.ir.tensor import Quant
+from jqsim.kernels.base import Call, Kernel, MinimumScale, Ratio, Result, Vectorised, in_lanes
+from jqsim.numerics import softfloat
+from jqsim.numerics.affine import steps
+from jqsim.numerics.multiplier import Multiplier, short
+from jqsim.ops.activations import Relu, RescaledRelu6
+from jqsim.ops.conversions import Dequantize, Quantize, Requantize
+
+
+def to_codes(x: Array, quant: Quant, reciprocal: bool) -> Array:
+    """Floats as int32 codes, not yet clamped: by division with ties away, or by the reciprocal with ties to even."""
+    whole = jnp.rint(x * softfloat.quotient32(jnp.float32(1), quant.scale)) if reciprocal else steps(x, quant.scale)
+    return whole.clip(-(2.0**30), 2.0**30).astype(jnp.int32) + quant.zero_point
+
+
+class DividingQuantize(Kernel):
+    """Divides by the scale. Past int32 it takes the lowest int32, as x86-64 does, and the zero point may wrap that."""
+
+    computes = (Quantize,)
+    int16_offsets = True
+
+    def run(self, call: Call) -> Result:
+        (x,) = call.codes
+        whole = steps(x, call.output.scale)
+        codes = jnp.where(jnp.abs(whole) < 2.0**31, whole, -(2.0**31)).astype(jnp.int32)
+        return Result(codes + call.output.zero_point, fails=jnp.isnan(x).any())
+
+
+class ReciprocalQuantize(Vectorised):
+    """Multiplies by the scale's reciprocal. With lanes, the scalar loop after them divides in float64."""
+
+    name = "reciprocal"
+    computes = (Quantize,)
+    int16_offsets = True
+
+    def run(self, call: Call) -> Result:
+        (x,) = call.codes
+        codes, undefined = to_codes(x, call.output, reciprocal=True), jnp.isnan(x)
+        if self.lanes:
+            undefined |= jnp.abs(codes - call.output.zero_point) >= 2**30
+        if self.lanes and (count := x.size % self.lanes):
+            rest = x.ravel()[-count:]
+            quotient = softfloat.divide(softfloat.unpack(rest), softfloat.unpack(call.output.scale), 53)
+            size = softfloat.nearest_integer(quotient)
+            codes = codes.ravel().at[-count:].set(jnp.where(rest < 0, -size, size) + call.output.zero_point)
+        return Result(codes.reshape(x.shape), fails=undefined.any())
+
+
+class Dequantizing(Kernel):
+    computes = (Dequantize,)
+    int16_offsets = True
+
+    def run(self, call: Call) -> Result:
+        return Result(call.centred().astype(jnp.float32) * call.inputs[0].scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rescale(Vectorised):
+    """Applies one multiplier to the codes. In the vector loop, the tie of the second rounding goes up."""
+
+    computes = (Requantize, Relu, RescaledRelu6)
+    int16_offsets = True
+
+    def ratios(self, site: Site) -> Sequence[Ratio]:
+        return [(site.inputs[0].scale, 1.0, site.output.scale)]
+
+    def run(self, call: Call) -> Result:
+        x, (scale,) = call.centred(), call.multipliers
+        codes = scale(x)
+        if self.lanes:
+            codes = jnp.where(in_lanes(x.shape, x.size, self.lanes), scale.by("double_up")(x), codes)
+        return Result(codes + call.output.zero_point, accumulator=x)
+
+    def minimum_scale(self, site: Site) -> MinimumScale:
+        return MinimumScale(2.0**-20)
+
+
+class RescaleIn256ths(Rescale):
+    """XNNPACK's, whose multiplier has 8 fractional bits."""
+
+    name = "256ths"
+
+    def prepare(self, site: Site, multipliers: Sequence[Multiplier]) -> Sequence[Multiplier]:
+        return [short(multipliers[0].float32, 8)]
+
+
+class SkippedRescale(Rescale):
+    """TFLite Micro's RELU6. It ignores the output's scale, and clamps the codes by the input's."""
+
+    name = "plain"
+    reads_scales = False
+
+    def activation_quant(self, site: Site) -> Quant:
+        return site.inputs[0]
+
+    def run(self, call: Call) -> Result:
+        return Result(call.codes[0])

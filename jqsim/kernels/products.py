@@ -1,0 +1,136 @@
+"""Kernels for convolutions, fully connected layers and matrix products."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqsim.errors import require
+from jqsim.ir.op import Site
+from jqsim.kernels import integer_products
+from jqsim.kernels.base import Call, Constants, Kernel, MinimumScale, Ratio, Result, Sums, Vectorised, in_lanes
+from jqsim.kernels.integer_products import dot, limbs
+from jqsim.kernels.sums import accumulator_bits, corner_sums, finish_sum, product_sums
+from jqsim.numerics.multiplier import Multiplier
+from jqsim.numerics.wide import Wide, to_float, wide
+from jqsim.ops.conv_3d import Conv3d
+from jqsim.ops.matmul import BatchMatmul
+from jqsim.ops.weighted import Conv, DepthwiseConv, FullyConnected, TransposedConv, Weighted
+
+
+def _sums_of_products(op: Weighted, x: Array, w: Array, zero_point: Array) -> Array:
+    """The int32 sums of `(x - zero_point) * w`, for int8 `x` and `w`."""
+    match op:
+        case Conv():
+            return integer_products.conv(x, w, zero_point, op.window(x.shape, w.shape))
+        case DepthwiseConv():
+            return integer_products.depthwise(x, w, zero_point, op.window(x.shape, w.shape))
+        case TransposedConv():
+            return integer_products.conv(x, jnp.flip(w, (1, 2)), zero_point, op.window(x.shape, w.shape))
+        case Conv3d():
+            image, weights, window = op.planar(x, w, zero_point)
+            total = integer_products.conv(image, weights, zero_point, window)
+        case _:
+            total = integer_products.matmul(x.reshape(-1, w.shape[1]), w, zero_point)
+    return total.reshape(*op.positions(x.shape, w.shape), -1)
+
+
+def _ones(op: Weighted, x: Array, w: Array) -> Array:
+    """The smallest weights that give each output's sum of inputs. One channel is enough if all read the same inputs."""
+    same_inputs = isinstance(op, FullyConnected) or (not op.channel_axis and x.shape[-1] == w.shape[-1])
+    return jnp.ones_like(w[:1] if same_inputs else w)
+
+
+class WeightedSum(Vectorised):
+    """Sums `(x - zero point) * (w - zero point)` and the bias, and rescales that with a multiplier for each channel.
+
+    The accumulator is as wide as the bias, or as the `reduced` rule asks. The vector loop runs along the channels,
+    or for uint8 along the whole output, and in it the tie of the second rounding goes up.
+    """
+
+    computes = (Weighted,)
+
+    def ratios(self, site: Site) -> Sequence[Ratio]:
+        return [(site.inputs[0].scale, site.inputs[1].scale, site.output.scale)]
+
+    def selected(self, site: Site, multipliers: Sequence[Multiplier]) -> Array:
+        """XNNPACK declines a layer in which a channel's weights have a scale of 0."""
+        return (site.inputs[1].scale >= 2.0**-126).all()
+
+    def run(self, call: Call) -> Result:
+        op, (x, weights, bias), terms = call.op, call.codes, []
+        ((w, w_zero, _),) = limbs(weights, call.inputs[1].zero_point)
+        for codes, zero_point, shift in limbs(x, call.inputs[0].zero_point):
+            part = _sums_of_products(op, codes, w, zero_point)
+            if op.has_weight_offset(call):
+                part -= w_zero * _sums_of_products(op, codes, _ones(op, x, w), zero_point)
+            terms.append((part, shift))
+        total, saturated = finish_sum(terms, bias, self.arithmetic)
+        real = to_float(total) if isinstance(total, Wide) else total.astype(jnp.float32)
+        real *= call.inputs[0].scale * call.inputs[1].scale
+        codes = call.multipliers[0](total)
+        if self.lanes:
+            lanes = in_lanes(codes.shape, codes.size if x.dtype == jnp.uint8 else codes.shape[-1], self.lanes)
+            codes = jnp.where(lanes, call.multipliers[0].by("double_up")(total), codes)
+        return Result(codes + call.output.zero_point, real, total, saturated=saturated)
+
+    def minimum_scale(self, site: Site) -> MinimumScale:
+        """With a smaller scale, one unit of the sum would span the whole range of the output."""
+        return MinimumScale(1 / 255, second=(1,))
+
+    def check(self, site: Site) -> None:
+        x, w, bias = site.operands
+        # Each byte of an int16 is summed in 32 bits.
+        require(x.dtype != "int16" or w.size // bias.size <= 2**16, "it sums more than 65,536 products of an int16")
+        if self.arithmetic.rounding == "float32" and np.all(site.inputs[1].scale >= 2.0**-126):
+            require(np.all(site.inputs[2].scale >= 2.0**-126), "its bias has a scale of 0, so XNNPACK may decline it")
+
+    def sums(self, site: Site, constants: Constants) -> Sums:
+        bias, bits = constants[2], accumulator_bits(self.arithmetic, site.operands[2].dtype)
+        if 1 not in constants:
+            low, high = corner_sums(site, site.operands[1].size // len(bias))
+            return Sums(low + int(bias.min()), high + int(bias.max()), bits)
+        rows = np.moveaxis(constants[1], site.op.channel_axis, 0).reshape(len(bias), -1)
+        return Sums(*product_sums(rows.astype(np.int16) - int(site.inputs[1].zero_point), site.span(), bias), bits)
+
+
+class MatrixProduct(Kernel):
+    """Sums the products of both operands less their zero points, and rescales that with one multiplier."""
+
+    computes = (BatchMatmul,)
+
+    def ratios(self, site: Site) -> Sequence[Ratio]:
+        return [(site.inputs[0].scale, site.inputs[1].scale, site.output.scale)]
+
+    def selected(self, site: Site, multipliers: Sequence[Multiplier]) -> Array:
+        """XNNPACK declines a right-hand matrix whose zero point is not 0."""
+        return jnp.asarray(site.inputs[1].zero_point == 0)
+
+    def run(self, call: Call) -> Result:
+        (left, right), terms = call.op.oriented(*call.codes), []
+        for a, a_zero, a_shift in limbs(left, call.inputs[0].zero_point):
+            for b, b_zero, b_shift in limbs(right, call.inputs[1].zero_point):
+                rows, columns = a.sum(-1, jnp.int32, keepdims=True), b.sum(-2, jnp.int32, keepdims=True)
+                zeros = b_zero * (rows - a.shape[-1] * a_zero) + a_zero * columns
+                terms.append((dot(a, b) - zeros, a_shift + b_shift))
+        total, saturated = finish_sum(terms, wide(0) if left.dtype == jnp.int16 else jnp.int32(0), self.arithmetic)
+        return Result(call.multipliers[0](total) + call.output.zero_point, accumulator=total, saturated=saturated)
+
+    def minimum_scale(self, site: Site) -> MinimumScale:
+        return MinimumScale(2.0**-6, second=(1,))
+
+    def check(self, site: Site) -> None:
+        if site.result.dtype == "int16":
+            require(site.inputs[1].zero_point == 0, "its zero points must be 0")
+            require(site.op.depth(site) <= 2**15, "it sums more than 32,768 int16 products")
+
+    def sums(self, site: Site, constants: Constants) -> Sums:
+        bits = accumulator_bits(self.arithmetic, "int64" if site.result.dtype == "int16" else "int32")
+        if not constants:
+            return Sums(*corner_sums(site, site.op.depth(site)), bits)
+        index = min(constants)
+        summed_last = site.op.transposed[index] == bool(index)
+        rows = constants[index] if summed_last else constants[index].swapaxes(-1, -2)
+        centred = rows.astype(np.int32) - int(site.inputs[index].zero_point)
+        return Sums(*product_sums(centred, site.span(1 - index)), bits)

@@ -1,0 +1,57 @@
+"""Kernels that look a curve up in a table, which the runtime fills with float code."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jqsim.errors import require
+from jqsim.ir.op import Site
+from jqsim.kernels.base import Call, Kernel, Result
+from jqsim.numerics import tables
+from jqsim.numerics.dtypes import INT_TYPES
+
+
+def all_centred_codes(site: Site) -> Any:
+    """Every code of the input's type, less the zero point."""
+    dtype = INT_TYPES[site.operands[0].dtype]
+    return np.arange(dtype.min, dtype.max + 1, dtype=np.int32) - site.inputs[0].zero_point
+
+
+def look_up(table: Array, call: Call) -> Array:
+    """The entry for each of the input's codes, in a table that has one for every code of that type."""
+    return tables.look_up(table, call.codes[0].astype(jnp.int32) - INT_TYPES[call.operands[0].dtype].min)
+
+
+class ByteTable(Kernel):
+    """A table with an entry for each code of an 8-bit input. It is made on the host, as XLA's `exp` is not C's."""
+
+    table_on_host = True
+
+    def entries(self, site: Site) -> np.ndarray:
+        """The output's code for each of `all_centred_codes`, as a whole float that need not fit the type."""
+        raise NotImplementedError
+
+    def table(self, site: Site) -> np.ndarray:
+        return self.entries(site).clip(-256, 256).astype(np.int32)
+
+    def run(self, call: Call) -> Result:
+        return Result(look_up(call.table, call))
+
+
+class Knots(Kernel):
+    """TOSA's table for int16. It draws straight lines through 513 of the curve's values, evenly spaced."""
+
+    name = "knots"
+    table_on_host = True
+
+    def table(self, site: Site) -> np.ndarray:
+        return tables.sample(site.op.in_float64, np.float64(site.inputs[0].scale), 0, np.float64(site.output.scale))
+
+    def run(self, call: Call) -> Result:
+        return Result(tables.interpolate(call.table, call.centred()))
+
+    def check(self, site: Site) -> None:
+        steepest = np.abs(np.diff(self.table(site))).max()
+        require(steepest < 2**15, "its table is too steep for an int16; its input scale must be smaller")

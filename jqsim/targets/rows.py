@@ -1,0 +1,40 @@
+"""The rows that a target's table is made of."""
+
+from typing import NamedTuple
+
+from jqsim.errors import choose, require
+from jqsim.ir.op import OPERATORS
+from jqsim.kernels.base import Kernel
+
+CONVOLUTIONS = "conv depthwise_conv transposed_conv"
+ANY_TYPE = "int8 uint8 int16 int32 int64 float32 bool"
+
+
+class Row(NamedTuple):
+    """The kernel for one kind of operator on some types. Of the rows whose traits a layer has, the last one applies.
+
+    Attributes:
+        types: Such as "int8", "int16*int8" for unlike operands, or "float32>int8" for another output type.
+        traits: Names from the operator's `traits`, which must all hold.
+        kernel: None means that the target refuses such a layer.
+    """
+
+    kind: str
+    types: str
+    traits: tuple[str, ...]
+    kernel: Kernel | None
+
+
+def rows(kinds: str, types: str, kernel: Kernel | None, *traits: str) -> tuple[Row, ...]:
+    """A row for each of the kinds with each of the types. Both are lists with spaces between the entries."""
+    for kind in kinds.split():
+        choose("operator", kind, {op.kind for op in OPERATORS.values()})
+        for choice in kernel.choices if kernel else ():
+            fits = any(op.kind == kind and issubclass(op, choice.computes) for op in OPERATORS.values())
+            require(fits, f"{type(choice).__name__} is not a kernel for {kind}.")
+    return tuple(Row(kind, name, traits, kernel) for kind in kinds.split() for name in types.split())
+
+
+def conversions(sources: str, results: str) -> str:
+    """Each of the types `sources`, with each of `results` as the output's type."""
+    return " ".join(a if a == b else f"{a}>{b}" for a in sources.split() for b in results.split())
