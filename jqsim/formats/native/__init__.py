@@ -110,7 +110,7 @@ def _model(arrays: dict[str, np.ndarray], target: targets.Target | None) -> Inte
 def _to_version1(graph: Graph) -> Any:
     plain, nodes = _plain(graph), []
     for node, stored in zip(graph.nodes, plain["nodes"], strict=True):
-        ops = [stored["op"]]
+        ops = [stored["op"] | ({"axis": 0, "batch_dims": 0} if node.op.kind == "gather_nd" else {})]
         if isinstance(node.op, Splitting):
             pieces = node.op.pieces(graph.tensors[node.inputs[0]].shape)
             ops = [_plain(piece) | {"class": type(node.op).__name__} for piece in pieces]
@@ -129,6 +129,8 @@ def _from_version1(plain: Any, arrays: dict[str, np.ndarray]) -> Any:
     nodes: list[Any] = []
     for node in plain["nodes"]:
         op, outputs = node["op"], [node["output"], *node["updates"]]
+        if op["class"] == "GatherNd":
+            del op["axis"], op["batch_dims"]
         if op["class"] in ("Split", "SplitV", "Unpack"):
             ranges, shape = op.pop("ranges"), plain["tensors"][node["inputs"][0]]["shape"]
             cut = [axis for axis, size in enumerate(shape) if ranges[axis][:2] != [0, size]]
