@@ -13,12 +13,12 @@ from jqsim.capture.source import as_source
 from jqsim.engine.hazards import examine
 from jqsim.engine.model import IntegerModel
 from jqsim.errors import Error, choose
+from jqsim.lowering.passes import lower
 from jqsim.lowering.rules import Rule, as_rules
-from jqsim.lowering.widths import assign
 from jqsim.numerics.arrays import is_traced
 from jqsim.ops.weighted import Weighted
 from jqsim.ptq import statistics
-from jqsim.quantization.calibration import Batch, calibrate, read_batches
+from jqsim.quantization.calibration import Batch, as_inputs, calibrate, read_batches
 from jqsim.quantization.imported import reopen
 from jqsim.quantization.module import TrainableModel
 from jqsim.quantization.plan import make_plan
@@ -78,19 +78,21 @@ def prepare(
     if calibration is None:
         raise Error("jq.prepare needs calibration data: an array of typical input rows, or an iterable of batches.")
     source = as_source(model, variables)
-    row_shapes, batches = read_batches(calibration)
-    captured = capture(source, row_shapes)
-    plan = make_plan(captured, assign(captured, rules, chosen), chosen, bool(learn_scales))
+    rows, batches = read_batches(calibration)
+    captured, compare = capture(source, rows)
+    lowered = lower(captured, rules, chosen)
+    plan = make_plan(lowered, chosen, bool(learn_scales))
     if reestimate is None:
         reestimate = any(t.int_type.bits <= 4 for t in plan.graph.tensors if t.dtype != "int64")
     sample: list[Batch] = []
-    ranges = calibrate(
-        plan, source, _sampled(batches, sample, _SAMPLE_ROWS * reestimate), captured.tolerance, method, percentile
-    )
-    qat = TrainableModel(plan, source.variables, source.trainable, *ranges)
+    if reestimate:
+        batches = _sampled(batches, sample, _SAMPLE_ROWS)
+    ranges = calibrate(plan, lowered.variables, batches, compare, method, percentile)
+    qat = TrainableModel(plan, lowered.variables, lowered.trainable, *ranges)
     qat = _bounded(qat) if avoid_overflow else qat
     if sample:
-        statistics.reestimate(qat, [np.concatenate(parts).astype(np.float32) for parts in zip(*sample, strict=True)])
+        inputs = [np.concatenate(parts) for parts in zip(*sample, strict=True)]
+        statistics.reestimate(qat, lowered.statistics, as_inputs(plan.graph, inputs))
     return qat
 
 

@@ -1,29 +1,29 @@
-"""From a user's float model to a graph of operators and the weight expressions that feed it."""
+"""Turn a Flax model or a JAX function into a FloatModel, by tracing it and translating the jaxpr."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-from jqsim.capture.assembly import assemble
+import jax
+
+from jqsim.capture.comparison import Comparison
+from jqsim.capture.inputs import trace_with_input_types
 from jqsim.capture.source import Source
-from jqsim.capture.tracing import trace
-from jqsim.capture.translation import lower
-from jqsim.ir.expressions import Expr
-from jqsim.ir.graph import Graph
-from jqsim.ir.origin import Origin
-from jqsim.ir.tensor import Shape
-from jqsim.lowering.folding import simplify
+from jqsim.capture.translation import translate
+from jqsim.ir.float_model import FloatModel
+from jqsim.ir.rewriter import assemble
 
 
-class Captured(NamedTuple):
-    graph: Graph
-    constants: dict[int, Expr]  # By tensor.
-    origins: dict[int, Origin]  # Of each layer, by its output.
-    output_tree: Any  # How the user's function nests its outputs.
-    tolerance: float  # How far float rounding can set the graph apart from the user's function.
+def capture(source: Source, rows: Sequence[jax.ShapeDtypeStruct]) -> tuple[FloatModel, Comparison]:
+    """The float model, and a function that checks its outputs against those of the user's own function.
 
-
-def capture(source: Source, row_shapes: Sequence[Shape]) -> Captured:
-    program = trace(source, row_shapes)
-    inputs, outputs = lower(program)
-    graph, constants, origins = assemble(inputs, simplify(outputs))
-    return Captured(graph, constants, origins, program.output_tree, 1e-1 if program.half_precision else 1e-3)
+    Args:
+        rows: For each input, the shape and the type of one row of the user's data.
+    """
+    trace = trace_with_input_types(source, rows)
+    model = FloatModel(
+        **assemble(translate(trace)),
+        variables=source.variables,
+        trainable=source.trainable,
+        output_tree=trace.output_tree,
+        statistics=source.statistics,
+    )
+    return model, Comparison(source, tolerance=1e-1 if trace.half_precision else 1e-3)

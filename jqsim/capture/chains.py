@@ -1,25 +1,24 @@
-"""Name an elementwise chain of one tensor by what it computes, however it was spelt."""
+"""Recognise an activation by what it computes, however it was written.
+
+A chain is a run of elementwise equations that all follow from one array, its root. The chain is evaluated in NumPy at
+many points and compared with each activation. Every `Curve` operator is a candidate, so a new one needs no edit here.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jqsim.capture.tracing import Step, Value
+from jqsim.capture.tracing import Equation, TracedArray
 from jqsim.ir.expressions import Expr
-from jqsim.ir.op import Op
+from jqsim.ir.op import OPERATORS, Op
 from jqsim.ops.activations import LeakyRelu, Relu, Relu6
 from jqsim.ops.binary import Prelu
-from jqsim.ops.curves import HardSwish, Logistic, Tanh
+from jqsim.ops.curves import Curve
 
-_LONGEST = 24  # Steps in one chain.
+_LONGEST = 24  # This is the most equations that one chain may have.
 
-
-def _logistic(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-x))
-
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -29,8 +28,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": np.maximum,
     "min": np.minimum,
     "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
     "tanh": np.tanh,
-    "logistic": _logistic,
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "ge": np.greater_equal,
     "gt": np.greater,
     "le": np.less_equal,
@@ -40,84 +42,98 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "convert_element_type": lambda x: np.asarray(x, np.float64),
 }
 
-_NAMED: list[tuple[Op, Callable[[np.ndarray], np.ndarray]]] = [
-    (Relu(), lambda x: np.maximum(x, 0)),
-    (Relu6(), lambda x: np.clip(x, 0, 6)),
-    (Logistic(), _logistic),
-    (Tanh(), np.tanh),
-    (HardSwish(), lambda x: x * np.clip(x + 3, 0, 6) / 6),
-]
 
+class Activation(NamedTuple):
+    """An operator that computes a whole chain from its root and these constants."""
 
-class Match(NamedTuple):
     op: Op
-    root: Value
+    root: TracedArray
     constants: list[Expr]
 
 
-def _is_link(value: Value) -> bool:
-    step = value.step
-    if step is None or step.name not in _FUNCTIONS:
-        return False
-    if step.name == "convert_element_type" and np.issubdtype(value.dtype, np.integer):
-        return False
-    return all(x.shape == value.shape for x in step.inputs if isinstance(x, Value))
+def match(end: TracedArray) -> Activation | None:
+    """The activation that computes the longest chain that ends in `end`, if any does."""
+    for root, equations in reversed(list(_chains(end))):
+        with np.errstate(all="ignore"):
+            if root.dtype != bool and (found := _identify(root, equations)):
+                return found
+    return None
 
 
-def _chains(end: Value) -> Iterator[tuple[Value, list[Step]]]:
-    """Each tensor from which `end` follows elementwise with no other tensor, nearest first, and the steps."""
+def _chains(end: TracedArray) -> Iterator[tuple[TracedArray, list[Equation]]]:
+    """The root and the equations of each chain that ends in `end`, shortest first."""
     frontier = {end}
-    steps: list[Step] = []
-    while len(steps) < _LONGEST:
-        latest = max(frontier, key=lambda value: value.step.position if value.step else -1)
-        if latest.step is None or not _is_link(latest):
+    equations: list[Equation] = []
+    while len(equations) < _LONGEST:
+        latest = max(frontier, key=lambda x: x.equation.position if x.equation else -1)
+        if latest.equation is None or not _is_elementwise(latest.equation, latest):
             return
-        steps = [latest.step, *steps]
-        frontier = (frontier - {latest}) | {x for x in latest.step.inputs if isinstance(x, Value)}
+        equations = [latest.equation, *equations]
+        frontier = (frontier - {latest}) | {x for x in latest.equation.inputs if isinstance(x, TracedArray)}
         if len(frontier) == 1:
-            yield next(iter(frontier)), steps
+            yield next(iter(frontier)), equations
+
+
+def _is_elementwise(equation: Equation, result: TracedArray) -> bool:
+    if equation.name not in _IN_NUMPY:
+        return False
+    if equation.name == "convert_element_type" and np.issubdtype(result.dtype, np.integer):
+        return False
+    return all(x.shape == result.shape for x in equation.inputs if isinstance(x, TracedArray))
+
+
+def _identify(root: TracedArray, equations: list[Equation]) -> Activation | None:
+    constants = [x for equation in equations for x in equation.inputs if isinstance(x, Expr)]
+    x = _probes(constants)
+    # These are the constants that are not one known number. A PReLU has one, its slopes, which may be read twice.
+    unknown = list({id(constant): constant for constant in constants if constant.scalar is None}.values())
+    if len(unknown) == 1 and all(_same(_compute(root, equations, x, a), _leaky(x, a)) for a in (-2.0, 0.25, 3.0)):
+        return Activation(Prelu(), root, unknown)
+    if unknown:
+        return None
+    y = _compute(root, equations, x)
+    for op, expected in _candidates(x):
+        if _same(y, expected):
+            return Activation(op, root, [])
+    slope = float(np.float32(-y[1]))  # The second probe is -1.
+    if abs(slope - 1) > 1e-5 and _same(y, _leaky(x, slope)):
+        return Activation(LeakyRelu(slope), root, [])
+    return None
+
+
+def _candidates(x: np.ndarray) -> Iterator[tuple[Op, np.ndarray]]:
+    """Each activation that has no options, and its values at `x`."""
+    yield Relu(), np.maximum(x, 0)
+    yield Relu6(), np.clip(x, 0, 6)
+    for kind in OPERATORS.values():
+        if issubclass(kind, Curve):
+            yield kind(), kind().in_float64(x)
+
+
+def _leaky(x: np.ndarray, slope: float) -> np.ndarray:
+    return np.where(x >= 0, x, slope * x)
 
 
 def _probes(constants: list[Expr]) -> np.ndarray:
-    """Points across all magnitudes, and around each of the chain's own numbers, where a clamp may bend."""
+    """Points of all magnitudes, and points around each of the chain's own numbers, where a clamp may bend."""
     own = [c.scalar for c in constants if c.scalar is not None and np.isfinite(c.scalar)]
     sizes = np.concatenate([np.linspace(0, 8, 129), np.logspace(-6, 12, 109), np.outer(own, [0.5, 1, 2]).ravel()])
     return np.concatenate([[1.0, -1.0], sizes, -sizes])
 
 
-def _compute(root: Value, steps: list[Step], x: np.ndarray, free: float = np.nan) -> np.ndarray:
-    """The chain at `x`, with `free` for any constant that is not one known number."""
+def _compute(root: TracedArray, equations: list[Equation], x: np.ndarray, unknown: float = np.nan) -> np.ndarray:
+    """The chain's values at `x`, with `unknown` in place of any constant that is not one known number."""
     values = {root: x}
-    for step in steps:
-        operands = [values[v] if isinstance(v, Value) else free if v.scalar is None else v.scalar for v in step.inputs]
-        values[step.outputs[0]] = _FUNCTIONS[step.name](*operands)
-    return np.asarray(values[steps[-1].outputs[0]], np.float64)
+
+    def read(operand: TracedArray | Expr) -> Any:
+        if isinstance(operand, TracedArray):
+            return values[operand]
+        return unknown if operand.scalar is None else operand.scalar
+
+    for equation in equations:
+        values[equation.outputs[0]] = _IN_NUMPY[equation.name](*map(read, equation.inputs))
+    return np.asarray(values[equations[-1].outputs[0]], np.float64)
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> bool:
     return np.allclose(a, b, rtol=1e-5, atol=1e-9)
-
-
-def _identify(root: Value, steps: list[Step]) -> Match | None:
-    constants = [x for step in steps for x in step.inputs if isinstance(x, Expr)]
-    free, x = list({c for c in constants if c.scalar is None}), _probes(constants)
-    if free:
-        slopes = (-2.0, 0.25, 3.0)
-        if len(free) == 1 and all(_same(_compute(root, steps, x, a), np.where(x >= 0, x, a * x)) for a in slopes):
-            return Match(Prelu(), root, free)
-        return None
-    y = _compute(root, steps, x)
-    for op, function in _NAMED:
-        if _same(y, function(x)):
-            return Match(op, root, [])
-    slope = float(np.float32(-y[1]))
-    if abs(slope - 1) > 1e-5 and _same(y, np.where(x >= 0, x, slope * x)):
-        return Match(LeakyRelu(slope), root, [])
-    return None
-
-
-def match(end: Value) -> Match | None:
-    """The operator that computes the longest chain ending in `end`, if any does."""
-    with np.errstate(all="ignore"):
-        found = (_identify(root, steps) for root, steps in reversed(list(_chains(end))) if root.dtype != bool)
-        return next(filter(None, found), None)

@@ -1,37 +1,43 @@
-"""What a lowering rule works with."""
+"""What a translator works with. A translator turns one output of one JAX primitive into layers."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jqsim.capture.tracing import Step, Value
+from jqsim.capture.tracing import Equation, TracedArray
 from jqsim.errors import Error
-from jqsim.ir.draft import Builder
 from jqsim.ir.expressions import Expr
+from jqsim.ops.builder import Builder
 
 
 @dataclasses.dataclass(frozen=True)
-class Site(Builder):
-    """One output of one step, and the means to turn it into layers."""
+class Context(Builder):
+    """The array to translate, and a builder for its layers.
 
-    step: Step
-    value: Value
-    lower: Callable[[Any], Any]  # A Value's layer; an Expr as it is.
-    readers: Mapping[Value, Sequence[Step]]
+    Attributes:
+        equation: The equation that computes `value`.
+        translate: Gives the layer for any traced array, and returns an expression unchanged.
+        readers: For each traced array, the equations that read it.
+    """
+
+    equation: Equation
+    value: TracedArray
+    translate: Callable[[Any], Any]
+    readers: Mapping[TracedArray, Sequence[Equation]]
 
     def operand(self, index: int = 0) -> Any:
-        return self.lower(self.step.inputs[index])
+        return self.translate(self.equation.inputs[index])
 
     def param(self, name: str) -> Any:
-        return self.step.params[name]
+        return self.equation.params[name]
 
     def known(self, index: int) -> Any:
         """The value of an operand that must be fixed when the model is traced."""
-        x = self.step.inputs[index]
+        x = self.equation.inputs[index]
         if not isinstance(x, Expr) or x.known is None:
             raise self.refuse(
-                f"its `{self.step.name}` has indices that depend on the input or on a weight",
-                "Use fixed indices.",
+                f"its `{self.equation.name}` has indices that depend on the input or on a weight",
+                "Use fixed indices, or look an integer input up along one axis of a table of weights.",
             )
         return x.known
 
@@ -39,9 +45,16 @@ class Site(Builder):
         return self.origin.refuse(problem, way_out)
 
 
-Rule = Callable[[Site], Any]
+Translator = Callable[[Context], Any]
 
 
-def made_by(x: Any, *names: str) -> Step | None:
-    """The step that made `x`, if it is one of these primitives."""
-    return x.step if isinstance(x, Value) and x.step is not None and x.step.name in names else None
+def made_by(x: Any, *names: str) -> Equation | None:
+    """The equation that computes `x`, if it is one of these primitives."""
+    if isinstance(x, TracedArray) and x.equation is not None and x.equation.name in names:
+        return x.equation
+    return None
+
+
+def scalar_of(x: Any) -> float | None:
+    """The one number that an operand holds throughout, if it is a known constant that does."""
+    return x.scalar if isinstance(x, Expr) else None

@@ -1,4 +1,4 @@
-"""Lowering rules for sums, maxima, pooling and softmax."""
+"""Translators for sums, maxima, pooling and softmax."""
 
 import functools
 import math
@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jqsim.capture.context import Rule, Site, made_by
+from jqsim.capture.context import Context, Translator, made_by, scalar_of
 from jqsim.capture.products import is_same_padding
-from jqsim.capture.tracing import Value
-from jqsim.ir.draft import MINUS_ONE, Layer
-from jqsim.ir.expressions import Expr, literal
+from jqsim.capture.tracing import TracedArray
+from jqsim.ir.expressions import MINUS_ONE, Expr, literal
+from jqsim.ir.rewriter import Layer
 from jqsim.ops.pooling import AveragePool, MaxPool, Pool, window_counts
 from jqsim.ops.reductions import Mean
 from jqsim.ops.softmax import Softmax
@@ -21,12 +21,14 @@ _LOWEST = literal(np.full(1, -np.inf, np.float32))
 
 
 class _Axis(NamedTuple):
+    """How one axis is pooled. The defaults leave it as it is."""
+
     window: int = 1
     stride: int = 1
     pads: Pair = (0, 0)
 
 
-def _pool(site: Site, kind: type[Pool], x: Layer, axes: Sequence[_Axis], count_padding: bool) -> Layer:
+def _pool(context: Context, kind: type[Pool], x: Layer, axes: Sequence[_Axis], count_padding: bool) -> Layer:
     """Pool any axes, one or two neighbours at a time, by viewing them as an image's height and width."""
     shape, todo = list(x.shape), [i for i, axis in enumerate(axes) if axis != _Axis()]
     while todo:
@@ -34,78 +36,81 @@ def _pool(site: Site, kind: type[Pool], x: Layer, axes: Sequence[_Axis], count_p
         last = todo.pop(0) if todo[:1] == [first + 1] else first
         sizes = [1, *shape[first : last + 1]][-2:]
         window, stride, pads = zip(*[_Axis(), *axes[first : last + 1]][-2:], strict=True)
-        x = site.reshape(x, (math.prod(shape[:first]), *sizes, math.prod(shape[last + 1 :])))
+        x = context.reshape(x, (math.prod(shape[:first]), *sizes, math.prod(shape[last + 1 :])))
         same = not count_padding and is_same_padding(sizes, window, stride, pads)
         if not same:
-            x = site.pad(x, [(0, 0), *pads, (0, 0)], *([_LOWEST] if kind is MaxPool else []))
-        x = site.add(kind(window, stride, "same" if same else "valid"), x)
+            fill = [_LOWEST] if kind is MaxPool else []
+            x = context.pad(x, [(0, 0), *pads, (0, 0)], *fill)
+        x = context.add(kind(window, stride, "same" if same else "valid"), x)
         shape[first : last + 1] = x.shape[2 + first - last : 3]
-    return site.reshape(x, shape)
+    return context.reshape(x, shape)
 
 
-def _window_axes(site: Site) -> list[_Axis]:
-    if set(site.param("base_dilation") + site.param("window_dilation")) != {1}:
-        raise site.refuse("its pooling window is dilated", "Pool without dilation.")
-    columns = (np.asarray(site.param(name)).tolist() for name in ("window_dimensions", "window_strides", "padding"))
+def _window_axes(context: Context) -> list[_Axis]:
+    if set(context.param("base_dilation") + context.param("window_dilation")) != {1}:
+        raise context.refuse("its pooling window is dilated", "Pool without dilation.")
+    columns = (np.asarray(context.param(name)).tolist() for name in ("window_dimensions", "window_strides", "padding"))
     return [_Axis(window, stride, tuple(pads)) for window, stride, pads in zip(*columns, strict=True)]
 
 
-def _window_sum(site: Site) -> Layer:
+def _window_sum(context: Context) -> Layer:
     """A sum is an average times a count. The model's own division then cancels the count."""
-    x, axes = site.operand(), _window_axes(site)
+    x, axes = context.operand(), _window_axes(context)
     counts = functools.reduce(
         np.multiply, np.ix_(*(window_counts(n, *axis) for n, axis in zip(x.shape, axes, strict=True)))
     )
     is_same = all(a.pads == same_pads(n, a.window, a.stride) for n, a in zip(x.shape, axes, strict=True))
-    divisors = [step.inputs[1] for step in site.readers[site.value] if step.name == "div"]
+    divisors = [equation.inputs[1] for equation in context.readers[context.value] if equation.name == "div"]
     # The target's average leaves padding out, which suits a model that divides by the same counts.
     if is_same and any(isinstance(d, Expr) and d.known is not None and (d.known == counts).all() for d in divisors):
-        return site.affine(_pool(site, AveragePool, x, axes, False), literal(counts.astype(np.float32)))
+        return context.affine(_pool(context, AveragePool, x, axes, False), literal(counts.astype(np.float32)))
     count = math.prod(axis.window for axis in axes)
-    return site.affine(_pool(site, AveragePool, x, axes, True), literal(np.float32(count)))
+    return context.affine(_pool(context, AveragePool, x, axes, True), literal(np.float32(count)))
 
 
-def _maximum(site: Site) -> Layer:
-    x, smallest = site.operand(), site.step.name.endswith("min")
-    if "axes" in site.step.params:
-        axes = [_Axis(n, n) if i in site.param("axes") else _Axis() for i, n in enumerate(x.shape)]
+def _maximum(context: Context) -> Layer:
+    """A maximum over windows or whole axes. A minimum is the negated maximum of the negated input."""
+    x, smallest = context.operand(), context.equation.name.endswith("min")
+    if "axes" in context.equation.params:
+        axes = [_Axis(n, n) if i in context.param("axes") else _Axis() for i, n in enumerate(x.shape)]
     else:
-        axes = _window_axes(site)
-    y = _pool(site, MaxPool, site.affine(x, MINUS_ONE) if smallest else x, axes, False)
-    return site.reshape(site.affine(y, MINUS_ONE) if smallest else y, site.value.shape)
+        axes = _window_axes(context)
+    y = _pool(context, MaxPool, context.affine(x, MINUS_ONE) if smallest else x, axes, False)
+    return context.reshape(context.affine(y, MINUS_ONE) if smallest else y, context.value.shape)
 
 
-def _sum(site: Site) -> Layer:
-    x = site.operand()
-    axes = tuple(sorted(int(axis) for axis in site.param("axes") if x.shape[axis] > 1))
+def _sum(context: Context) -> Layer:
+    """A sum is a mean times a count. If the model wanted the mean, its own division cancels the count."""
+    x = context.operand()
+    axes = tuple(sorted(int(axis) for axis in context.param("axes") if x.shape[axis] > 1))
     if not axes:
-        return site.reshape(x, site.value.shape)
+        return context.reshape(x, context.value.shape)
     count = math.prod(x.shape[axis] for axis in axes)
-    mean = site.add(Mean(axes, keep_dims=len(axes) == len(x.shape)), x)
-    return site.affine(site.reshape(mean, site.value.shape), literal(np.float32(count)))
+    mean = context.add(Mean(axes, keep_dims=len(axes) == len(x.shape)), x)
+    return context.affine(context.reshape(mean, context.value.shape), literal(np.float32(count)))
 
 
-def _reduction(x: Any, name: str, shape: Sequence[int]) -> tuple[Value, tuple[int, ...]] | None:
+def _reduction(x: Any, name: str, shape: Sequence[int]) -> tuple[TracedArray, tuple[int, ...]] | None:
     """If `x` is reduction `name` of a tensor of `shape`, with its axes kept: that tensor and those axes."""
     kept = x.shape
-    while step := made_by(x, "broadcast_in_dim", "reshape", "stop_gradient", "convert_element_type", "max"):
-        rest = [v for v in step.inputs if not (isinstance(v, Expr) and v.scalar == -math.inf)]
+    while equation := made_by(x, "broadcast_in_dim", "reshape", "stop_gradient", "convert_element_type", "max"):
+        rest = [v for v in equation.inputs if scalar_of(v) != -math.inf]
         if len(rest) != 1:
             return None
         x = rest[0]
-    if (step := made_by(x, name)) is None:
+    if (equation := made_by(x, name)) is None:
         return None
-    axes, source = tuple(sorted(step.params["axes"])), step.inputs[0]
+    axes, source = tuple(sorted(equation.params["axes"])), equation.inputs[0]
     while cast := made_by(source, "convert_element_type"):
         source = cast.inputs[0]
     return (source, axes) if kept == tuple(1 if i in axes else n for i, n in enumerate(shape)) else None
 
 
-def softmax(site: Site) -> Layer | None:
-    """exp(x) over its sum, with or without the maximum taken off first."""
-    if site.step.name != "div" or (exp := made_by(site.step.inputs[0], "exp")) is None:
+def softmax(context: Context) -> Layer | None:
+    """The pattern for exp(x) over its sum, with or without the maximum taken off x first."""
+    if context.equation.name != "div" or (exp := made_by(context.equation.inputs[0], "exp")) is None:
         return None
-    total = _reduction(site.step.inputs[1], "reduce_sum", site.value.shape)
+    total = _reduction(context.equation.inputs[1], "reduce_sum", context.value.shape)
     summed = made_by(total[0], "exp") if total else None
     if total is None or summed is None or summed.inputs[0] is not exp.inputs[0]:
         return None
@@ -113,14 +118,14 @@ def softmax(site: Site) -> Layer | None:
     if (shift := made_by(logits, "sub")) and (peak := _reduction(shift.inputs[1], "reduce_max", logits.shape)):
         logits = shift.inputs[0] if set(axes) <= set(peak[1]) else logits
     order = [*(axis for axis in range(len(logits.shape)) if axis not in axes), *axes]
-    x = site.transpose(site.lower(logits), order)
+    x = context.transpose(context.translate(logits), order)
     others = x.shape[: len(order) - len(axes)]
     rows = others if 0 < len(others) < 4 else (math.prod(others),)
-    y = site.add(Softmax(), site.reshape(x, (*rows, math.prod(x.shape[len(others) :]))))
-    return site.transpose(site.reshape(y, x.shape), np.argsort(order).tolist())
+    y = context.add(Softmax(), context.reshape(x, (*rows, math.prod(x.shape[len(others) :]))))
+    return context.transpose(context.reshape(y, x.shape), np.argsort(order).tolist())
 
 
-RULES: dict[str, Rule] = {
+TRANSLATORS: dict[str, Translator] = {
     "reduce_sum": _sum,
     "reduce_window_sum": _window_sum,
     **dict.fromkeys(("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"), _maximum),

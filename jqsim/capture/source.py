@@ -1,4 +1,4 @@
-"""An NNX module, a Linen `apply` or a plain function, as one pure function of named variables."""
+"""Present an NNX module, a Linen `apply` or a plain function as one pure function of named variables."""
 
 import dataclasses
 import functools
@@ -13,17 +13,32 @@ from jqsim.errors import Error
 from jqsim.ir.expressions import Path
 from jqsim.numerics.arrays import is_float
 
-SCOPE_MARK = "jqsim:"  # Starts a named scope that holds an NNX module's path.
+SCOPE_MARK = "jqsim:"  # This starts the name of a scope that holds an NNX module's path.
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    call: Callable[..., Any]  # call(variables, *inputs)
-    variables: dict[Path, jax.Array]  # The float leaves. All others are fixed inside `call`.
+    """The user's model.
+
+    Attributes:
+        call: The model as `call(variables, *inputs)`.
+        variables: Copies of its float arrays. Any other state is fixed inside `call`.
+        trainable: The variables that an optimiser may change.
+    """
+
+    call: Callable[..., Any]
+    variables: dict[Path, jax.Array]
     trainable: frozenset[Path]
+
+    @property
+    def statistics(self) -> tuple[tuple[Path, Path], ...]:
+        """Each BatchNorm's running mean and variance. NNX and Linen both call these "mean" and "var"."""
+        pairs = [(path, (*path[:-1], "var")) for path in self.variables if path[-1] == "mean"]
+        return tuple((mean, variance) for mean, variance in pairs if variance in self.variables)
 
 
 def as_source(model: Any, variables: Any) -> Source:
+    """The source for the `model` and `variables` arguments of `jq.prepare`."""
     if isinstance(model, linen.Module):
         if variables is None:
             raise Error("A Linen module needs its variables: jq.prepare(module.apply, calibration, variables=v).")
@@ -40,8 +55,9 @@ def as_source(model: Any, variables: Any) -> Source:
         if isinstance(getattr(model, "__self__", None), nnx.Module):
             return _from_nnx(model.__self__, model.__name__)
         return _from_tree(lambda _, *inputs: model(*inputs), {}, lambda _: False)
-    collections = isinstance(variables, Mapping) and "params" in variables
-    return _from_tree(model, variables, lambda path: path[0] == "params" if collections else "batch_stats" not in path)
+    if isinstance(variables, Mapping) and "params" in variables:
+        return _from_tree(model, variables, lambda path: path[0] == "params")
+    return _from_tree(model, variables, lambda path: "batch_stats" not in path)
 
 
 def _path(keys: tuple[Any, ...]) -> Path:
@@ -51,6 +67,7 @@ def _path(keys: tuple[Any, ...]) -> Path:
 def _from_tree(
     function: Callable[..., Any], tree: Any, trains: Callable[[Path], bool], name: Callable[..., Path] = _path
 ) -> Source:
+    """The source for `function(tree, *inputs)`. `name` turns a leaf's keys into its path."""
     keyed, structure = jax.tree.flatten_with_path(tree)
     leaves = [(name(keys), leaf) for keys, leaf in keyed]
 
@@ -62,7 +79,7 @@ def _from_tree(
 
 
 def _from_nnx(model: nnx.Module, method: str = "__call__") -> Source:
-    private = nnx.merge(*nnx.split(model), copy=True)
+    private = nnx.merge(*nnx.split(model), copy=True)  # The user's own module must stay in the mode that it is in.
     private.eval()
     definition, state = nnx.split(private)
 
@@ -79,7 +96,7 @@ def _from_nnx(model: nnx.Module, method: str = "__call__") -> Source:
 
 
 def _name_scopes(root: nnx.Module) -> None:
-    """Make each submodule of this throwaway copy announce its path, which NNX does not do by itself."""
+    """Make each submodule of this throwaway copy run in a scope that names its path. NNX does not do that itself."""
     for path, module in list(nnx.iter_modules(root)):
         if path and callable(module):
             vars(module)["_jqsim_path"] = "/".join(map(str, path))
@@ -88,6 +105,8 @@ def _name_scopes(root: nnx.Module) -> None:
 
 @functools.cache
 def _scoped(base: Any) -> type:
+    """A subclass whose `__call__` runs in that scope."""
+
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         with jax.named_scope(SCOPE_MARK + self._jqsim_path):
             return base.__call__(self, *args, **kwargs)

@@ -1,29 +1,39 @@
-"""Turn traced steps into layers, from the outputs back, so that a pattern can claim several steps."""
+"""Turn a trace into layers. The work goes from the outputs back, so that a pattern can claim several equations."""
 
 import sys
 from collections import defaultdict
 from typing import Any
 
-from jqsim.capture import elementwise, layout, products, reductions
-from jqsim.capture.context import Rule, Site
-from jqsim.capture.tracing import Program
-from jqsim.ir.draft import Builder, Layer
+from jqsim.capture import elementwise, layout, lookups, norms, products, reductions
+from jqsim.capture.context import Context, Translator
+from jqsim.capture.tracing import Trace
+from jqsim.errors import Error
 from jqsim.ir.expressions import Expr
 from jqsim.ir.origin import Origin
+from jqsim.ir.rewriter import Draft, Layer
+from jqsim.ops.builder import Builder
 
-# Tried in this order before the rule for a single primitive. Softmax ends in a division, so it comes first.
-_PATTERNS: list[Rule] = [reductions.softmax, elementwise.named_chain]
-_RULES: dict[str, Rule] = {**elementwise.RULES, **layout.RULES, **products.RULES, **reductions.RULES}
+# A pattern returns None where it does not apply. These are tried in order, before the translator of a single primitive.
+_PATTERNS: list[Translator] = [
+    reductions.softmax,
+    norms.layer_norm,
+    lookups.table_lookup,
+    lookups.wrapped_index,
+    elementwise.named_chain,
+]
+_TRANSLATORS: dict[str, Translator] = {
+    **elementwise.TRANSLATORS,
+    **layout.TRANSLATORS,
+    **products.TRANSLATORS,
+    **reductions.TRANSLATORS,
+}
 
 _USUAL_WAY_OUT = (
     "Apply it outside the model, or replace it. "
     "The activations that run are relu, relu6, leaky_relu, sigmoid, tanh, silu and hard_swish."
 )
 _WAYS_OUT = {
-    (
-        "rsqrt",
-        "sqrt",
-    ): "Normalise with fixed statistics, as BatchNorm does in evaluation mode, or outside the model.",
+    ("rsqrt", "sqrt"): "Normalise with LayerNorm, RMSNorm or BatchNorm in evaluation mode, or outside the model.",
     ("log",): "Return logits or softmax probabilities, and take the logarithm in the loss.",
     ("scan", "while"): "Write the loop in Python, so that it unrolls.",
     ("scatter", "scatter-add", "dynamic_update_slice"): "Build the array with concatenate, or multiply by a mask.",
@@ -32,42 +42,45 @@ _WAYS_OUT = {
 }
 
 
-def lower(program: Program) -> tuple[list[Layer], list[Layer]]:
-    """The input layers and the output layers."""
-    layers = {value: Layer(None, [], value.shape, Origin()) for value in program.inputs}
+def translate(trace: Trace) -> Draft:
+    """The layers that compute the trace's outputs."""
+    layers = {x: Layer(None, [], x.shape, Origin(), x.dtype.name) for x in trace.inputs}
     readers = defaultdict(list)
-    for step in program.steps:
-        for x in step.inputs:
-            readers[x].append(step)
+    for equation in trace.equations:
+        for x in equation.inputs:
+            readers[x].append(equation)
 
-    def layer(value: Any) -> Any:
-        if isinstance(value, Expr):
-            return value
-        if value not in layers:
-            layers[value] = _lower(Site(value.step.origin, value.step, value, layer, readers))
-        return layers[value]
+    def layer_for(x: Any) -> Any:
+        if isinstance(x, Expr):
+            return x
+        if x not in layers:
+            layers[x] = _translate(Context(x.equation.origin, x.equation, x, layer_for, readers))
+        return layers[x]
 
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(limit + 10 * len(program.steps))
+    sys.setrecursionlimit(limit + 10 * len(trace.equations))
     try:
-        for step in program.steps:  # In order, so that the earliest fault is the one reported.
-            if step.name in products.RULES:
-                layer(step.outputs[0])
-        outputs = [*map(layer, program.outputs)]
+        # No pattern claims a product. Translating those in running order makes the earliest fault the one reported.
+        for equation in trace.equations:
+            if equation.name in products.TRANSLATORS:
+                layer_for(equation.outputs[0])
+        outputs = [layer_for(y) for y in trace.outputs]
     finally:
         sys.setrecursionlimit(limit)
     if any(isinstance(y, Expr) for y in outputs):
         raise Origin().refuse("an output does not depend on the input", "Leave that output out.")
-    outputs = [Builder(y.origin).reshape(y, shape) for y, shape in zip(outputs, program.output_shapes, strict=True)]
-    return [layers[value] for value in program.inputs], outputs
+    if any(y.dtype != "float32" for y in outputs):
+        raise Error("The model returns its integer input. Return only the floats that it computes.")
+    outputs = [Builder(y.origin).reshape(y, shape) for y, shape in zip(outputs, trace.output_shapes, strict=True)]
+    return Draft([layers[x] for x in trace.inputs], outputs)
 
 
-def _lower(site: Site) -> Any:
+def _translate(context: Context) -> Any:
     for pattern in _PATTERNS:
-        if (found := pattern(site)) is not None:
+        if (found := pattern(context)) is not None:
             return found
-    name = site.step.name
-    if name not in _RULES:
+    name = context.equation.name
+    if name not in _TRANSLATORS:
         way_out = next((way for names, way in _WAYS_OUT.items() if name in names), _USUAL_WAY_OUT)
-        raise site.refuse(f"the target has no operator for `{name}`", way_out)
-    return _RULES[name](site)
+        raise context.refuse(f"the target has no operator for `{name}`", way_out)
+    return _TRANSLATORS[name](context)

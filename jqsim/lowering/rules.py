@@ -1,4 +1,4 @@
-"""Which layers get which widths."""
+"""The user's rules, which say what types the layers get."""
 
 import dataclasses
 import re
@@ -52,36 +52,48 @@ def _settings(rule: Rule) -> dict[str, Any]:
 
 
 def as_rules(rules: Any) -> tuple[Rule, ...]:
-    found = tuple(rules) if isinstance(rules, Iterable) else () if rules is None else (rules,)
+    """The user's `rules` argument as a tuple. It may also be None or a single rule."""
+    if rules is None:
+        return ()
+    found = tuple(rules) if isinstance(rules, Iterable) else (rules,)
     if not all(isinstance(rule, Rule) for rule in found):
         raise Error("rules must be a list of jq.Rule, such as [jq.Rule('blocks/.*', weights='int4')].")
     return found
 
 
 def settings(rules: Sequence[Rule], path: str) -> dict[str, Any]:
-    """What the rules set for one layer."""
+    """The fields that the rules set for one layer. A later rule overrides an earlier one."""
     return {key: value for rule in rules if re.fullmatch(rule.pattern, path) for key, value in _settings(rule).items()}
 
 
 def check_all_match(
     rules: Sequence[Rule], paths: Sequence[str], weighted: Sequence[str], scaled: Sequence[str]
 ) -> None:
-    """A rule must match a layer that it can change: one of those with weights, or with an output scale of its own."""
+    """Refuse a rule that matches no layer, or none that it can change.
+
+    Args:
+        paths: The names of all inputs and layers.
+        weighted: Those that have weights.
+        scaled: Those whose output has a scale of its own.
+    """
     for rule in rules:
         matched = [path for path in paths if re.fullmatch(rule.pattern, path)]
         if not matched:
-            children = any(re.fullmatch(f"(?:{rule.pattern})/.*", path) for path in paths)
-            hint = (
-                f" For the layers inside it, write {rule.pattern + '/.*'!r}."
-                if children
-                else suggestion(rule.pattern, paths)
-            )
-            listed = ", ".join(paths[:40]) + "..." * (len(paths) > 40)
-            raise Error(f"The rule {rule.pattern!r} matches no layer's whole path.{hint} The paths are: {listed}.")
+            raise _matches_nothing(rule, paths)
         given = _settings(rule).keys()
-        sets_weights = given - {"activations"} and set(matched) & set(weighted)
-        if not (sets_weights or (given & {"activations", "power_of_two"} and set(matched) & set(scaled))):
+        changes_weights = given - {"activations"} and set(matched) & set(weighted)
+        changes_output = given & {"activations", "power_of_two"} and set(matched) & set(scaled)
+        if not (changes_weights or changes_output):
             raise Error(
                 f"The rule {rule.pattern!r} changes nothing: {matched[0]!r} has no such weights, or has its input's "
                 "scale. Match the layer that computes the values."
             )
+
+
+def _matches_nothing(rule: Rule, paths: Sequence[str]) -> Error:
+    if any(re.fullmatch(f"(?:{rule.pattern})/.*", path) for path in paths):
+        hint = f" For the layers inside it, write {rule.pattern + '/.*'!r}."
+    else:
+        hint = suggestion(rule.pattern, paths)
+    listed = ", ".join(paths[:40]) + ("..." if len(paths) > 40 else "")
+    return Error(f"The rule {rule.pattern!r} matches no layer's whole path.{hint} The paths are: {listed}.")

@@ -1,130 +1,220 @@
-"""Give a captured graph the types that the rules ask for, in forms that the target runs."""
+"""The pass that gives each tensor the integer type that the rules ask for, in a form that the target runs."""
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from jqsim import targets
-from jqsim.capture import Captured
 from jqsim.engine.program import find_row
-from jqsim.ir.graph import Graph, Node
-from jqsim.ir.op import Op
+from jqsim.errors import Error
+from jqsim.ir.composite import Bound
+from jqsim.ir.float_model import FloatModel
+from jqsim.ir.graph import Node
+from jqsim.ir.op import Op, Role
 from jqsim.ir.tensor import Tensor
 from jqsim.lowering.rules import Rule, check_all_match, settings
 from jqsim.numerics.dtypes import NARROW_TYPES
+from jqsim.ops.binary import Prelu
+from jqsim.ops.conv_3d import Conv3d
 from jqsim.ops.conversions import Requantize
-from jqsim.ops.weighted import Weighted
-from jqsim.quantization.plan import Group, Widths, distinct, join
+from jqsim.ops.weighted import DepthwiseConv
 from jqsim.targets import Target
 
+_BIAS_TYPES = {"int8": "int32", "int16": "int64"}  # The key is the type that the layer computes in.
 
-def assign(captured: Captured, rules: Sequence[Rule], target: Target) -> Widths:
-    """A layer computes in its output's type, int8 or int16, and gets a QUANTIZE for each operand of the other.
 
-    A narrower type is kept in an int8. Weights of up to 4 bits are kept in an int4, if the target runs that.
+def assign_widths(model: FloatModel, rules: Sequence[Rule], target: Target) -> FloatModel:
+    """A layer computes in its output's type, int8 or int16, and gets a QUANTIZE for each operand of the other type.
+
+    A narrower type is stored in an int8. Weights of up to 4 bits are stored in an int4 if the target runs that.
+    The tensors keep their indices, and those that are added come after them.
     """
-    graph = captured.graph
-    scaled = [*graph.inputs, *(node.output for node in graph.nodes if not node.op.shares_quant)]
-    weighted = [node.output for node in graph.nodes if isinstance(node.op, Weighted)]
-    check_all_match(rules, *([graph.tensors[i].name for i in part] for part in (graph.activations, weighted, scaled)))
-    wanted = {index: settings(rules, graph.tensors[index].name) for index in graph.activations}
-    tensors, nodes, per_tensor, converted = list(graph.tensors), list[Node](), set[int](), dict[tuple[int, str], int]()
-    powers = {index for index in scaled if wanted[index].get("power_of_two")}
-
-    def as_type(index: int, dtype: str, reader: Node) -> int:
-        if tensors[index].dtype != dtype and (index, dtype) not in converted:
-            converted[index, dtype] = len(tensors)
-            nodes.append(Node(Requantize(), (index,), (len(tensors),)))
-            powers.update([len(tensors)] * (index in powers or reader.output in powers))
-            tensors.append(Tensor(f"{tensors[index].name}:{dtype}", tensors[index].shape, dtype))
-        return converted.get((index, dtype), index)
-
-    for index in graph.inputs:
-        default = "int16" if set(_reader_types(graph, index, wanted)) == {"int16"} else "int8"
-        tensors[index] = _holding(tensors[index], wanted[index].get("activations", default))
-    for node in graph.nodes:
-        op, asked, operands = node.op, wanted[node.output], [i for i in node.inputs if i not in captured.constants]
-        name = asked.get("activations", "int8")
-        if op.shares_quant or (op.fixed_output and name != "int16"):
-            name = "int16" if op.shares_quant and "int16" in (tensors[i].dtype for i in operands) else "int8"
-        result = tensors[node.output] = _holding(tensors[node.output], name)
-        inputs = tuple(as_type(i, result.dtype, node) if i in operands else i for i in node.inputs)
-        for position, index in enumerate(inputs):
-            if index in captured.constants and op.kind != "prelu":
-                dtype = {"int8": "int32", "int16": "int64"}[result.dtype] if position in op.biases else result.dtype
-                tensors[index] = dataclasses.replace(tensors[index], dtype=dtype)
-            powers.update([index] * (index in captured.constants and bool(asked.get("power_of_two"))))
-        per_channel = False
-        if isinstance(op, Weighted):
-            tensors[inputs[1]], per_channel = _weights(op, [tensors[i] for i in inputs], result, asked, target)
-            for index in inputs[1:]:
-                tensors[index] = dataclasses.replace(tensors[index], per_channel=per_channel)
-            per_tensor.update([inputs[1]] * (not per_channel))
-        if not _runs(op, [tensors[i] for i in inputs], result, per_channel, target):
-            raise captured.origins[node.output].refuse(*_lacking(op, [tensors[i] for i in inputs], result, target))
-        nodes.append(dataclasses.replace(node, inputs=inputs))
-    _share_widths(tensors, nodes, {*scaled, *converted.values()})
-    return Widths(
-        dataclasses.replace(graph, tensors=tuple(tensors), nodes=tuple(nodes)), frozenset(per_tensor), frozenset(powers)
-    )
+    assignment = _Assignment(model, rules, target)
+    for index in model.graph.inputs:
+        assignment.add_input(index)
+    for node in model.graph.nodes:
+        assignment.add_node(node)
+    return assignment.finish()
 
 
-def _reader_types(graph: Graph, index: int, wanted: Mapping[int, Mapping[str, Any]]) -> list[str]:
-    """The types of the layers that compute with a tensor, past those that only move it."""
-    reached, found = {index}, []
-    for node in (node for node in graph.nodes if reached.intersection(node.inputs)):
-        if node.op.shares_quant:
-            reached.add(node.output)
+class _Assignment:
+    """The typed graph, while it is built up in running order."""
+
+    def __init__(self, model: FloatModel, rules: Sequence[Rule], target: Target) -> None:
+        graph = model.graph
+        self.model, self.target = model, target
+        self.tensors, self.nodes = list(graph.tensors), list[Node]()
+        self.origins, self.bounds = dict(model.origins), dict(model.bounds)
+        self.conversions: dict[tuple[int, str], int] = {}  # The copy of a tensor in another type.
+
+        # These tensors have a scale of their own, and do not take it from an operand.
+        self.scale_setters = {index for index in graph.inputs if graph.tensors[index].dtype == "float32"}
+        self.scale_setters.update(node.output for node in graph.nodes if not node.op.shares_quant)
+        weighted = {node.output for node in graph.nodes if Role.WEIGHT in node.op.roles}
+
+        # The rules know a composite by one name, which stands for all of its parts.
+        paths = {i: model.parts[i].layer if i in model.parts else graph.tensors[i].name for i in graph.activations}
+        all_paths = list(dict.fromkeys(paths.values()))
+        check_all_match(rules, all_paths, [paths[i] for i in weighted], [paths[i] for i in self.scale_setters])
+        self.asked = {index: settings(rules, path) for index, path in paths.items()}
+        self.powers_of_two = {index for index in self.scale_setters if self.asked[index].get("power_of_two")}
+
+    def add_input(self, index: int) -> None:
+        """Unless a rule says otherwise, an input is int16 if the rules make all of its readers int16."""
+        if index in self.scale_setters:
+            default = "int16" if self._reader_types(index) == {"int16"} else "int8"
+            self.tensors[index] = _with_type(self.tensors[index], self.asked[index].get("activations", default))
+
+    def _reader_types(self, index: int) -> set[str]:
+        """The types of the layers that compute with a tensor, directly or after layers that only move it."""
+        reached, found = {index}, set()
+        for node in self.model.graph.nodes:
+            if reached.isdisjoint(node.inputs):
+                continue
+            if node.op.shares_quant:
+                reached.add(node.output)
+            else:
+                found.add(self.asked[node.output].get("activations", "int8"))
+        return found
+
+    def add_node(self, node: Node) -> None:
+        output, part = node.output, self.model.parts.get(node.output)
+        if self.tensors[output].dtype == "int32":  # It only rearranges indices.
+            self._append(node)
+            return
+        wanted = self._output_type(node)
+        computed = _wider(wanted, part.at_least) if part and part.at_least else wanted
+        if part and not part.name and computed != wanted:
+            # A composite's result has the type that the rules ask for, even if its last operator needs a wider one.
+            wide = self._add_tensor(output, "result", computed)
+            if output in self.powers_of_two:
+                self.powers_of_two.add(wide)
+            self.tensors[output] = _with_type(self.tensors[output], wanted)
+            self._append(Node(node.op, self._operands(node, self.tensors[wide]), (wide,)))
+            self._append(Node(Requantize(), (wide,), (output,)))
         else:
-            found.append(wanted[node.output].get("activations", "int8"))
-    return found
+            self.tensors[output] = _with_type(self.tensors[output], computed)
+            self._append(dataclasses.replace(node, inputs=self._operands(node, self.tensors[output])))
+
+    def _output_type(self, node: Node) -> str:
+        if node.op.shares_quant:  # `_share_narrow_types` may make this narrower.
+            return "int16" if any(self.tensors[index].dtype == "int16" for index in node.inputs) else "int8"
+        asked = self.asked[node.output].get("activations", "int8")
+        return "int8" if node.op.fixed_output and asked != "int16" else asked
+
+    def _operands(self, node: Node, result: Tensor) -> tuple[int, ...]:
+        """Give the node's constants their types, and convert its other operands to the type of its result."""
+        operands = []
+        for position, index in enumerate(node.inputs):
+            if index in self.model.weights:
+                self.tensors[index] = _with_type(self.tensors[index], _constant_type(node.op, position, result))
+                if self.asked[node.output].get("power_of_two"):
+                    self.powers_of_two.add(index)
+            elif node.op.role(position) is not Role.INDEX and self.tensors[index].dtype != result.dtype:
+                index = self._converted(index, result.dtype, node)
+            operands.append(index)
+        if Role.WEIGHT in node.op.roles:
+            self._choose_weights(node, operands, result)
+        return tuple(operands)
+
+    def _converted(self, index: int, dtype: str, reader: Node) -> int:
+        """A copy of the tensor in another type. All readers that need that type share it."""
+        if (index, dtype) not in self.conversions:
+            copy = self.conversions[index, dtype] = self._add_tensor(index, dtype, dtype)
+            self.nodes.append(Node(Requantize(), (index,), (copy,)))
+            if index in self.powers_of_two or reader.output in self.powers_of_two:
+                self.powers_of_two.add(copy)
+            if dtype == "int16" and reader.output in self.bounds:  # The reader's bound assumes that nothing was cut.
+                self.bounds[copy] = Bound(1, index)
+        return self.conversions[index, dtype]
+
+    def _add_tensor(self, like: int, suffix: str, dtype: str) -> int:
+        index, tensor = len(self.tensors), self.tensors[like]
+        self.tensors.append(_with_type(Tensor(f"{tensor.name}:{suffix}", tensor.shape), dtype))
+        self.origins[index] = self.origins[like]
+        self.scale_setters.add(index)
+        return index
+
+    def _choose_weights(self, node: Node, operands: Sequence[int], result: Tensor) -> None:
+        """Take the smallest container that the target runs, and in it a scale for each channel if it runs that."""
+        (x, weights, bias), asked = operands, self.asked[node.output]
+        name = asked.get("weights", "int8")
+        name = "binary" if name == "int1" else name
+        containers = ["int8"]
+        wide_depthwise = isinstance(node.op, DepthwiseConv) and result.dtype == "int16"
+        if name != "int8" and NARROW_TYPES[name].bits <= 4 and not wide_depthwise:
+            containers.insert(0, "int4")
+        granularities = [asked["per_channel"]] if "per_channel" in asked else [True, False]
+        for dtype, per_channel in itertools.product(containers, granularities):
+            self.tensors[weights] = dataclasses.replace(
+                self.tensors[weights], dtype=dtype, narrow="" if name == dtype else name, per_channel=per_channel
+            )
+            self.tensors[bias] = dataclasses.replace(self.tensors[bias], per_channel=per_channel)
+            if _runs(node.op, [self.tensors[i] for i in (x, weights, bias)], result, self.target):
+                return
+
+    def _append(self, node: Node) -> None:
+        if not _runs(node.op, [self.tensors[i] for i in node.inputs], self.tensors[node.output], self.target):
+            raise self._refusal(node)
+        self.nodes.append(node)
+
+    def _refusal(self, node: Node) -> Error:
+        op, result = node.op, self.tensors[node.output]
+        operands = [dataclasses.replace(self.tensors[index], per_channel=False) for index in node.inputs]
+        part = self.model.parts.get(node.output)
+        if isinstance(op, Conv3d):
+            missing, advice = "3-D convolution", "use 1-D or 2-D ones"
+        elif result.dtype == "int16" and not (part and part.at_least == "int16"):
+            path = part.layer if part else result.name
+            missing, advice = f"int16 {op.kind}", f"add jq.Rule({path!r}, activations='int8')"
+        else:
+            missing, advice = f"such {op.kind}", "change it"
+        if others := [name for name in targets.ALIASES if _runs(op, operands, result, targets.target(name))]:
+            advice = f"choose the target {' or '.join(others)}, or {advice}"
+        way_out = f"{advice[0].upper()}{advice[1:]}."
+        return self.origins[node.output].refuse(f"the target {self.target.name} has no {missing}", way_out)
+
+    def _share_narrow_types(self) -> None:
+        """Tensors that share a scale all take the widest type of those among them that set it."""
+        group_of: dict[int, frozenset[int]] = {}
+        for node in self.nodes:
+            if node.op.shares_quant and self.tensors[node.output].scaled:
+                ends = (*node.op.data(node.inputs), node.output)
+                members = frozenset(member for index in ends for member in group_of.get(index, [index]))
+                group_of.update(dict.fromkeys(members, members))
+                if all(index in self.model.weights for index in ends[:-1]):  # This is a lookup in a table.
+                    self.scale_setters.add(node.output)
+        for members in set(group_of.values()):
+            setters = [self.tensors[index] for index in sorted(members & self.scale_setters)]
+            widest = max(setters, key=lambda tensor: tensor.int_type.bits)
+            for index in members:
+                self.tensors[index] = dataclasses.replace(self.tensors[index], narrow=widest.narrow)
+
+    def finish(self) -> FloatModel:
+        self._share_narrow_types()
+        graph = dataclasses.replace(self.model.graph, tensors=tuple(self.tensors), nodes=tuple(self.nodes))
+        powers = frozenset(self.powers_of_two)
+        return dataclasses.replace(
+            self.model, graph=graph, origins=self.origins, bounds=self.bounds, powers_of_two=powers
+        )
 
 
-def _holding(tensor: Tensor, name: str) -> Tensor:
-    dtype = "int16" if name == "int16" else "int8"
-    return dataclasses.replace(tensor, dtype=dtype, narrow="" if name == dtype else name)
+def _with_type(tensor: Tensor, name: str) -> Tensor:
+    """The tensor with codes of this type, in an int8 if the type is narrower than that."""
+    dtype = name if name in ("int16", "int32", "int64") else "int8"
+    return dataclasses.replace(tensor, dtype=dtype, scaled=True, narrow="" if name == dtype else name)
 
 
-def _weights(
-    op: Op, operands: list[Tensor], result: Tensor, asked: Mapping[str, Any], target: Target
-) -> tuple[Tensor, bool]:
-    """The smallest form that the target runs, and then the one with the most scales."""
-    name = {"int1": "binary"}.get(asked.get("weights", ""), asked.get("weights", "int8"))
-    small = name != "int8" and NARROW_TYPES[name].bits <= 4 and (op.kind, result.dtype) != ("depthwise_conv", "int16")
-    grains = [asked["per_channel"]] if "per_channel" in asked else [True, False]
-    forms = [
-        (dataclasses.replace(operands[1], dtype=dtype, narrow="" if name == dtype else name), per_channel)
-        for dtype, per_channel in itertools.product(["int4", "int8"][not small :], grains)
-    ]
-    return next(
-        (form for form in forms if _runs(op, [operands[0], form[0], operands[2]], result, form[1], target)), forms[-1]
-    )
+def _wider(a: str, b: str) -> str:
+    return max(a, b, key=lambda name: int(name.removeprefix("int")))
 
 
-def _runs(op: Op, operands: list[Tensor], result: Tensor, per_channel: bool, target: Target) -> bool:
-    operands = [dataclasses.replace(x, per_channel=per_channel and i == 1) for i, x in enumerate(operands)]
+def _constant_type(op: Op, position: int, result: Tensor) -> str:
+    if op.role(position) is Role.BIAS:
+        return _BIAS_TYPES[result.dtype]
+    return "int8" if isinstance(op, Prelu) else result.dtype  # The runtimes take int8 slopes at any width.
+
+
+def _runs(op: Op, operands: Sequence[Tensor], result: Tensor, target: Target) -> bool:
     row = find_row(op, operands, result, target)
     return row is not None and row.kernel is not None
-
-
-def _lacking(op: Op, operands: list[Tensor], result: Tensor, target: Target) -> tuple[str, str]:
-    others = [name for name in targets.ALIASES if _runs(op, operands, result, False, targets.target(name))]
-    title, instead = (
-        ("3-D convolution", "use 1-D or 2-D ones") if op.kind == "conv_3d" else (f"such {op.kind}", "change it")
-    )
-    if result.dtype == "int16" and op.kind != "conv_3d":
-        title, instead = f"int16 {op.kind}", f"add jq.Rule({result.name!r}, activations='int8')"
-    way_out = f"Choose the target {' or '.join(others)}, or {instead}" if others else instead[0].upper() + instead[1:]
-    return f"the target {target.name} has no {title}", f"{way_out}."
-
-
-def _share_widths(tensors: list[Tensor], nodes: Sequence[Node], sources: Collection[int]) -> None:
-    """Tensors that share a scale take the widest type of those `sources` that are among them."""
-    group_of: dict[int, Group] = {}
-    for node in (node for node in nodes if node.op.shares_quant):
-        join(group_of, (*node.inputs, node.output))
-    for group in distinct(group_of):
-        widest = max((tensors[i] for i in group.members if i in sources), key=lambda tensor: tensor.int_type.bits)
-        for index in group.members:
-            tensors[index] = dataclasses.replace(tensors[index], narrow=widest.narrow)

@@ -26,14 +26,14 @@ from jqsim.quantization.quantizers import real_constants
 _MOST_PASSES = 12  # Each pass settles at least one more layer. Deep in a model the changes are small.
 
 
-def _norms(plan: Plan) -> dict[Node, tuple[Path, Path]]:
+def _norms(plan: Plan, statistics: Sequence[tuple[Path, Path]]) -> dict[Node, tuple[Path, Path]]:
     """Each layer with one BatchNorm of its own folded in, and the paths of its mean and its variance."""
     found = {}
     for node in (node for node in plan.graph.nodes if isinstance(node.op, Weighted)):
         paths = plan.constants[node.inputs[2]].paths
-        means = [path for path in paths if path[-1] == "mean" and (*path[:-1], "var") in paths]
-        if len(means) == 1:
-            found[node] = means[0], (*means[0][:-1], "var")
+        pairs = [(mean, variance) for mean, variance in statistics if mean in paths and variance in paths]
+        if len(pairs) == 1:
+            found[node] = pairs[0]
     return {node: pair for node, pair in found.items() if list(found.values()).count(pair) == 1}
 
 
@@ -47,12 +47,12 @@ def _spread(moments: np.ndarray) -> np.ndarray:
     return np.sqrt(np.maximum(moments[1] - moments[0] ** 2, 0))
 
 
-def reestimate(model: TrainableModel, inputs: Sequence[np.ndarray]) -> None:
-    """In place, from rows of each input."""
+def reestimate(model: TrainableModel, statistics: Sequence[tuple[Path, Path]], inputs: Sequence[np.ndarray]) -> None:
+    """In place, from rows of each input. `statistics` is that of the FloatModel."""
     plan, variables = model._plan, flatten_dict(model.weights)
     norms = {
         n: pair
-        for n, pair in _norms(plan).items()
+        for n, pair in _norms(plan, statistics).items()
         if variables[pair[0]].shape == (plan.graph.tensors[n.output].shape[-1],)
     }
     if not norms:

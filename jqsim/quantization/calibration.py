@@ -1,21 +1,20 @@
-"""Run the float graph on the calibration data: check the capture, and give each group a scale."""
+"""Run the float graph on the calibration data, and give each group a scale."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jqsim.capture.source import Source
-from jqsim.capture.verification import verify
 from jqsim.engine.execution import chunk_rows
 from jqsim.engine.interpreter import evaluate_float
 from jqsim.errors import Error
-from jqsim.ir.expressions import evaluate
-from jqsim.ir.tensor import Shape
+from jqsim.ir.expressions import Path, evaluate
+from jqsim.ir.graph import Graph, Node
 from jqsim.numerics.arrays import as_array, is_traced
+from jqsim.ops.indexing import Gather
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.ranges import Observer
 
@@ -26,8 +25,8 @@ _UNSEEN_RANGE = (
 )  # For a tensor that was zero throughout, such as one after zero-initialised weights.
 
 
-def read_batches(calibration: Any) -> tuple[list[Shape], Iterator[Batch]]:
-    """The shape of one row of each input, and the batches. An iterable is read once, as it is needed."""
+def read_batches(calibration: Any) -> tuple[list[jax.ShapeDtypeStruct], Iterator[Batch]]:
+    """The type of one row of each input, and the batches. An iterable is read once, as it is needed."""
     if hasattr(calibration, "shape"):
         calibration = [calibration]
     if not isinstance(calibration, Iterable) or isinstance(calibration, str | Mapping):
@@ -43,7 +42,7 @@ def read_batches(calibration: Any) -> tuple[list[Shape], Iterator[Batch]]:
             raise Error(f"Calibration batches have rows of shape {shapes} and of shape {found}. Make them the same.")
         return batch
 
-    return shapes, map(checked, itertools.chain([first], batches))
+    return [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in first], map(checked, itertools.chain([first], batches))
 
 
 def _as_batch(batch: Any) -> Batch:
@@ -57,52 +56,83 @@ def _as_batch(batch: Any) -> Batch:
     return arrays
 
 
-def _chunks(batches: Iterable[Batch], most: int) -> Iterator[tuple[Batch, int]]:
+def as_inputs(graph: Graph, batch: Batch) -> Batch:
+    """The batch as float32, or as int32 for the inputs that are indices."""
+    arrays = []
+    for index, x in zip(graph.inputs, batch, strict=True):
+        if graph.tensors[index].scaled:
+            arrays.append(x.astype(np.float32))
+        elif np.issubdtype(x.dtype, np.integer) and (x.astype(np.int32) == x).all():
+            arrays.append(x.astype(np.int32))
+        else:
+            raise Error(
+                f"The model uses {graph.tensors[index].name} as indices, so its data must be integers that fit int32."
+            )
+    return arrays
+
+
+def _check_indices(graph: Graph, lookup: Node, indices: np.ndarray) -> None:
+    assert isinstance(lookup.op, Gather)
+    size = graph.tensors[lookup.inputs[0]].shape[lookup.op.axis]
+    if (outside := indices[(indices < 0) | (indices >= size)]).size:
+        raise Error(
+            f"Layer {graph.name(lookup)!r} has a table of {size} entries, but the calibration data has the index "
+            f"{outside[0]}, on which the device would stop. Keep every index from 0 to {size - 1}."
+        )
+
+
+def _chunks(graph: Graph, batches: Iterable[Batch], most: int) -> Iterator[tuple[Batch, int]]:
     """Chunks of one size, so that one compilation serves, each with its count of true rows."""
     size = 0
     for batch in batches:
         size = size or max(min(most, len(batch[0])), 2)
         for start in range(0, len(batch[0]), size):
             count = min(size, len(batch[0]) - start)
-            chunk = [x[start + np.arange(size) % count].astype(np.float32) for x in batch]
+            chunk = as_inputs(graph, [x[start + np.arange(size) % count] for x in batch])
             if not all(np.isfinite(x).all() for x in chunk):
                 raise Error("The calibration data contains NaN or infinity. Replace or drop those rows.")
             if count == 1:  # Rows must differ, or a model that mixes them could pass the check.
                 for x in chunk:
-                    x[1] *= 0.5
+                    x[1] = x[1] * 0.5
             yield chunk, count
 
 
 def calibrate(
-    plan: Plan, source: Source, batches: Iterable[Batch], tolerance: float, method: str, percentile: float
+    plan: Plan,
+    variables: Mapping[Path, jax.Array],
+    batches: Iterable[Batch],
+    check: Callable[[Batch, Batch], None],
+    method: str,
+    percentile: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's scale and zero point."""
+    """Each group's scale and zero point. `check` is called with each chunk of inputs and the graph's outputs for it."""
     graph, types = plan.graph, [plan.graph.tensors[group.members[0]].int_type for group in plan.groups]
-    watched = sorted(index for group in plan.groups for index in group.observed)
+    lookups = [node for node in graph.nodes if isinstance(node.op, Gather)]
+    watched = sorted({*(i for group in plan.groups for i in group.observed), *(node.inputs[1] for node in lookups)})
 
     @jax.jit
-    def run(variables: Any, inputs: Batch) -> tuple[dict[int, jax.Array], list[jax.Array]]:
+    def run(variables: Any, inputs: Batch) -> dict[int, jax.Array]:
         with jax.default_matmul_precision("highest"):
             values = (jnp.asarray(v, jnp.float32) for v in evaluate(plan.constants.values(), variables))
-            found = evaluate_float(
-                graph,
-                dict(zip(plan.constants, values, strict=True)),
-                [jnp.asarray(x)[:, None] for x in inputs],
-                watched,
-            )
-            return dict(zip(watched, found, strict=True)), jax.tree.leaves(source.call(variables, *inputs))
+            constants = dict(zip(plan.constants, values, strict=True))
+            computed = [index for index in watched if index not in constants]
+            found = evaluate_float(graph, constants, [jnp.asarray(x)[:, None] for x in inputs], computed)
+            tables = {index: constants[index][None] for index in watched if index in constants}
+            return dict(zip(computed, found, strict=True)) | tables
 
     # With few codes, the extremes would leave nearly all values on one of them.
     observers = [Observer("mse" if dtype.bits < 8 and method == "minmax" else method) for dtype in types]
-    for chunk, count in _chunks(batches, chunk_rows(graph)):
-        found, expected = jax.device_get(run(source.variables, chunk))
+    for chunk, count in _chunks(graph, batches, chunk_rows(graph)):
+        found = jax.device_get(run(variables, chunk))
+        for node in lookups:
+            _check_indices(graph, node, found[node.inputs[1]])
         for index in watched:
             if not np.isfinite(found[index]).all():
                 raise Error(
                     f"Layer {graph.tensors[index].name!r} gives NaN or infinity on the calibration data. "
                     "Check the float model's weights and statistics."
                 )
-        verify(source, chunk, expected, [found[index] for index in graph.outputs], tolerance)
+        check(chunk, [found[index] for index in graph.outputs])
         for group, observer in zip(plan.groups, observers, strict=True):
             for index, limit in group.observed.items():
                 observer.see(found[index][:count].clip(-limit, limit))

@@ -4,18 +4,20 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jqsim.capture import Captured
 from jqsim.engine.interpreter import Value
 from jqsim.engine.program import Program, bind
+from jqsim.ir.composite import Bound
 from jqsim.ir.expressions import Expr
+from jqsim.ir.float_model import FloatModel
 from jqsim.ir.graph import Graph, Node
 from jqsim.ir.tensor import Quant
 from jqsim.numerics.dtypes import IntType
+from jqsim.ops.indexing import Gather
 from jqsim.ops.weighted import Weighted
 from jqsim.targets import Target
 
@@ -31,6 +33,7 @@ class Group:
     members: list[int]
     fixed: tuple[float, int] | None = None
     bounds: tuple[float, float] = ACTIVATION_SCALES
+    follows: Bound | None = None  # If it is set, the scale is not learned, and follows that of another group.
     # The members whose values matter, each with the magnitude past which they stop mattering.
     observed: dict[int, float] = dataclasses.field(default_factory=dict)
 
@@ -67,12 +70,6 @@ class Origin:
 def along(x: Any, rank: int, axis: int | None) -> Any:
     """Values for each channel, shaped to broadcast along that axis."""
     return x if axis is None or not x.ndim else x.reshape(-1, *[1] * (rank - 1 - axis))
-
-
-class Widths(NamedTuple):
-    graph: Graph
-    per_tensor: frozenset[int]  # The weights that have one scale.
-    powers_of_two: frozenset[int]  # The tensors whose scales are.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -115,17 +112,17 @@ def minimum_scale(program: Program, node: Node, scales: list[Any]) -> Any:
     return functools.reduce(jnp.maximum, first) * functools.reduce(jnp.maximum, second) * least.factor
 
 
-def make_plan(captured: Captured, widths: Widths, target: Target, learn_scales: bool) -> Plan:
-    graph = widths.graph
-    group_of = {index: Group([index]) for index in graph.activations}
+def make_plan(model: FloatModel, target: Target, learn_scales: bool) -> Plan:
+    graph = model.graph
+    group_of = {index: Group([index]) for index in graph.activations if graph.tensors[index].scaled}
     channel_axes: dict[int, int | None] = {}
     for node in graph.nodes:
         if node.op.shares_quant:
-            join(group_of, (*node.inputs, node.output))
+            join(group_of, [i for i in (*node.inputs, node.output) if graph.tensors[i].scaled])
         elif isinstance(node.op, Weighted):
-            channel_axes[node.inputs[1]] = None if node.inputs[1] in widths.per_tensor else node.op.channel_axis
+            channel_axes[node.inputs[1]] = node.op.channel_axis if graph.tensors[node.inputs[1]].per_channel else None
         else:
-            channel_axes.update({i: None for i in node.inputs if i in captured.constants})
+            channel_axes.update({i: None for i in node.inputs if i in model.weights})
     for node in graph.nodes:
         op, reach = node.op, 1.5 if graph.tensors[node.output].dtype == "int16" else 1  # Finer codes saturate later.
         if op.fixed_output:
@@ -139,7 +136,14 @@ def make_plan(captured: Captured, widths: Widths, target: Target, learn_scales: 
             # Saturation commutes with selection, so only what is selected has to fit the range.
             if not op.selects:
                 group.observed[index] = max(group.observed.get(index, 0), op.saturates_at * reach)
+        if isinstance(op, Gather):  # The range must also cover the entries of a table that calibration never reads.
+            group_of[node.output].observed[node.inputs[0]] = math.inf
+    for index, bound in model.bounds.items():
+        if bound.source is None:
+            group_of[index].fixed = bound.factor / graph.tensors[index].int_type.max, 0
+        else:
+            group_of[index].follows = bound
     for index in graph.outputs:
         group_of[index].observed[index] = math.inf
-    parts = graph, captured.constants, captured.output_tree, target, distinct(group_of), channel_axes, learn_scales
-    return Plan(*parts, powers_of_two=widths.powers_of_two)
+    parts = graph, dict(model.weights), model.output_tree, target, distinct(group_of), channel_axes, learn_scales
+    return Plan(*parts, powers_of_two=model.powers_of_two)

@@ -126,6 +126,13 @@ def _scales(plan: Plan, state: State, reals: Mapping[int, Array]) -> dict[int, Q
         if group.fixed:
             group_scales[number], zero_points[number] = jnp.float32(group.fixed[0]), jnp.int32(group.fixed[1])
 
+    for number, group in enumerate(plan.groups):
+        if bound := group.follows:  # Its scale is that at which the largest int16 code stands for the bound.
+            codes, source = plan.graph.tensors[bound.source].int_type, group_of[bound.source]
+            reach = jnp.maximum(codes.max - zero_points[source], zero_points[source] - codes.min) * group_scales[source]
+            limit = bound.factor * jnp.maximum(reach, bound.least) ** bound.power
+            group_scales[number] = snapped(group.members, limit / 32767)
+
     own = {index: jnp.asarray(quant.scale) for index, quant in origin.quants.items() if index not in group_of}
     bases, factors = _by_weight(plan, state.weight_bases), _by_weight(plan, weight_factors)
     for index, axis in plan.channel_axes.items():
@@ -167,6 +174,8 @@ def _scales(plan: Plan, state: State, reals: Mapping[int, Array]) -> dict[int, Q
             group_scales[number] = snapped(plan.groups[number].members, jnp.maximum(scale(node.output), floor))
 
     quants = {index: Quant(group_scales[number], zero_points[number]) for index, number in group_of.items()}
+    indices = [i for i in plan.graph.activations if i not in quants and i not in own]  # They have no scale.
+    quants |= dict.fromkeys(indices, Quant(jnp.float32(0), jnp.int32(0)))
     own_zero_points = {index: quant.zero_point for index, quant in origin.quants.items()}
     return quants | {index: Quant(value, jnp.int32(own_zero_points.get(index, 0))) for index, value in own.items()}
 
@@ -227,7 +236,7 @@ def with_gradients(plan: Plan, state: State, settled: Settled) -> tuple[dict[int
 
     if plan.learn_scales:
         for group, log_factor in zip(plan.groups, jnp.unstack(state.activation_factors), strict=True):
-            if not group.fixed:
+            if not group.fixed and not group.follows:
                 quants.update(dict.fromkeys(group.members, learn(group.members[0], log_factor)))
         quants |= {index: learn(index, logs) for index, logs in _by_weight(plan, state.weight_factors).items()}
     reals = real_constants(plan, state.variables)

@@ -19,7 +19,7 @@ import jqsim
 from jqsim.capture import capture
 from jqsim.capture.source import as_source
 from jqsim.errors import Error
-from jqsim.lowering.widths import assign
+from jqsim.lowering.passes import lower
 from jqsim.pipeline import prepare
 from jqsim.quantization import module
 from jqsim.training.cluster import leads
@@ -57,8 +57,8 @@ class _Start(NamedTuple):
 def _checked(net: nnx.Module, data: Dataset, config: Config) -> Dataset:
     """Refuse now what would otherwise be refused after the float training. Gives the data for this model."""
     with blaming(config.model.source, data.shape):
-        captured = capture(as_source(*for_capture(net)), [data.shape])
-    assign(captured, config.quantization.arguments()["rules"], config.quantization.chosen_target())
+        captured, _ = capture(as_source(*for_capture(net)), [jax.ShapeDtypeStruct(data.shape, np.float32)])
+    lower(captured, config.quantization.arguments()["rules"], config.quantization.chosen_target())
     shapes = [captured.graph.tensors[i].shape[1:] for i in captured.graph.outputs]
     count = int(np.prod(shapes[0]))
     fits = len(shapes[0]) == 1 and count >= data.outputs if data.classes else count == data.outputs
