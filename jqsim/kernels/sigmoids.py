@@ -12,7 +12,7 @@ from jax import Array
 from jqsim.errors import require
 from jqsim.ir.op import Site
 from jqsim.kernels.base import Call, Kernel, Ratio, Result, near_power_of_two, within
-from jqsim.kernels.tables import ByteTable, Knots, all_centred_codes, look_up
+from jqsim.kernels.tables import ByteTable, Float64Table, Knots, all_centred_codes, look_up
 from jqsim.numerics import fixedpoint, libm, softfloat, tables
 from jqsim.numerics.casts import round_float
 from jqsim.numerics.fixedpoint import shift_round
@@ -98,14 +98,8 @@ class XnnpackSigmoidTable(SigmoidTable):
         return np.rint(y * (_F32(1) / site.output.scale) + _F32(site.output.zero_point))
 
 
-class Float64SigmoidTable(SigmoidTable):
-    """Vela's table. It is all in float64, and the zero point is added before ties go away from zero."""
-
-    name = "float64_table"
-
-    def entries(self, site: Site) -> np.ndarray:
-        y = site.op.in_float64(float(site.inputs[0].scale) * all_centred_codes(site))
-        return round_float(y / float(site.output.scale) + site.output.zero_point, "half_away")
+class Float64SigmoidTable(SigmoidTable, Float64Table):
+    """Vela's table."""
 
 
 class SigmoidKnots(Sigmoid, Knots):

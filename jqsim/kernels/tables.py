@@ -10,6 +10,7 @@ from jqsim.errors import require
 from jqsim.ir.op import Site
 from jqsim.kernels.base import Call, Kernel, Result
 from jqsim.numerics import tables
+from jqsim.numerics.casts import round_float
 from jqsim.numerics.dtypes import INT_TYPES
 
 
@@ -38,6 +39,16 @@ class ByteTable(Kernel):
 
     def run(self, call: Call) -> Result:
         return Result(look_up(call.table, call))
+
+
+class Float64Table(ByteTable):
+    """Vela's table of a `Curve`. It is all in float64, and the zero point is added before ties go away from zero."""
+
+    name = "float64_table"
+
+    def entries(self, site: Site) -> np.ndarray:
+        y = site.op.in_float64(float(site.inputs[0].scale) * all_centred_codes(site))
+        return round_float(y / float(site.output.scale) + site.output.zero_point, "half_away")
 
 
 class Knots(Kernel):

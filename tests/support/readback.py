@@ -13,6 +13,8 @@ from jqsim.engine.hazards import examine
 from jqsim.engine.model import contents, numbers
 from jqsim.engine.setup import set_up
 from jqsim.kernels.softmax import exponentials
+from jqsim.ops.activations import LeakyRelu
+from jqsim.ops.curves import Curve, Rsqrt
 from jqsim.ops.weighted import Weighted
 
 ACCELERATORS = {"ethos-u55": "ethos-u55-128", "ethos-u65": "ethos-u65-256", "ethos-u85": "ethos-u85-256"}
@@ -93,7 +95,7 @@ def _checks(compiled, model, target, layer, setup):
             yield compiled.has_data(setup.table[0], "<i4") or f"scalar = {setup.table[0]}" in compiled.stream
         else:
             yield compiled.has_data(jax.jit(exponentials)(setup.multipliers[0])[::-1], "<i4")
-    elif op.kind in ("logistic", "tanh", "hard_swish", "leaky_relu", "rsqrt") and not wide:
+    elif isinstance(op, Curve | LeakyRelu | Rsqrt) and not wide:
         (x,), size = layer.node.inputs, site.result.size
         first = int(site.inputs[0].zero_point) if op.kind == "rsqrt" else -128
         codes = np.resize(np.arange(first, 128, dtype=np.int8), (-(-256 // size), *site.result.shape))
