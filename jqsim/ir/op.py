@@ -39,6 +39,7 @@ class Op:
 
     Class attributes:
         kind: Its name in the targets' tables, in layers' names and in `jqsim inspect`.
+        stored_as: Its name in a `.jqsim` file, which it needs only if another operator has the same `kind`.
         roles: The role of each operand. The last one also applies to any further operands.
         channel_axis: The axis along which its weights may have a scale for each output channel.
         fuses_activation: Whether it can apply `activation` to its own output.
@@ -51,6 +52,7 @@ class Op:
     """
 
     kind: ClassVar[str]
+    stored_as: ClassVar[str] = ""
     roles: ClassVar[tuple[Role, ...]] = (Role.DATA,)
     channel_axis: ClassVar[int | None] = None
     fuses_activation: ClassVar[bool] = False

@@ -41,6 +41,7 @@ class RescaledRelu6(Op):
     """A RELU6 whose output has another scale than its input. Only files from other tools have one."""
 
     kind = "relu6"
+    stored_as = "rescaled_relu6"
     activation: str = dataclasses.field(default="relu6", kw_only=True)
 
     def reference(self, *inputs: Array) -> Array:

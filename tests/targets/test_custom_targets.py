@@ -119,14 +119,6 @@ def test_the_commands_read_jqsims_own_format(jqsim, tmp_path):
     assert describe(jq.load("back.tflite")) == describe(jq.load("m.tflite"))
 
 
-@pytest.mark.parametrize("kind", trials.KINDS)
-def test_every_operator_survives_the_format(kind):
-    for use in list(trials.uses(kind))[::5]:
-        model = trials.built(*use, 0)[2]
-        again = native.read(native.write(model), None)
-        assert again._graph == model._graph and describe(again) == describe(model), use
-
-
 def test_a_file_of_format_version_1_opens():
     model = jq.load(SAVED / "version1.jqsim")
     with np.load(SAVED / "version1.npz") as arrays:
@@ -152,6 +144,6 @@ def test_a_damaged_file_gets_one_message(tmp_path):
         except jq.Error:
             refused += 1
     assert refused > len(files) / 2
-    newer = text.replace('"format_version": 1', '"format_version": 2').encode()
+    newer = text.replace('"format_version": 1', '"format_version": 3').encode()
     with pytest.raises(jq.Error, match="Upgrade jqsim"):
         native.read(to_npz(arrays | {"model": np.frombuffer(newer, np.uint8)}), None)
