@@ -8,7 +8,7 @@ from pathlib import Path
 import trials
 
 from jqsim import targets
-from jqsim.formats.tflite.names import builtin_name
+from jqsim.formats.tflite.builtins import BUILTINS
 from jqsim.kernels.base import Kernel, lanes_of
 from jqsim.targets.rows import Row
 
@@ -108,9 +108,13 @@ def table(rows):
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 
 
+def builtin_name(kind):
+    return next(name for name, builtin in BUILTINS.items() if any(op.kind == kind for op in builtin.ops))
+
+
 def operators(columns):
     kinds = [kind for kind in (*trials.KINDS, "conv_3d") if NAMES.get(kind, kind)]
-    named, body = sorted((NAMES.get(kind, builtin_name(kind)), kind) for kind in kinds), []
+    named, body = sorted((NAMES.get(kind) or builtin_name(kind), kind) for kind in kinds), []
     for name, pairs in itertools.groupby(named, lambda pair: pair[0]):
         found = [line for _, kind in pairs for line in lines(kind, columns)]
         body += [["" if number else name, *line] for number, line in enumerate(found)]

@@ -1,4 +1,4 @@
-"""Models in and out of files."""
+"""Load and save models. The subpackages read and write one format each."""
 
 import os
 import warnings
@@ -28,7 +28,7 @@ def save(model: IntegerModel, path: str | os.PathLike[str]) -> None:
 
 
 def serialise(model: IntegerModel, path: Path) -> bytes:
-    """In the format that `path` names."""
+    """The model's bytes in the format that the suffix of `path` names, once it has passed the checks for saving."""
     writer = {".tflite": tflite_writer, ".tosa": tosa, ".jqsim": native}.get(path.suffix.lower())
     if writer is None:
         raise Error(f"The name {str(path)!r} does not say which format to write. End it in .tflite, .tosa or .jqsim.")
@@ -40,9 +40,10 @@ def serialise(model: IntegerModel, path: Path) -> bytes:
 
 def check_before_saving(model: IntegerModel) -> None:
     """Refuse what the target rejects and what any runtime is known to get wrong, and warn of the other hazards."""
-    check_structure(model._graph, model._constants)
-    _, findings = hazards.examine(contents(model).program, model._quants, model._constants)
-    refuse(contents(model).program, findings)
+    parts = contents(model)
+    check_structure(parts.graph, parts.constants)
+    _, findings = hazards.examine(parts.program, parts.quants, parts.constants)
+    refuse(parts.program, findings)
     for finding in findings:
         if finding.level == "fault" and finding.code != hazards.MENDED_ON_SAVE:
             raise Error(f"jqsim does not write a model that a runtime gets wrong. {finding}")
@@ -54,23 +55,25 @@ def check_before_saving(model: IntegerModel) -> None:
 def load(path: str | os.PathLike[str], target: str | targets.Target | None = None) -> IntegerModel:
     """Read a quantized `.tflite` or a `.jqsim`. By default it has the target that it was saved for, or else `tflm`."""
     model = load_unchecked(path, target)
-    graph, quants = model._graph, jax.device_get(model._quants)
+    parts = contents(model)
+    graph, quants = parts.graph, jax.device_get(parts.quants)
     try:
-        check(contents(model).program, quants, model._constants)
+        check(parts.program, quants, parts.constants)
     except Error as error:
         raise Error(f"{path}: {error}") from None
     for node in graph.all_nodes:
         for finding in hazards.faults(graph.site(node, quants)):
             warnings.warn(f"{path}: {finding}", stacklevel=2)
+    # The full examination is slow, and only a target that stands for one of Arm's libraries can have such findings.
     if any(row.kernel and row.kernel.arithmetic.library for row in targets.all_rows(model.target)):
-        for finding in hazards.examine(contents(model).program, quants, model._constants)[1]:
+        for finding in hazards.examine(parts.program, quants, parts.constants)[1]:
             if finding.code in hazards.NOT_REPRODUCED:
                 warnings.warn(f"{path}: {finding}", stacklevel=2)
     return model
 
 
 def load_unchecked(path: str | os.PathLike[str], target: str | targets.Target | None = None) -> IntegerModel:
-    """A well-formed model that its target may not be able to run."""
+    """Read a model and check that it is well formed, but not that its target can run it."""
     chosen = None if target is None else targets.target(target)
     if not isinstance(path, str | os.PathLike):
         raise Error(f"jq.load takes the path of a file, not {type(path).__name__}. Write the model to a file first.")
@@ -85,12 +88,18 @@ def load_unchecked(path: str | os.PathLike[str], target: str | targets.Target | 
 
 
 def write_atomically(path: Path, data: bytes | Callable[[IO[bytes]], object]) -> None:
-    """Bytes, or what a function writes to a file. Whenever the process stops, `path` is the old or the new, whole."""
+    """Write bytes, or let a function write to the open file.
+
+    Wherever the process stops, `path` holds either the whole old file or the whole new one.
+    """
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         try:
             with partial.open("wb") as file:
-                data(file) if callable(data) else file.write(data)
+                if callable(data):
+                    data(file)
+                else:
+                    file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

@@ -16,13 +16,14 @@ import numpy as np
 
 from jqsim.errors import Error
 
+# NumPy raises any of these when it parses a damaged file.
 DAMAGE = (ValueError, EOFError, SyntaxError, TypeError, OverflowError, RuntimeError, tokenize.TokenError)
-IN_MEMORY = 2**22  # Bytes. A larger array is mapped.
-MOST_UNPACKED = 2**36  # Bytes that one compressed array may grow to.
+IN_MEMORY = 2**22  # An array of more bytes than this is mapped from disk, not read into memory.
+MOST_UNPACKED = 2**36  # One compressed array may unpack to this many bytes.
 
 
 def spool(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """As `np.empty`, but a large array is a temporary file."""
+    """An uninitialised array, like that of `np.empty`. A large one is kept in a temporary file."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size <= IN_MEMORY:
         return np.empty(shape, dtype)
@@ -33,13 +34,13 @@ def spool(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def blocks(shape: tuple[int, ...], elements: int = 2**20) -> Iterator[slice]:
-    """Slices of the first axis that hold about so many elements each."""
+    """Slices of the first axis that hold about `elements` elements each."""
     step = max(elements // max(math.prod(shape[1:]), 1), 1)
     return (slice(start, start + step) for start in range(0, shape[0], step))
 
 
 def unpack(stream: IO[bytes], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """The rest of a compressed stream as an array."""
+    """Read the rest of a stream into an array, a block at a time."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size > MOST_UNPACKED:
         raise Error("it unpacks to more than 64 GiB, the limit; save it without compression")
@@ -52,10 +53,12 @@ def unpack(stream: IO[bytes], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def _member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> np.ndarray:
+    """One array of an `.npz`. If it is large and not compressed, it is mapped from its place inside the archive."""
     with archive.open(info) as stream:
-        old = np.lib.format.read_magic(stream) == (1, 0)
-        header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = header(stream)
+        if np.lib.format.read_magic(stream) == (1, 0):
+            shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+        else:
+            shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream)
         start, size = stream.tell(), math.prod(shape) * dtype.itemsize
         if dtype.hasobject:
             raise ValueError(f"{info.filename} would have to be unpickled")
@@ -65,11 +68,16 @@ def _member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> np.n
         if info.compress_type != zipfile.ZIP_STORED or size <= IN_MEMORY:
             array = unpack(stream, shape, dtype)
         else:
-            while stream.read(2**20):  # That checks its CRC.
+            while stream.read(2**20):  # Reading to the end makes zipfile verify the checksum.
                 pass
-            names = struct.unpack("<2H", np.fromfile(path, np.uint8, 4, offset=info.header_offset + 26).tobytes())
-            array = np.memmap(path, dtype, "r", info.header_offset + 30 + sum(names) + start, shape)
+            array = np.memmap(path, dtype, "r", _member_offset(path, info) + start, shape)
     return array.T if fortran else array
+
+
+def _member_offset(path: Path, info: zipfile.ZipInfo) -> int:
+    """Where a member's data starts: after a header of 30 bytes, whose last 4 give the lengths of two more fields."""
+    lengths = struct.unpack("<2H", np.fromfile(path, np.uint8, 4, offset=info.header_offset + 26).tobytes())
+    return info.header_offset + 30 + sum(lengths)
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -99,7 +107,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def write_npz(file: IO[bytes], arrays: Mapping[str, np.ndarray], compress: bool = False) -> None:
-    """As `np.savez`, which cannot take every name, and a block at a time."""
+    """Write what `np.savez` would, but under any names, and without holding a copy of a large array in memory."""
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED) as archive:
         for name, given in arrays.items():
             array = np.asarray(given)

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jqsim.engine.model import IntegerModel
+from jqsim.engine.model import IntegerModel, contents
+from jqsim.engine.ports import Port
 from jqsim.formats.tflite.flatbuffer import unpack
 from jqsim.formats.tflite.schema import enum_name
 
-_CHECK_ROWS, _CHECK_BYTES = 3, 2**15
-# Where the resolver's method is not the builtin's name in CamelCase.
+_CHECK_ROWS = 3  # The self-check has at most this many rows,
+_CHECK_BYTES = 2**15  # and fewer if they would take more flash than this.
+# The resolver's method for a builtin is its name in CamelCase, except for these.
 _METHODS = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
     "BATCH_MATMUL": "BatchMatMul",
@@ -42,23 +44,24 @@ bool {name}_self_check(Interpreter& interpreter) {{
 
 
 def check_rows(model: IntegerModel) -> int:
-    """Fewer for large tensors, as they take flash."""
-    graph = model._graph
-    return min(
-        max(_CHECK_BYTES // sum(graph.tensors[i].bytes for i in (*graph.inputs, *graph.outputs)), 1), _CHECK_ROWS
-    )
+    """How many rows the header's self-check gets."""
+    graph = contents(model).graph
+    row_bytes = sum(graph.tensors[i].bytes for i in (*graph.inputs, *graph.outputs))
+    return min(max(_CHECK_BYTES // row_bytes, 1), _CHECK_ROWS)
 
 
 def random_inputs(model: IntegerModel) -> dict[int, np.ndarray]:
-    """Codes from the whole range, floats from -1 to 1, and 0 for an index."""
-    random, found = np.random.RandomState(0), dict[int, np.ndarray]()
-    for index in model._graph.inputs:
-        tensor = model._graph.tensors[index]
-        ends = (tensor.int_type.min, tensor.int_type.max + 1) if tensor.scaled else (-1, 1)
-        values = random.uniform(*ends, (_CHECK_ROWS, *tensor.shape))
-        found[index] = (np.floor(values) if tensor.scaled else values * (tensor.dtype == "float32")).astype(
-            tensor.storage
-        )
+    """Inputs for the self-check: codes from the whole range, floats from -1 to 1, and 0 for any other input."""
+    graph, random, found = contents(model).graph, np.random.RandomState(0), dict[int, np.ndarray]()
+    for index in graph.inputs:
+        tensor = graph.tensors[index]
+        low, high = (tensor.int_type.min, tensor.int_type.max + 1) if tensor.scaled else (-1, 1)
+        values = random.uniform(low, high, (_CHECK_ROWS, *tensor.shape))
+        if tensor.scaled:
+            values = np.floor(values)
+        elif tensor.dtype != "float32":
+            values = np.zeros_like(values)
+        found[index] = values.astype(tensor.storage)
     return found
 
 
@@ -71,25 +74,72 @@ def operators(data: bytes) -> list[str]:
 
 
 def _literal(x: Any) -> str:
-    if isinstance(x, str):  # All but the plainest characters go as octal, so that no name can end the string.
-        plain = (
-            chr(b) if re.fullmatch(rb"[\w .,:+-]", bytes([b])) else f"\\{b:03o}" for b in x.encode(errors="replace")
-        )
-        return f'"{"".join(plain)}"'
-    if isinstance(x, float):
-        return f"{x:.9e}f" if np.isfinite(x) else f"({np.sign(x) if x == x else 0.0}f / 0.0f)"
-    return str(int(x))
+    """A string, a float or an integer as C source."""
+    if isinstance(x, str):
+        return '"' + "".join(_character(byte) for byte in x.encode(errors="replace")) + '"'
+    if not isinstance(x, float):
+        return str(int(x))
+    if np.isfinite(x):
+        return f"{x:.9e}f"
+    return f"({0.0 if np.isnan(x) else np.sign(x)}f / 0.0f)"
+
+
+def _character(byte: int) -> str:
+    """All but the plainest characters are written in octal, so that no name can end the string that holds it."""
+    return chr(byte) if re.fullmatch(rb"[\w .,:+-]", bytes([byte])) else f"\\{byte:03o}"
 
 
 def _braced(values: Sequence[Any], indent: str) -> str:
+    """An array's initialiser. Spaces inside a value are hidden while the text is wrapped, so no value is broken."""
     text = ", ".join(_literal(x).replace(" ", "\0") for x in values)
     lines = textwrap.wrap(text, 116 - len(indent), break_long_words=False, break_on_hyphens=False)
     body = lines[0] if len(text) < 60 else "".join(f"\n{indent}  {line}" for line in lines) + f"\n{indent}"
     return "{" + body.replace("\0", " ") + "}"
 
 
-def _array(declared: str, name: str, values: Sequence[Any]) -> str:
-    return f"static JQSIM_UNUSED const {declared} {name}[{len(values)}] = {_braced(values, '')};"
+def _array(c_type: str, name: str, values: Sequence[Any]) -> str:
+    return f"static JQSIM_UNUSED const {c_type} {name}[{len(values)}] = {_braced(values, '')};"
+
+
+def _port_macros(label: str, port: Port, size: int) -> list[str]:
+    lines = [f"#define {label}_SIZE {size}  // {port.dtype} {port.shape}"]
+    if port.scale is not None:
+        lines += [f"#define {label}_SCALE {_literal(port.scale)}", f"#define {label}_ZERO_POINT ({port.zero_point})"]
+    return lines
+
+
+def _check_array(name: str, port: Port, rows: np.ndarray) -> str:
+    c_type = {"float32": "float", "bool": "uint8_t"}.get(port.dtype, f"{port.dtype}_t")
+    body = "".join(f"\n  {_braced(np.ravel(row).tolist(), '  ')}," for row in rows)
+    return f"static JQSIM_UNUSED const {c_type} {name}[{len(rows)}][{rows[0].size}] = {{{body}\n}};"
+
+
+def _check_steps(name: str, model: IntegerModel) -> list[str]:
+    """The statements that run one row of the self-check."""
+
+    def operands(side: str, index: int) -> str:
+        array = f"{name}_check_{side}{index}"
+        return f"interpreter.{side}({index})->data.raw, {array}[row], sizeof {array}[row]"
+
+    return [
+        *(f"memcpy({operands('input', i)});" for i in range(len(model.inputs))),
+        "if (interpreter.Invoke() != 0) return false;",
+        *(f"if (memcmp({operands('output', i)}) != 0) return false;" for i in range(len(model.outputs))),
+    ]
+
+
+def _preprocessing_arrays(name: str, preprocessing: dict[str, Any]) -> list[str]:
+    """Each entry of `preprocessing` is a list of names or an array of floats."""
+    if not preprocessing:
+        return []
+    lines = [
+        "\n// The model works on (raw - offset) / divisor, by channel of the last axis, or with one value for all."
+    ]
+    for key, values in preprocessing.items():
+        if len(values):
+            c_type = "char *const" if isinstance(values, list) else "float"
+            lines.append(_array(c_type, f"{name}_{key}", np.array(values, object).tolist()))
+    return lines
 
 
 def write(
@@ -100,10 +150,14 @@ def write(
     outputs: Sequence[np.ndarray],
     preprocessing: dict[str, Any],
 ) -> str:
-    """Its symbols start with `stem`. The check's arrays have their rows first."""
+    """The header for the `.tflite` in `data`. Its symbols start with `stem`.
+
+    `inputs` and `outputs` are the arrays of the self-check, each with its rows along the first axis.
+    """
     name = "_".join(re.findall(r"[a-z0-9]+", stem.lower())) or "model"
-    name = f"model_{name}" if name[0].isdigit() else name
-    upper, methods, steps = name.upper(), operators(data), []
+    if name[0].isdigit():
+        name = f"model_{name}"
+    upper, methods = name.upper(), operators(data)
     lines = [
         f"// Generated by jqsim, with the integers of {model.target.name}. For C11 and C++11.",
         f"#ifndef {upper}_JQSIM_H\n#define {upper}_JQSIM_H\n\n#include <stdalign.h>\n#include <stdint.h>\n",
@@ -115,37 +169,14 @@ def write(
     arrays = []
     for side, ports, values in (("input", model.inputs, inputs), ("output", model.outputs, outputs)):
         for index, (port, rows) in enumerate(zip(ports, values, strict=True)):
-            label, array = f"{upper}_{side.upper()}{index}", f"{name}_check_{side}{index}"
-            lines.append(f"#define {label}_SIZE {rows[0].size}  // {port.dtype} {port.shape}")
-            if port.scale is not None:
-                lines += [
-                    f"#define {label}_SCALE {_literal(port.scale)}",
-                    f"#define {label}_ZERO_POINT ({port.zero_point})",
-                ]
-            c_type = {"float32": "float", "bool": "uint8_t"}.get(port.dtype, f"{port.dtype}_t")
-            body = "".join(f"\n  {_braced(np.ravel(row).tolist(), '  ')}," for row in rows)
-            arrays.append(f"static JQSIM_UNUSED const {c_type} {array}[{len(rows)}][{rows[0].size}] = {{{body}\n}};")
-            operands = f"interpreter.{side}({index})->data.raw, {array}[row], sizeof {array}[row]"
-            steps.append(f"memcpy({operands});" if side == "input" else f"if (memcmp({operands}) != 0) return false;")
-        steps += ["if (interpreter.Invoke() != 0) return false;"] * (side == "input")
-    if preprocessing:
-        lines.append(
-            "\n// The model works on (raw - offset) / divisor, by channel of the last axis, or with one value for all."
-        )
-    for key, values in preprocessing.items():
-        if len(values):
-            lines.append(
-                _array(
-                    "char *const" if isinstance(values, list) else "float",
-                    f"{name}_{key}",
-                    np.array(values, object).tolist(),
-                )
-            )
+            lines += _port_macros(f"{upper}_{side.upper()}{index}", port, rows[0].size)
+            arrays.append(_check_array(f"{name}_check_{side}{index}", port, rows))
+    lines += _preprocessing_arrays(name, preprocessing)
     lines += [
         "",
         f"#define {upper}_DATA_SIZE {len(data)}",
         "alignas(16) " + _array("unsigned char", f"{name}_data", data),
     ]
     adds = " &&\n         ".join(f"resolver.{method}() == 0" for method in methods)
-    check = _CHECK.format(name=name, NAME=upper, adds=adds, steps=textwrap.indent("\n".join(steps), "    "))
-    return "\n".join([*lines, "", *arrays, check, "#endif\n"])
+    steps = textwrap.indent("\n".join(_check_steps(name, model)), "    ")
+    return "\n".join([*lines, "", *arrays, _CHECK.format(name=name, NAME=upper, adds=adds, steps=steps), "#endif\n"])

@@ -1,4 +1,4 @@
-"""Text as editors and spreadsheets save it."""
+"""Decode text files in the encodings that editors and spreadsheets save them in."""
 
 import codecs
 from pathlib import Path
@@ -14,11 +14,12 @@ _MARKS = {
 
 
 def encoding(start: bytes) -> str:
-    """By the byte-order mark, and UTF-8 without one."""
+    """The encoding that a file's first bytes announce by a byte-order mark. Without a mark it is UTF-8."""
     return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
 
 
 def decode(data: bytes, path: Path) -> str:
+    """A file's text, with every kind of line ending as a newline. `path` is only for the error message."""
     try:
         return data.decode(encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:

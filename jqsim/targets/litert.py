@@ -60,7 +60,7 @@ ROWS = (
     *rows("max_pool", QUANTIZED, Plain()),
     *rows("add sub mul", "int32 float32", Plain()),
     *rows("div sqrt", "float32", Plain()),
-    *rows("less", "int32>bool", Plain()),
+    *rows("less", "int32>bool int64>bool float32>bool", Plain()),
     *rows("if", "any", Branch()),
     *rows("while", "any", Loop()),
     *rows("floor_div shape expect_shape", "int32", Plain()),

@@ -57,7 +57,7 @@ ROWS = (
     *rows("div sqrt", "float32", Plain()),
     *rows("cast", conversions(_CASTS, _CASTS), Casting()),
     *rows("arg_max", "int8>int32 float32>int32", Plain()),
-    *rows("less", "int32>bool", Plain()),
+    *rows("less", "int32>bool int64>bool float32>bool", Plain()),
     *rows("if", "any", Branch()),
     *rows("while", "any", Loop()),
     *rows("shape expect_shape", "int32", Plain()),

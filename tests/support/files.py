@@ -3,8 +3,8 @@
 import numpy as np
 
 from jqsim.formats.tflite import tables
+from jqsim.formats.tflite.builtins import BUILTINS
 from jqsim.formats.tflite.flatbuffer import Table, pack
-from jqsim.formats.tflite.names import options_name
 from jqsim.formats.tflite.schema import enum_value
 from jqsim.ir.tensor import Quant, Tensor
 
@@ -43,7 +43,7 @@ class File:
 
     def add(self, builtin, inputs, outputs, **options):
         options = {k: enum_value(_ENUMS[k], v) if k in _ENUMS else v for k, v in options.items()}
-        table = Table(options_name(builtin), **options) if options else None
+        table = Table(BUILTINS[builtin].options, **options) if options else None
         self.outputs = outputs if isinstance(outputs, list) else [outputs]
         return tables.add_operator(self.root, builtin, _LEAST_VERSIONS.get(builtin, 1), inputs, self.outputs, table)
 

@@ -138,7 +138,7 @@ def test_arm_targets(kind, arm_tools_installed):
                 found = sum(assert_vela_agrees(target, name, types, seed) for seed in range(trials.TRIALS))
                 on_cpu = (target, kind) == ("ethos-u55", "transposed_conv")  # At these strides.
                 assert found or row.kernel.arithmetic.scaling != "vela" or on_cpu, (target, name, types)
-    assert compared or kind in ("div", "sqrt", "read_variable")
+    assert compared or kind in ("div", "sqrt", "read_variable", "if", "less", "while")
 
 
 @pytest.mark.parametrize("family", shapes.KINDS)

@@ -1,6 +1,8 @@
-"""Tensors, buffers and jqsim's own metadata in the tables of a `.tflite`."""
+"""Tensors, buffers, operators and jqsim's own metadata in the tables of a `.tflite`."""
 
+import dataclasses
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,23 +10,31 @@ import numpy as np
 from jqsim import targets
 from jqsim.errors import Error, require
 from jqsim.formats.tflite.flatbuffer import Table
-from jqsim.formats.tflite.schema import enum_value
+from jqsim.formats.tflite.schema import enum_name, enum_value
 from jqsim.ir.tensor import Quant, Tensor
 
-METADATA_NAME = b"jqsim"  # An entry of JSON, with "format_version" and "target".
+ABSENT = -1  # The index of an operand that a file leaves out.
+NO_SCALE: Any = Quant(np.zeros((), np.float32), np.zeros((), np.int32))  # type: ignore[arg-type]
+METADATA_NAME = b"jqsim"  # This entry of a file's metadata holds JSON, with "format_version" and "target".
 METADATA_VERSION = 1
+
+_SCALED_TYPES = ("int4", "int8", "uint8", "int16", "int32", "int64")
+_LONGEST_SHAPE = 64  # Far more axes than a tensor may have. Reading stops here, so that a refusal stays short.
 
 
 def item(table: Table, field: str, index: int) -> Any:
+    """An entry of one of a table's vectors, by an index that the file gave."""
     if not 0 <= index < len(table[field] or ()):
         raise Error(f"The file refers to entry {index} of its {field}, which does not exist. Export it again.")
     return table[field][index]
 
 
 def integers(vector: np.ndarray | None) -> list[int]:
-    if vector is not None and vector.size > 2**16:
+    if vector is None:
+        return []
+    if vector.size > 2**16:
         raise Error("The file is damaged: a list of indices in it has over 65,536 entries. Export it again.")
-    return [] if vector is None else vector.ravel().tolist()
+    return vector.ravel().tolist()
 
 
 def int32s(values: Any) -> np.ndarray:
@@ -38,11 +48,10 @@ def buffer_data(buffer: Table, file: bytes) -> np.ndarray:
 
 
 def decode_values(data: np.ndarray, tensor: Tensor) -> np.ndarray:
-    known = tensor.dtype in ("bool", "int4", "int8", "uint8", "int16", "int32", "int64", "float32")
-    require(known, f"{tensor.name!r} has the type {tensor.dtype}")
+    require(tensor.dtype in ("bool", "float32", *_SCALED_TYPES), f"{tensor.name!r} has the type {tensor.dtype}")
     require(data.size >= tensor.bytes, f"{tensor.name!r} has {data.size} bytes of data, too few for its shape")
     data = data[: tensor.bytes]
-    if tensor.dtype == "int4":  # Two to a byte, the low one first.
+    if tensor.dtype == "int4":  # A byte holds two values, and the first is in its low half.
         return (np.stack([data << 4, data], -1).view(np.int8) >> 4).ravel()[: tensor.size].reshape(tensor.shape)
     values = data != 0 if tensor.dtype == "bool" else data.view(np.dtype(tensor.dtype).newbyteorder("<"))
     return values.astype(tensor.dtype).reshape(tensor.shape)
@@ -55,22 +64,101 @@ def encode_values(values: Any, dtype: str) -> np.ndarray:
     return np.asarray(values).astype(np.dtype(dtype).newbyteorder("<")).ravel().view(np.uint8)
 
 
+class FileTensors:
+    """Tensors of a file, numbered in the order given, with their scales and values. More can be declared after them."""
+
+    def __init__(self, root: Table, data: bytes, stored: Iterable[Table]) -> None:
+        self.root, self.data, self.stored = root, data, list(stored)
+        self.tensors: list[Tensor] = []
+        self._names: set[str] = set()
+        for table in self.stored:
+            self.declare(_described(table))
+
+    def declare(self, tensor: Tensor) -> int:
+        """Add a tensor and return its id. Names need not be unique in a file, so a repeated one gains that id."""
+        index = len(self.tensors)
+        name = tensor.name or f"tensor{index}"
+        while name in self._names:
+            name = f"{name}#{index}"
+        self._names.add(name)
+        self.tensors.append(dataclasses.replace(tensor, name=name))
+        return index
+
+    def quant(self, index: int) -> Any:
+        require(index != ABSENT, "it lacks an operand")
+        stored, tensor = self.stored[index]["Quantization"], self.tensors[index]
+        if not tensor.scaled:
+            require(stored is None or not _is_blockwise(stored), f"{tensor.name!r} has a scale for each block")
+            return NO_SCALE
+        zero_points = stored["ZeroPoint"]
+        if zero_points is None or not zero_points.size:
+            zero_points = np.zeros(1)
+        require((zero_points == zero_points[0]).all(), f"{tensor.name!r} has a zero point for each channel")
+        require(abs(int(zero_points[0])) < 2**31, f"{tensor.name!r} has zero point {zero_points[0]}")
+        return Quant(stored["Scale"].squeeze(), np.array(zero_points[0], np.int32))  # type: ignore[arg-type]
+
+    def values(self, index: int) -> np.ndarray | None:
+        """The values of a constant, and None for any other tensor."""
+        require(index != ABSENT, "it lacks an operand")
+        stored, tensor = self.stored[index], self.tensors[index]
+        data = buffer_data(item(self.root, "Buffers", stored["Buffer"]), self.data)
+        if not data.size:
+            require(not stored["ExternalBuffer"], f"the values of {tensor.name!r} are kept in another file")
+            return None
+        require(stored["Sparsity"] is None, f"{tensor.name!r} is sparse")
+        require(min(tensor.shape, default=0) >= 0, f"{tensor.name!r} has shape {tensor.shape}")
+        return decode_values(data, tensor)
+
+
+def _is_blockwise(quantization: Table) -> bool:
+    return quantization["Details"] is not None and quantization["Details"].name != "CustomQuantization"
+
+
+def _described(stored: Table) -> Tensor:
+    dtype, quantization = enum_name("TensorType", stored["Type"]).lower(), stored["Quantization"]
+    scales = 0
+    if dtype in _SCALED_TYPES and quantization is not None and quantization["Scale"] is not None:
+        scales = quantization["Scale"].size
+    return Tensor(
+        (stored["Name"] or b"").decode(errors="replace"),
+        tuple(integers(stored["Shape"])[:_LONGEST_SHAPE]),
+        dtype,
+        scaled=scales > 0,
+        stray_axis=scales == 1 and quantization["QuantizedDimension"] != 0,
+        per_channel=scales > 1,
+    )
+
+
+def empty_model() -> Table:
+    """A file with a main subgraph that has nothing in it. By convention, buffer 0 is empty."""
+    root = Table("Model", Version=3, Description="jqsim", OperatorCodes=[], Subgraphs=[], Buffers=[Table("Buffer")])
+    add_subgraph(root, "main")
+    return root
+
+
+def add_subgraph(root: Table, name: str) -> int:
+    root["Subgraphs"].append(Table("SubGraph", Name=name, Tensors=[], Operators=[]))
+    return len(root["Subgraphs"]) - 1
+
+
 def add_buffer(root: Table, data: np.ndarray) -> int:
     root["Buffers"].append(Table("Buffer", Data=data))
     return len(root["Buffers"]) - 1
 
 
-def add_tensor(root: Table, tensor: Tensor, quant: Quant | None, values: Any = None, axis: int = 0) -> int:
-    """Append a tensor to the main subgraph. `axis` is the one along which it has several scales."""
+def add_tensor(
+    root: Table, tensor: Tensor, quant: Quant | None, values: Any = None, axis: int = 0, subgraph: int = 0
+) -> int:
+    """Append a tensor to a subgraph and return its index there. If it has several scales, they run along `axis`."""
     quantization = None
-    if quant is not None:
+    if quant is not None and tensor.scaled:
         quantization = Table(
             "QuantizationParameters",
             Scale=np.array(quant.scale, np.float32).ravel(),
             ZeroPoint=np.full(np.size(quant.scale), quant.zero_point, np.int64),
             QuantizedDimension=axis if np.size(quant.scale) > 1 else 0,
         )
-    tensors = root["Subgraphs"][0]["Tensors"]
+    tensors = root["Subgraphs"][subgraph]["Tensors"]
     tensors.append(
         Table(
             "Tensor",
@@ -85,13 +173,10 @@ def add_tensor(root: Table, tensor: Tensor, quant: Quant | None, values: Any = N
     return len(tensors) - 1
 
 
-def empty_model() -> Table:
-    main = Table("SubGraph", Name="main", Tensors=[], Operators=[])
-    return Table("Model", Version=3, Description="jqsim", OperatorCodes=[], Subgraphs=[main], Buffers=[Table("Buffer")])
-
-
-def add_operator(root: Table, name: str, version: int, inputs: Any, outputs: Any, options: Table | None) -> Table:
-    """Append a builtin to the main subgraph. All uses of one builtin share its highest version."""
+def add_operator(
+    root: Table, name: str, version: int, inputs: Any, outputs: Any, options: Table | None, subgraph: int = 0
+) -> Table:
+    """Append a builtin to a subgraph. All uses of one builtin share its highest version."""
     code, codes = enum_value("BuiltinOperator", name), root["OperatorCodes"]
     if code not in [entry["BuiltinCode"] for entry in codes]:
         codes.append(Table("OperatorCode", BuiltinCode=code, DeprecatedBuiltinCode=min(code, 127), Version=1))
@@ -100,7 +185,7 @@ def add_operator(root: Table, name: str, version: int, inputs: Any, outputs: Any
     operator = Table(
         "Operator", OpcodeIndex=index, Inputs=int32s(inputs), Outputs=int32s(outputs), BuiltinOptions=options
     )
-    root["Subgraphs"][0]["Operators"].append(operator)
+    root["Subgraphs"][subgraph]["Operators"].append(operator)
     return operator
 
 
@@ -109,6 +194,7 @@ def names_target(root: Table) -> bool:
 
 
 def recorded_target(root: Table, file: bytes) -> targets.Target:
+    """The target that jqsim saved the file for, or the default one."""
     for entry in root["Metadata"] or ():
         if entry["Name"] == METADATA_NAME:
             record = json.loads(buffer_data(item(root, "Buffers", entry["Buffer"]), file).tobytes())
@@ -121,4 +207,5 @@ def recorded_target(root: Table, file: bytes) -> targets.Target:
 def record_target(root: Table, target: targets.Target) -> None:
     record = json.dumps({"format_version": METADATA_VERSION, "target": target.name}).encode()
     entry = Table("Metadata", Name=METADATA_NAME, Buffer=add_buffer(root, np.frombuffer(record, np.uint8)))
-    root["Metadata"] = [*(old for old in root.get("Metadata") or () if old["Name"] != METADATA_NAME), entry]
+    others = [old for old in root.get("Metadata") or () if old["Name"] != METADATA_NAME]
+    root["Metadata"] = [*others, entry]

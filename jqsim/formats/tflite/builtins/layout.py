@@ -1,0 +1,272 @@
+"""Builtins that move or pick elements and compute nothing."""
+
+from collections.abc import Callable
+
+from jqsim.errors import require
+from jqsim.formats.tflite.builtins.record import (
+    INT8_IN_2,
+    INT8_IN_2_INT16_IN_3,
+    Builtin,
+    Decoded,
+    Encoded,
+    NodeToWrite,
+    StoredOperator,
+    constant,
+)
+from jqsim.formats.tflite.schema import enum_value
+from jqsim.formats.tflite.tables import ABSENT
+from jqsim.ir.op import Op
+from jqsim.ir.tensor import Shape
+from jqsim.ops import indexing, movement, unscaled
+
+
+def _to_declared_shape(op: Callable[[Shape], Op]) -> Callable[[StoredOperator], Decoded]:
+    """The decoder of an operator whose one field is its output's shape."""
+    return lambda stored: (op(stored.output_shape), stored.operands(0))
+
+
+def _encode_with_shape(node: NodeToWrite) -> Encoded:
+    return Encoded([*node.inputs, constant(node.op.to)])
+
+
+def _encode_broadcast_to(node: NodeToWrite) -> Encoded:
+    return _encode_with_shape(node)._replace(version=2)  # No runtime has a version 1.
+
+
+def _extra_axes(longer: Shape, shorter: Shape) -> list[int]:
+    """The axes of length 1 whose removal turns one shape into the other."""
+    remaining, extra = list(shorter), []
+    for axis, size in enumerate(longer):
+        if remaining and remaining[0] == size:
+            remaining.pop(0)
+        else:
+            extra.append(axis)
+    require(not remaining, f"its shapes {longer} and {shorter} differ in more than axes of length 1")
+    return extra
+
+
+def _encode_squeeze(node: NodeToWrite) -> Encoded:
+    axes = _extra_axes(node.input_shape, node.op.to)
+    require(axes or 1 not in node.input_shape, "it removes no axis, which a SQUEEZE cannot say")
+    return Encoded(node.inputs, {"SqueezeDims": constant(axes)})
+
+
+def _encode_expand_dims(node: NodeToWrite) -> Encoded:
+    axes = _extra_axes(node.op.to, node.input_shape)
+    require(len(axes) == 1, f"it adds {len(axes)} axes, and an EXPAND_DIMS adds one")
+    return Encoded([*node.inputs, constant(axes[0])])
+
+
+def _encode_shape(node: NodeToWrite) -> Encoded:
+    return Encoded(node.inputs, {"OutType": enum_value("TensorType", node.results[0].dtype.upper())})
+
+
+def _decode_transpose(stored: StoredOperator) -> Decoded:
+    return movement.Transpose(tuple(stored.axis(axis) for axis in stored.integers(1))), stored.operands(0)
+
+
+def _encode_transpose(node: NodeToWrite) -> Encoded:
+    version = {5: 4, 6: 6, 7: 8, 8: 8}.get(len(node.input_shape), 1)
+    return Encoded([*node.inputs, constant(node.op.order)], version=version)
+
+
+def _pad(name: str, operands: int) -> Builtin:
+    """PAD fills with zero, and PADV2 with the value of a further operand."""
+
+    def decode(stored: StoredOperator) -> Decoded:
+        widths, (x, fill) = stored.integers(1), stored.operands(0, 2)
+        return movement.Pad(tuple(zip(widths[::2], widths[1::2], strict=True))), [x] if fill == ABSENT else [x, fill]
+
+    def encode(node: NodeToWrite) -> Encoded:
+        x, *fill = node.inputs
+        return Encoded([x, constant(node.op.widths), *fill], version=4 if len(node.input_shape) > 4 else 1)
+
+    versions = {"int8": 2, "int16": 3, "bool": 5}
+    return Builtin(name, movement.Pad, "", versions, decode, encode, applies=lambda node: len(node.inputs) == operands)
+
+
+def _decode_concatenation(stored: StoredOperator) -> Decoded:
+    require(stored.activation() == "none", "it has a fused activation")
+    return movement.Concatenate(stored.axis(stored.options["Axis"])), stored.inputs
+
+
+def _encode_concatenation(node: NodeToWrite) -> Encoded:
+    return Encoded(node.inputs, {"Axis": node.op.axis})
+
+
+def _decode_pack(stored: StoredOperator) -> Decoded:
+    axis = stored.options["Axis"]
+    return movement.Pack(axis + len(stored.output_shape) if axis < 0 else axis), stored.inputs
+
+
+def _encode_pack(node: NodeToWrite) -> Encoded:
+    return Encoded(node.inputs, {"ValuesCount": len(node.inputs), "Axis": node.op.axis})
+
+
+def _decode_strided_slice(stored: StoredOperator) -> Decoded:
+    options, shape = stored.options, stored.tensor(0).shape
+    require(not (options["EllipsisMask"] or options["NewAxisMask"]), "it has an ellipsis or a new axis")
+    bounds = list(zip(stored.integers(1), stored.integers(2), stored.integers(3), strict=True))
+    ranges, dropped = [range(size) for size in shape], []
+    for axis, (begin, end, step) in enumerate(bounds[: len(shape)]):
+        require(step, "it has a step of 0")
+        whole, bit = ranges[axis], 1 << axis
+        first = None if options["BeginMask"] & bit else begin
+        if options["Offset"]:  # The end is counted from the beginning.
+            end += whole[first::step].start
+        last = None if options["EndMask"] & bit else end
+        if options["ShrinkAxisMask"] & bit:
+            ranges[axis] = whole[first::step][:1]
+            dropped.append(axis)
+        else:
+            ranges[axis] = whole[first:last:step]
+    return movement.Slice(tuple(ranges), tuple(dropped)), stored.operands(0)
+
+
+def _encode_strided_slice(node: NodeToWrite) -> Encoded:
+    ranges = node.op.ranges
+    begins, steps = [r.start for r in ranges], [r.step for r in ranges]
+    ends = [r[-1] + (1 if r.step > 0 else -1) for r in ranges]
+    options = {
+        # An end of -1 would count from the back, so the mask says that the slice runs past the first element.
+        "EndMask": sum(1 << axis for axis, end in enumerate(ends) if end < 0),
+        "ShrinkAxisMask": sum(1 << axis for axis in node.op.dropped),
+    }
+    operands = [*node.inputs, constant(begins), constant(ends), constant(steps)]
+    return Encoded(operands, options, 4 if len(ranges) > 4 else 1)  # type: ignore[arg-type]
+
+
+def _decode_slice(stored: StoredOperator) -> Decoded:
+    axes = zip(stored.tensor(0).shape, stored.integers(1), stored.integers(2), strict=True)
+    ranges = tuple(range(begin, length if size == -1 else begin + size) for length, begin, size in axes)
+    return movement.Crop(ranges), stored.operands(0)
+
+
+def _encode_slice(node: NodeToWrite) -> Encoded:
+    begins, sizes = [r.start for r in node.op.ranges], [len(r) for r in node.op.ranges]
+    return Encoded([*node.inputs, constant(begins), constant(sizes)], version=5 if len(sizes) > 4 else 1)
+
+
+def _check_pieces(shape: Shape, axis: int, sizes: list[int]) -> tuple[int, ...]:
+    require(sum(sizes) == shape[axis], f"its pieces do not make up shape {shape}")
+    return tuple(sizes)
+
+
+def _decode_split(stored: StoredOperator) -> Decoded:
+    """The file's operands are the axis and then the input."""
+    shape, axis, count = stored.tensor(1).shape, stored.axis(stored.integers(0)[0], 1), len(stored.outputs)
+    return movement.Split(axis, _check_pieces(shape, axis, [shape[axis] // count] * count)), stored.operands(1)
+
+
+def _encode_split(node: NodeToWrite) -> Encoded:
+    return Encoded([constant(node.op.axis), *node.inputs], {"NumSplits": len(node.results)})
+
+
+def _decode_split_v(stored: StoredOperator) -> Decoded:
+    shape, axis, sizes = stored.tensor(0).shape, stored.axis(stored.integers(2)[0]), stored.integers(1)
+    require(len(sizes) == len(stored.outputs), f"it has {len(stored.outputs)} outputs")
+    rest = shape[axis] - sum(size for size in sizes if size != -1)  # A size of -1 stands for this.
+    sizes = [rest if size == -1 else size for size in sizes]
+    return movement.SplitV(axis, _check_pieces(shape, axis, sizes)), stored.operands(0)
+
+
+def _encode_split_v(node: NodeToWrite) -> Encoded:
+    return Encoded([*node.inputs, constant(node.op.sizes), constant(node.op.axis)], {"NumSplits": len(node.results)})
+
+
+def _decode_unpack(stored: StoredOperator) -> Decoded:
+    axis = stored.axis(stored.options["Axis"])
+    _check_pieces(stored.tensor(0).shape, axis, [1] * len(stored.outputs))
+    return movement.Unpack(axis), stored.operands(0)
+
+
+def _encode_unpack(node: NodeToWrite) -> Encoded:
+    return Encoded(node.inputs, {"Num": len(node.results), "Axis": node.op.axis})
+
+
+def _decode_gather(stored: StoredOperator) -> Decoded:
+    batch_dims = stored.options["BatchDims"]
+    if batch_dims < 0:
+        batch_dims = stored.axis(batch_dims, 1)
+    return indexing.Gather(stored.axis(stored.options["Axis"]), batch_dims), stored.operands(0, 1)
+
+
+def _encode_gather(node: NodeToWrite) -> Encoded:
+    options = {"Axis": node.op.axis, "BatchDims": node.op.batch_dims}
+    return Encoded(node.inputs, options, 5 if node.op.batch_dims else 1)
+
+
+def _encode_select(node: NodeToWrite) -> Encoded:
+    return Encoded(node.inputs, version=3 if len(node.results[0].shape) == 5 else 1)
+
+
+def _decode_one_hot(stored: StoredOperator) -> Decoded:
+    """The file's operands are the indices, the depth, the value at each index and the value elsewhere."""
+    axis = stored.options["Axis"]
+    if axis == -1:
+        axis = len(stored.output_shape) - 1
+    return indexing.OneHot(stored.integers(1)[0], axis), stored.operands(0, 2, 3)
+
+
+def _encode_one_hot(node: NodeToWrite) -> Encoded:
+    indices, on, off = node.inputs
+    return Encoded([indices, constant(node.op.depth), on, off], {"Axis": node.op.axis})
+
+
+BUILTINS = (
+    Builtin(
+        "RESHAPE", movement.Reshape, "", {}, _to_declared_shape(movement.Reshape), _encode_with_shape, shape_operand=1
+    ),
+    Builtin(
+        "BROADCAST_TO",
+        movement.BroadcastTo,
+        "",
+        {"int8": 3, "int16": 3},
+        _to_declared_shape(movement.BroadcastTo),
+        _encode_broadcast_to,
+        shape_operand=1,
+    ),
+    Builtin("SQUEEZE", movement.Squeeze, "SqueezeOptions", {}, _to_declared_shape(movement.Squeeze), _encode_squeeze),
+    Builtin("EXPAND_DIMS", movement.ExpandDims, "", {}, _to_declared_shape(movement.ExpandDims), _encode_expand_dims),
+    Builtin("SHAPE", unscaled.ShapeOf, "ShapeOptions", encode=_encode_shape),
+    Builtin(
+        "TRANSPOSE", movement.Transpose, "", {"int8": 2, "bool": 3, "int16": 5}, _decode_transpose, _encode_transpose
+    ),
+    _pad("PAD", operands=1),
+    _pad("PADV2", operands=2),
+    Builtin(
+        "CONCATENATION",
+        movement.Concatenate,
+        "ConcatenationOptions",
+        INT8_IN_2_INT16_IN_3,
+        _decode_concatenation,
+        _encode_concatenation,
+    ),
+    Builtin("PACK", movement.Pack, "PackOptions", INT8_IN_2_INT16_IN_3, _decode_pack, _encode_pack),
+    Builtin(
+        "STRIDED_SLICE",
+        movement.Slice,
+        "StridedSliceOptions",
+        {"int8": 2, "int16": 2, "bool": 3},
+        _decode_strided_slice,
+        _encode_strided_slice,
+    ),
+    Builtin("SLICE", movement.Crop, "", {"int8": 2, "int16": 4}, _decode_slice, _encode_slice),
+    Builtin("SPLIT", movement.Split, "SplitOptions", {"int8": 2, "int32": 3, "int16": 4}, _decode_split, _encode_split),
+    Builtin("SPLIT_V", movement.SplitV, "SplitVOptions", INT8_IN_2, _decode_split_v, _encode_split_v),
+    Builtin(
+        "UNPACK",
+        movement.Unpack,
+        "UnpackOptions",
+        {"int8": 2, "uint8": 2, "bool": 3, "int16": 4},
+        _decode_unpack,
+        _encode_unpack,
+    ),
+    Builtin(
+        "GATHER", indexing.Gather, "GatherOptions", {"int8": 2, "bool": 3, "int16": 4}, _decode_gather, _encode_gather
+    ),
+    Builtin("GATHER_ND", indexing.GatherNd, versions={"int16": 3, "bool": 5}, operands=2),
+    Builtin("SELECT", indexing.Select, encode=_encode_select, operands=3),
+    Builtin("SELECT_V2", indexing.SelectV2, operands=3),
+    Builtin("ONE_HOT", indexing.OneHot, "OneHotOptions", {}, _decode_one_hot, _encode_one_hot),
+)
