@@ -45,7 +45,7 @@ def commands():
 
 
 def config_keys():
-    for section, keys in (config.SECTIONS | {"quantization.rules": schema.Rule}).items():
+    for section, keys in (config.SECTIONS | {"quantization.rules": schema.RuleSection}).items():
         for key, field in keys.model_fields.items():
             yield f"config {section}.{key}={field.default!r}"
 

@@ -22,7 +22,7 @@ def narrowed(run: Path, config: Config) -> float:
         if isinstance(variable, nnx.Variable):
             variable[...] = state["/".join(map(str, ("weights", *path)))]
     rows = np.random.default_rng(config.train.seed).permutation(len(x))[: config.quantization.calibration_rows]
-    model = jq.prepare(net, x[rows], **config.quantization.arguments()).freeze()
+    model = jq.prepare(net, x[rows], **config.quantization.prepare_arguments()).freeze()
     return float((np.asarray(model(model.inputs[0].quantize(test.x[:]))).argmax(1) == test.y[:]).mean())
 
 

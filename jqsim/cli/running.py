@@ -13,7 +13,7 @@ from jqsim.engine.execution import Request, execute
 from jqsim.engine.model import find_accumulators, find_tensors, numbers, out_of_range, reset_state
 from jqsim.errors import Error
 from jqsim.formats.arrays import spool, write_npz
-from jqsim.training.cluster import leads
+from jqsim.training.cluster import is_leader
 
 
 def run(
@@ -33,12 +33,12 @@ def run(
     score = labels and read_labels(labels, model.outputs[0], inputs.rows)
     wanted = find_tensors(graph, None if "all" in tensors else tensors)
     summed = find_accumulators(graph, None if "all" in accumulators else accumulators)
-    if output and leads():
+    if output and is_leader():
         _check_output(output, [path, *files, *([labels] if labels else [])])
     with progress("Rows", inputs.rows) as advance:
         request, state = Request(graph, graph.outputs + wanted, summed), reset_state(model) if sequence else None
         found, _ = execute(request, numbers(model), inputs.feeds, state, advance, all_devices(), spool)
-    if not leads():
+    if not is_leader():
         return 0
     names = [f"output{i}" for i in range(len(graph.outputs))] + [graph.tensors[i].name for i in wanted]
     names += [f"{graph.tensors[i].name}:accumulator" for i in summed]

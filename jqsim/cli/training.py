@@ -13,17 +13,17 @@ from rich.table import Column, Table
 
 from jqsim.cli.display import print_table
 from jqsim.errors import Error
-from jqsim.training.cluster import Cluster, joined, leads
+from jqsim.training.cluster import Cluster, is_leader, joined
 from jqsim.training.config.reading import read_keys, set_key, validate
-from jqsim.training.report import page as report
-from jqsim.training.run import runtime_check as runtime
-from jqsim.training.run import stages as run
-from jqsim.training.run.folder import Mode, RunFolder
-from jqsim.training.sweep import grid as sweep
-from jqsim.training.sweep import results as tables
+from jqsim.training.report.summary import check_failed, summary_rows, verdict
+from jqsim.training.run import stages
+from jqsim.training.run.folder import Mode, RunFolder, default_path
+from jqsim.training.sweep.grid import GridCell, expand
+from jqsim.training.sweep.results import STAGES
+from jqsim.training.sweep.runs import run_sweep
 
 
-def _bars(title: str = "") -> Progress:
+def _progress_bars(title: str = "") -> Progress:
     if title:
         print(title, flush=True)
     columns = (
@@ -33,63 +33,63 @@ def _bars(title: str = "") -> Progress:
         TimeElapsedColumn(),
         TextColumn("{task.fields[note]}"),
     )
-    return Progress(*columns, console=Console(highlight=False), disable=not leads())
+    return Progress(*columns, console=Console(highlight=False), disable=not is_leader())
 
 
 def train(path: Path, out: Path | None, settings: Sequence[str], mode: Mode, flags: dict[str, Any]) -> int:
-    """Run and print, and return the exit status. `flags` are keys of the section `distributed`."""
+    """Train, print the results, and return the exit status. `flags` override the keys of `[distributed]`."""
     keys = read_keys(path, settings)
     for key, value in flags.items():
         set_key(keys, f"distributed.{key}", value, f"--{key}")
     if "sweep" in keys:
-        points = sweep.grid(path, keys)
-        if mode == "overwrite" or points[0].configs[0].distributed.cluster() != Cluster():
+        cells = expand(path, keys)
+        if mode == "overwrite" or cells[0].configs[0].distributed.cluster() != Cluster():
             raise Error(
                 "A sweep runs in one process, and always resumes. Leave out --overwrite and the cluster's keys."
             )
-        return _sweep(points, out or Path("runs", path.stem))
+        return _train_sweep(cells, out or Path("runs", path.stem))
     config = validate(path, keys)
     with (
         joined(config.distributed.cluster(), "Start them all again with --resume."),
-        contextlib.closing(RunFolder(out, path, mode)) as folder,
+        contextlib.closing(RunFolder(out or default_path(path.stem, mode), mode)) as folder,
     ):
-        if not folder.admits(config):
-            if leads():
+        if not folder.needs_training(config):
+            if is_leader():
                 print(f"{folder.path} is finished, so there is nothing to resume.")
             return 0
         try:
-            with _bars() as progress:
-                metrics = run.train(config, folder, progress)
+            with _progress_bars() as progress:
+                metrics = stages.train(config, folder, progress)
         except KeyboardInterrupt:
-            print(
-                "jqsim: interrupted." + " Run the same command with --resume to go on." * folder.started,
-                file=sys.stderr,
-            )
+            hint = " Run the same command with --resume to go on." if folder.started else ""
+            print(f"jqsim: interrupted.{hint}", file=sys.stderr)
             raise
-        return _conclude(metrics, folder) if metrics else 0
+        if metrics is None:  # Only the leading process has results.
+            return 0
+        _print_results(metrics, folder)
+        return 1 if check_failed(metrics["runtime"]) else 0
 
 
-def _conclude(metrics: dict[str, Any], folder: RunFolder) -> int:
+def _print_results(metrics: dict[str, Any], folder: RunFolder) -> None:
     table = Table("", Column(justify="right"), box=box.SIMPLE, show_header=False, pad_edge=False)
-    for row in report.summary(metrics):
+    for row in summary_rows(metrics):
         table.add_row(*row)
     Console(highlight=False).print(table)
-    checked = metrics["runtime"]
-    print(runtime.verdict(checked))
+    print(verdict(metrics["runtime"]))
     print(f"Wrote {', '.join(map(str, folder.models))} and {folder.report}.")
-    return 0 if "skipped" in checked or checked.get("differing") == 0 else 1
 
 
-def _sweep(points: Sequence[sweep.Point], out: Path) -> int:
-    def cells(row: dict[str, Any]) -> list[str]:
-        pairs = ((row[f"{stage}_mean"], row[f"{stage}_spread"]) for stage in tables.STAGES)
-        shares = row["metric"] == "accuracy"
-        figures = (f"{a:.2%} ± {100 * b:.2f}" if shares else f"{a:.4g} ± {b:.2g}" for a, b in pairs)
-        return [*row["settings"].values(), *figures]
+def _mean_and_spread(row: dict[str, Any], stage: str) -> str:
+    mean, spread = row[f"{stage}_mean"], row[f"{stage}_spread"]
+    return f"{mean:.2%} ± {100 * spread:.2f}" if row["metric"] == "accuracy" else f"{mean:.4g} ± {spread:.2g}"
 
-    rows, axes = sweep.sweep(points, out, _bars), list(points[0].labels)
-    print_table([*axes, *tables.STAGES.values()], map(cells, rows), left=len(axes))
-    for row in (row for row in rows if not row["exact"]):
+
+def _train_sweep(cells: Sequence[GridCell], out: Path) -> int:
+    rows, axes = run_sweep(cells, out, _progress_bars), list(cells[0].labels)
+    table = [[*row["settings"].values(), *(_mean_and_spread(row, stage) for stage in STAGES)] for row in rows]
+    print_table([*axes, *STAGES.values()], table, left=len(axes))
+    inexact = [row for row in rows if not row["exact"]]
+    for row in inexact:
         print(f"The runtime gave other integers, or failed, for a run under {out / row['folder']}.")
     print(f"Wrote {out / 'results.csv'}, results.json and results.png, over {rows[0]['seeds']} seed(s).")
-    return int(not all(row["exact"] for row in rows))
+    return 1 if inexact else 0

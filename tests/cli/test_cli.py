@@ -10,6 +10,7 @@ from oracles import assert_same, tflm
 
 import jqsim as jq
 from jqsim.training.config import reading as config
+from jqsim.training.report.summary import verdict
 from jqsim.training.run import runtime_check as runtime
 
 pytestmark = pytest.mark.usefixtures("compiled_once")
@@ -49,9 +50,7 @@ def test_the_starter_project_trains_and_ships_exactly(jqsim):
 
     np.savez("wrong.npz", inputs=test["inputs"][:3], outputs=test["outputs"][:3] ^ 1)
     assert runtime.check_on_runtime("tflm", run / "model.tflite", Path("wrong.npz"), 2**20)["differing"] == 30
-    assert "could not run" in runtime.verdict(
-        runtime.check_on_runtime("tflm", run / "model.tflite", Path("wrong.npz"), 64)
-    )
+    assert "could not run" in verdict(runtime.check_on_runtime("tflm", run / "model.tflite", Path("wrong.npz"), 64))
 
 
 def test_init_never_overwrites(jqsim):

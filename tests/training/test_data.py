@@ -233,7 +233,7 @@ def test_the_three_splits_are_apart(tmp_path, load):
 def test_augmentation():
     x, random = np.tile(np.float32([1, 2, 3, 4])[:, None], (99, 1, 1, 1)), np.random.default_rng(0)
     for keys, rows in [({"flip": True}, {(4, 3, 2, 1)}), ({"shift": 1}, {(1, 1, 2, 3), (2, 3, 4, 4)})]:
-        found = augment.augmented(x, schema.Augment(**keys), random)[0]
+        found = augment.augmented(x, schema.AugmentSection(**keys), random)[0]
         assert {tuple(row.ravel()) for row in found} == rows | {(1, 2, 3, 4)}
-    noisy, clean = augment.augmented(x, schema.Augment(gain=0.2, noise=0.5), random)
+    noisy, clean = augment.augmented(x, schema.AugmentSection(gain=0.2, noise=0.5), random)
     assert 0.3 < np.ptp(clean / x) <= 0.4 and 0.4 < (noisy - clean).std() < 0.6

@@ -110,9 +110,9 @@ def test_weights_from_orbax_and_safetensors(tmp_path):
 def test_weights_for_a_linen_model(tmp_path):
     (tmp_path / "model.py").write_text(LINEN)
     source, x = f"{tmp_path}/model.py:Net", np.ones((1, 2), np.float32)
-    apply, variables = build_model(schema.Model(source=source), (2,), 3, 1).function()
+    apply, variables = build_model(schema.ModelSection(source=source), (2,), 3, 1).function()
     ocp.PyTreeCheckpointer().save(tmp_path / "saved", variables)
-    net = build_model(schema.Model(source=source, weights=str(tmp_path / "saved")), (2,), 3, 2)
+    net = build_model(schema.ModelSection(source=source, weights=str(tmp_path / "saved")), (2,), 3, 2)
     assert_same(net(x), apply(variables, x))
 
 

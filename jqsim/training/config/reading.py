@@ -10,9 +10,10 @@ from pydantic import ValidationError
 
 from jqsim.errors import Error, suggestion
 from jqsim.formats.text import decode
-from jqsim.training.config.schema import FORMAT_VERSION, Config, Rule
+from jqsim.training.config.schema import FORMAT_VERSION, Config, RuleSection
 
-MOST_BYTES, MOST_NESTING = 2**20, 32
+MAX_BYTES = 2**20
+MAX_NESTING = 32
 SECTIONS: dict[str, Any] = {
     name: field.annotation for name, field in Config.model_fields.items() if name != "format_version"
 }
@@ -26,31 +27,34 @@ def read_keys(path: Path, settings: Sequence[str]) -> dict[str, Any]:
     """The TOML at `path`, with each "section.key=value" of `settings` applied."""
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Give the path of a TOML config.") from None
-    if len(data) > MOST_BYTES:
+    if len(data) > MAX_BYTES:
         raise Error(f"{path} is larger than 1 MiB, the limit for a config. Give the path of a TOML config.")
     text = decode(data, path)
     try:
         raw = _parse(text, str(path))
     except tomllib.TOMLDecodeError as error:
-        hint = " Write paths with / or in 'single quotes'." * ("\\" in text) + ' Use plain "quotes".' * (
-            "\u201c" in text
-        )
+        hint = ""
+        if "\\" in text:
+            hint += " Write paths with / or in 'single quotes'."
+        if "\u201c" in text:
+            hint += ' Use plain "quotes".'
         raise Error(f"{path} is not valid TOML: {error}. Correct that line.{hint}") from None
     for setting in settings:
-        _apply(raw, setting)
+        _apply_setting(raw, setting)
     if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
         raise Error(f"{path} has format_version {version}, which needs a newer jqsim. Upgrade jqsim.")
     return raw
 
 
 def _parse(text: str, source: str) -> dict[str, Any]:
-    """The parser's time is quadratic in the parts of a dotted key, so those are counted first."""
-    too_deep = Error(f"{source} nests more than {MOST_NESTING} deep, the limit for a config. Flatten it.")
-    bare = re.sub(r""""(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#.*""", "", text)
-    if any(part.count(".") > MOST_NESTING for part in re.split(r"[\n=,]", bare)):
+    """Parse TOML that is nested no deeper than the limit."""
+    too_deep = Error(f"{source} nests more than {MAX_NESTING} deep, the limit for a config. Flatten it.")
+    # The parser's time is quadratic in the parts of a dotted key, so those are counted first.
+    without_strings_and_comments = re.sub(r""""(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#.*""", "", text)
+    if any(part.count(".") > MAX_NESTING for part in re.split(r"[\n=,]", without_strings_and_comments)):
         raise too_deep
     try:
         raw = tomllib.loads(text)
@@ -60,16 +64,16 @@ def _parse(text: str, source: str) -> dict[str, Any]:
         raise
     except ValueError:
         raise Error(f"{source} has a number of thousands of digits. Correct it.") from None
-    level: list[Any] = [raw]
-    for _ in range(MOST_NESTING + 1):
-        level = [x for part in level if isinstance(part, dict | list) for x in _members(part)]
-    if level:
+    if _is_deeper_than(MAX_NESTING, raw):
         raise too_deep
     return raw
 
 
-def _members(part: dict[str, Any] | list[Any]) -> Any:
-    return part.values() if isinstance(part, dict) else part
+def _is_deeper_than(levels: int, value: Any) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    members = value.values() if isinstance(value, dict) else value
+    return any(levels == 0 or _is_deeper_than(levels - 1, member) for member in members)
 
 
 def validate(path: Path, raw: dict[str, Any]) -> Config:
@@ -83,17 +87,17 @@ def validate(path: Path, raw: dict[str, Any]) -> Config:
     return config
 
 
-def _apply(raw: dict[str, Any], setting: str) -> None:
+def _apply_setting(raw: dict[str, Any], setting: str) -> None:
     name, equals, text = (part.strip() for part in setting.partition("="))
     try:
         value = _parse(f"value = {text}", f"--set {name}")["value"]
     except tomllib.TOMLDecodeError:
-        value = text  # A bare word: the shell has taken its quotes.
+        value = text  # This is a string whose quotes the shell has removed.
     set_key(raw, name if equals else "", value, f"--set {setting}")
 
 
 def set_key(raw: dict[str, Any], name: str, value: Any, source: str) -> None:
-    """A number in the dotted name picks from a list, as in quantization.rules.0.weights."""
+    """Set the key with a dotted `name`. A number in the name indexes a list, as in quantization.rules.0.weights."""
     *path, key = name.split(".")
     table: Any = raw
     try:
@@ -107,14 +111,19 @@ def set_key(raw: dict[str, Any], name: str, value: Any, source: str) -> None:
 
 
 def _unknown_key(sections: list[str], key: str) -> str:
-    section = Rule if "rules" in sections else SECTIONS[sections[0]] if sections else Config
-    keys = list(section.model_fields) + ["sweep"] * (not sections)
+    """Explain a key that does not exist in the table that `sections` leads to."""
+    section: Any = Config
+    keys = [*Config.model_fields, "sweep"]
+    if sections:
+        section = RuleSection if "rules" in sections else SECTIONS[sections[0]]
+        keys = list(section.model_fields)
     homes = [name for name, other in SECTIONS.items() if key.lower() in other.model_fields and other is not section]
     hint = f" It belongs under [{homes[0]}]." if homes and key.lower() not in keys else suggestion(key, keys)
     return f"there is no such key.{hint} The keys here are: {', '.join(keys)}."
 
 
 def _explain(problem: Any) -> str:
+    """One of pydantic's errors, in the config's terms."""
     *sections, key = map(str, problem["loc"])
     name, given = ".".join([*sections, key]), problem["input"]
     match problem["type"]:
@@ -128,8 +137,8 @@ def _explain(problem: Any) -> str:
             return f"{name}: {str(problem['ctx']['error']).removesuffix('.')}."
         case "literal_error":
             hint = suggestion(str(given), re.findall(r"'([^']+)'", problem["ctx"]["expected"]))
-        case kind:
-            hint = " Leave out the quotes." * (
-                isinstance(given, str) and kind in ("int_type", "float_type", "bool_type")
-            )
+        case "int_type" | "float_type" | "bool_type" if isinstance(given, str):
+            hint = " Leave out the quotes."
+        case _:
+            hint = ""
     return f"{name}: {problem['msg'].replace('Input should', 'it must')}, not {given!r:.80}.{hint}"

@@ -1,4 +1,4 @@
-"""The keys of a config. Their descriptions here are the text of docs/config.md."""
+"""The keys of a config. docs/config.md is generated from their descriptions."""
 
 import os
 from pathlib import Path
@@ -24,6 +24,7 @@ FORMAT_VERSION = 1
 
 
 def _beside_config(path: str, info: ValidationInfo) -> str:
+    """A relative path is taken from the folder of the config file."""
     if not path.strip() or "\0" in path:
         raise ValueError("give the path of a file or a folder")
     return str((info.context or {}).get("folder", Path()) / os.path.expanduser(path))
@@ -44,7 +45,7 @@ def _held_out(value: Any, info: ValidationInfo) -> str | float:
     return value
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -55,14 +56,16 @@ def _key(default: Any, description: str, **limits: Any) -> Any:
 File = Annotated[str, AfterValidator(_beside_config)]
 HeldOut = Annotated[Any, PlainValidator(_held_out)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
-Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
+Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
 
 
 class Section(BaseModel):
+    """A table of the config. Unknown keys and values of the wrong type are refused."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False, validate_default=True)
 
 
-class Model(Section):
+class ModelSection(Section):
     """Give one of `source`, `name` and `file`."""
 
     source: Annotated[str, AfterValidator(_source)] | None = _key(
@@ -77,11 +80,12 @@ class Model(Section):
         "An Orbax checkpoint or `.safetensors` to start from. `train.float_epochs` is then 0 unless set.",
     )
     width: Count | None = _key(
-        None, "Units or channels of a built-in network: 128, 16, 64, 16 and 128, in the order above."
+        None, "Units or channels of a built-in network. In the order above, the defaults are 128, 16, 64, 16 and 128."
     )
     depth: Count | None = _key(
         None,
-        "Its layers, stages or blocks: 2, 3, 4, 3 and 2. Those give MLPerf Tiny's ResNet-8 and DS-CNN.",
+        "Layers, stages or blocks of a built-in network. The defaults are 2, 3, 4, 3 and 2, which give "
+        " MLPerf Tiny's ResNet-8 and DS-CNN.",
         le=256,
     )
 
@@ -96,7 +100,7 @@ class Model(Section):
         return self
 
 
-class Data(Section):
+class DataSection(Section):
     """Give `name`, or `train` and `test`. [Your data](data.md) describes the formats."""
 
     name: Literal["digits", "fashion-mnist", "vibration"] | None = _key(None, "A built-in data set.")
@@ -104,8 +108,8 @@ class Data(Section):
         None, "Where Fashion-MNIST's IDX files are, if not in `/usr/share/datasets/fashion-mnist`."
     )
     train: File | None = _key(None, "A `.npz`, `.npy`, IDX or CSV file, or a folder of images or of CSV files.")
-    test: HeldOut | None = _key(None, "The same, or a fraction of `train` to hold out.")
-    validation: HeldOut | None = _key(None, "The same. It is scored after each epoch, and never trained on.")
+    test: HeldOut | None = _key(None, "A file or a folder, as for `train`; or a fraction of `train` to hold out.")
+    validation: HeldOut | None = _key(None, "As for `test`. It is scored after each epoch, and never trained on.")
     train_labels: File | None = _key(None, "A `.npy` or IDX file of labels or targets, where `train` has none.")
     test_labels: File | None = _key(None, "The same for `test`.")
     validation_labels: File | None = _key(None, "The same for `validation`.")
@@ -142,7 +146,8 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _one_data_set(self) -> Self:
-        if [self.train, self.test].count(None) != (2 if self.name else 0):
+        given = [value is not None for value in (self.train, self.test)]
+        if any(given) if self.name else not all(given):
             raise ValueError(
                 'give either a name such as "digits", or both train and test; test = 0.2 holds out a fifth'
             )
@@ -160,7 +165,7 @@ class Data(Section):
         return self
 
 
-class Augment(Section):
+class AugmentSection(Section):
     """Drawn afresh for each training row, after normalisation. An autoencoder's target has all but the noise."""
 
     flip: bool = _key(False, "Mirror half of the images from left to right.")
@@ -169,7 +174,9 @@ class Augment(Section):
     noise: float = _key(0.0, "Add Gaussian noise of this standard deviation.", ge=0)
 
 
-class Rule(Section):
+class RuleSection(Section):
+    """The fields of a `jq.Rule`."""
+
     pattern: str = ".*"
     weights: str | None = None
     activations: str | None = None
@@ -178,21 +185,23 @@ class Rule(Section):
 
     @model_validator(mode="after")
     def _is_a_rule(self) -> Self:
-        self.built()
+        self.to_rule()
         return self
 
-    def built(self) -> rules.Rule:
+    def to_rule(self) -> rules.Rule:
         return rules.Rule(**self.model_dump())
 
 
-class Quantization(Section):
+class QuantizationSection(Section):
     """The arguments of [`jq.prepare`](models.md), and the fields of a [custom target](narrow.md#custom-targets)."""
 
     target: Annotated[str, AfterValidator(lambda name: targets.target(name).name)] = _key(
         "tflm", "The [runtime](reference.md) whose arithmetic is trained. A `model.file` keeps its own by default."
     )
     method: Literal["minmax", "percentile", "mse"] = _key("minmax", "How calibration chooses a range.")
-    percentile: float = _key(99.99, "For that method.", gt=50, le=100)
+    percentile: float = _key(
+        99.99, "For the `percentile` method, the percentile that is the top of the range.", gt=50, le=100
+    )
     calibration_rows: Count = _key(1024, "How many training rows, drawn at random, calibration sees.")
     learn_scales: bool = _key(True, "Whether scales train.")
     avoid_overflow: bool = _key(False, "Whether to bound the weights to the accumulator.")
@@ -202,8 +211,8 @@ class Quantization(Section):
     rounding: str | None = _key(None, "The rescale's rule, in place of the target's.")
     multiplier_bits: int | None = _key(None, "The multiplier's width, in place of the target's.")
     accumulator_bits: int | None = _key(None, "The accumulator's width, in place of the target's.")
-    overflow: str | None = _key(None, 'What that accumulator does: `"wrap"` or `"saturate"`.')
-    rules: list[Rule] | None = _key(
+    overflow: str | None = _key(None, 'What that accumulator does when it overflows: `"wrap"` or `"saturate"`.')
+    rules: list[RuleSection] | None = _key(
         None, 'Tables with the fields of a [rule](narrow.md#rules), such as `[{ pattern = "head", weights = "int4" }]`.'
     )
 
@@ -216,13 +225,13 @@ class Quantization(Section):
         changes = self.model_dump(include={"rounding", "multiplier_bits", "accumulator_bits", "overflow"})
         return targets.target(self.target).replace(**changes)
 
-    def arguments(self) -> dict[str, Any]:
-        """For `jq.prepare`."""
+    def prepare_arguments(self) -> dict[str, Any]:
+        """The keyword arguments for `jq.prepare`."""
         options = self.model_dump(include={"method", "percentile", "learn_scales", "avoid_overflow", "reestimate"})
-        return {"target": self.chosen_target(), "rules": [rule.built() for rule in self.rules or ()], **options}
+        return {"target": self.chosen_target(), "rules": [rule.to_rule() for rule in self.rules or ()], **options}
 
 
-class Train(Section):
+class TrainSection(Section):
     """AdamW. Each phase warms up for a tenth of its steps, then decays to zero by a cosine."""
 
     float_epochs: int = _key(10, "Epochs in float.", ge=0, le=10**6)
@@ -233,18 +242,18 @@ class Train(Section):
     seed: int = _key(
         0, "For the initial weights, the shuffling, the augmentation and the calibration rows.", ge=0, lt=2**32
     )
-    float_learning_rate: float = _key(3e-3, "The peak rate in float.", gt=0)
-    qat_learning_rate: float = _key(1e-4, "The peak rate on the exact integers.", gt=0)
-    weight_decay: float = _key(0.01, "On kernels only.", ge=0)
+    float_learning_rate: float = _key(3e-3, "The peak learning rate in float.", gt=0)
+    qat_learning_rate: float = _key(1e-4, "The peak learning rate on the exact integers.", gt=0)
+    weight_decay: float = _key(0.01, "The weight decay. It applies to kernels only.", ge=0)
     checkpoint_seconds: float = _key(15.0, "The time between checkpoints.", ge=0)
 
 
-class Distributed(Section):
+class DistributedSection(Section):
     """For [several processes](devices.md#several-processes). The command's flags of the same names win."""
 
     coordinator: str | None = _key(None, '`"HOST:PORT"`, where process 0 listens.')
-    processes: int | None = _key(None, "How many there are.")
-    process_index: int | None = _key(None, "This one's number, from 0.")
+    processes: int | None = _key(None, "How many processes there are.")
+    process_index: int | None = _key(None, "The number of this process, from 0.")
     detect_cluster: bool = _key(
         False, "Let JAX fill in the rest from Slurm, Open MPI, Kubernetes or a cloud's metadata."
     )
@@ -255,13 +264,13 @@ class Distributed(Section):
 
 class Config(Section):
     format_version: Literal[1] = 1
-    model: Model
-    data: Data
-    augment: Augment = Augment()
-    quantization: Quantization = Quantization()
-    train: Train = Train()
-    distributed: Distributed = Distributed()
+    model: ModelSection
+    data: DataSection
+    augment: AugmentSection = AugmentSection()
+    quantization: QuantizationSection = QuantizationSection()
+    train: TrainSection = TrainSection()
+    distributed: DistributedSection = DistributedSection()
 
     def to_toml(self) -> str:
-        """All but `distributed`, which belongs to one process and not to the run."""
+        """The config as text. It leaves out `distributed`, which belongs to one process and not to the run."""
         return tomli_w.dumps(self.model_dump(exclude_none=True, exclude={"distributed"}))

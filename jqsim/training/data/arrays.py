@@ -9,13 +9,14 @@ import numpy as np
 
 from jqsim.errors import Error
 from jqsim.formats.arrays import read_arrays, unpack
-from jqsim.training.data.rows import Stored
+from jqsim.training.data.rows import RawData
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _GZIP = b"\x1f\x8b"
 
 
 def is_idx(start: bytes) -> bool:
+    """Whether a file with these first bytes is to be read as IDX. Every gzipped file is."""
     return start.startswith(_GZIP) or (start.startswith(b"\0\0") and len(start) > 3 and start[2] in _IDX_TYPES)
 
 
@@ -27,15 +28,16 @@ def first_bytes(path: Path) -> bytes:
         raise Error(f"Cannot read {path}: {error.strerror}. Paths are relative to the config.") from None
 
 
-def _idx(path: Path) -> np.ndarray:
-    """Two zeros, a type, a rank, big-endian sizes, then the data. It may be gzipped."""
-    packed = first_bytes(path).startswith(_GZIP)
+def _read_idx(path: Path) -> np.ndarray:
+    """An IDX file has two zero bytes, a type, a rank, the big-endian sizes and then the data. It may be gzipped."""
+    gzipped = first_bytes(path).startswith(_GZIP)
     try:
-        with gzip.open(path) if packed else path.open("rb") as file:
+        with gzip.open(path) if gzipped else path.open("rb") as file:
             start = file.read(4)
-            dtype, shape = np.dtype(_IDX_TYPES[start[2]]), tuple(np.frombuffer(file.read(4 * start[3]), ">u4").tolist())
-            if start[:2] == b"\0\0" and len(shape) == start[3] > 0:
-                if packed:
+            dtype, rank = np.dtype(_IDX_TYPES[start[2]]), start[3]
+            shape = tuple(np.frombuffer(file.read(4 * rank), ">u4").tolist())
+            if start[:2] == b"\0\0" and len(shape) == rank > 0:
+                if gzipped:
                     return unpack(file, shape, dtype)  # type: ignore[arg-type]
                 if path.stat().st_size == file.tell() + math.prod(shape) * dtype.itemsize:
                     return np.memmap(path, dtype, "r", file.tell(), shape)
@@ -46,28 +48,30 @@ def _idx(path: Path) -> np.ndarray:
     raise Error(f"{path} cannot be read as a whole IDX file. Download it again, or if it is another format, unpack it.")
 
 
-def _named(path: Path) -> dict[str, np.ndarray]:
+def _named_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The names are in lower case, unless two would then be equal. A file's only array has the name ""."""
     if is_idx(first_bytes(path)):
-        return {"": _idx(path)}
+        return {"": _read_idx(path)}
     arrays = read_arrays(path)
-    folded = {name.strip().lower(): array for name, array in arrays.items()}
-    return folded if len(folded) == len(arrays) else arrays
+    lowered = {name.strip().lower(): array for name, array in arrays.items()}
+    return lowered if len(lowered) == len(arrays) else arrays
 
 
-def read(path: Path, labels: Path | None, labelled: bool, key: str) -> Stored:
-    """`labels` is the file that `data.{key}_labels` names."""
-    arrays, idx = _named(path), is_idx(first_bytes(path))
+def read(path: Path, labels: Path | None, needs_labels: bool, split: str) -> RawData:
+    """Read the arrays x and y. If `labels` names a file, y comes from there."""
+    arrays = _named_arrays(path)
     x, y = arrays.get("x", arrays.get("")), arrays.get("y")
     if labels:
-        others = _named(labels)
+        others = _named_arrays(labels)
         y = others.get("y", next(iter(others.values())) if len(others) == 1 else None)
         if y is None:
             raise Error(f"{labels} has the arrays {list(others)}. Name the labels y.")
-    if "" in arrays and labelled and y is None:
-        raise Error(f"{path} holds one array, so its labels need a file of their own. Set data.{key}_labels.")
-    if x is None or (labelled and y is None):
+    if "" in arrays and needs_labels and y is None:
+        raise Error(f"{path} holds one array, so its labels need a file of their own. Set data.{split}_labels.")
+    if x is None or (needs_labels and y is None):
         raise Error(f"{path} must hold arrays x and y, but has {list(arrays)}. Write it with np.savez(path, x=x, y=y).")
     if x.dtype.kind not in "biuf" or x.ndim < 2 or not x.size:
         raise Error(f"{path}: x is {x.dtype} of shape {x.shape}. It must hold numbers, as (rows, features...).")
-    pixels = idx and x.dtype == np.uint8
-    return Stored(str(path), x[..., None] if pixels and x.ndim == 3 else x, y, "bytes" if pixels else "none")
+    if is_idx(first_bytes(path)) and x.dtype == np.uint8:  # These are pixels, and grey images lack a channel axis.
+        return RawData(str(path), x[..., None] if x.ndim == 3 else x, y, "bytes")
+    return RawData(str(path), x, y)

@@ -1,4 +1,4 @@
-"""The lines and the numbers of a CSV file, in whatever dialect it was saved."""
+"""Read the lines and the numbers of a CSV file, whatever its encoding, delimiter and decimal mark."""
 
 import codecs
 import collections
@@ -10,17 +10,19 @@ from pathlib import Path
 
 from jqsim.errors import Error, suggestion
 from jqsim.formats import text
-from jqsim.training.config.schema import Data
-from jqsim.training.data.labels import plain
+from jqsim.training.config.schema import DataSection
+from jqsim.training.data.labels import canonical
 
-MOST_LINE = 2**20  # Characters.
-_SAMPLE = 200  # The header is among this many lines.
+MAX_LINE_LENGTH = 2**20  # In characters.
+_SAMPLE_LINES = 200  # The delimiter and the header are found from this many lines.
 _NUMBER = re.compile(r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?", re.ASCII)
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
+# A number such as 1,250, whose mark may separate either decimals or thousands.
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 _FLOAT32_MAX = 3.4e38
 
 
 def _encoding(path: Path, notes: list[str]) -> str:
+    """The encoding that the file's first bytes indicate, or Windows-1252 if it turns out not to be UTF-8."""
     with path.open("rb") as file:
         start = file.read(2**16)
         name = text.encoding(start)
@@ -39,7 +41,7 @@ def _encoding(path: Path, notes: list[str]) -> str:
 
 
 def _split(line: str, delimiter: str) -> list[str]:
-    """Stripped cells, without the empty ones at the end."""
+    """The line's cells without surrounding spaces. Empty cells at the end are dropped."""
     if '"' in line:
         line = line.strip() if delimiter == " " else line
         cells = [c.strip() for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
@@ -50,53 +52,58 @@ def _split(line: str, delimiter: str) -> list[str]:
     return cells
 
 
-class Sheet:
-    """Iterating gives each line under the header that has data: its number, from 1, and its cells."""
+class CsvFile:
+    """A CSV file. `names` has the names of its columns, and iterating gives its lines of data."""
 
-    def __init__(self, path: Path, keys: Data, expected: Sequence[str], notes: list[str]) -> None:
-        """The header is the first full line with one of the names `expected`, or else the first full line of words."""
+    def __init__(self, path: Path, keys: DataSection, expected: Sequence[str], notes: list[str]) -> None:
+        """Find the file's encoding, its delimiter and its header. `expected` has names that the header may hold."""
         self.path, self._decimal = path, keys.decimal
-        self._marks: dict[str, tuple[int, str]] = {}  # Each decimal mark's first line and cell.
-        self._sure = bool(keys.decimal)  # That the mark does not group thousands.
+        self._marks: dict[str, tuple[int, str]] = {}  # For each decimal mark, the first line and cell that have it.
+        self._mark_is_decimal = bool(keys.decimal)  # True once it is certain that the mark does not group thousands.
         try:
             self._encoding = _encoding(path, notes)
         except OSError as error:
             raise Error(f"Cannot read {path}: {error.strerror}. Paths are relative to the config.") from None
-        sample = list(itertools.islice(self._lines(), _SAMPLE))
+        sample = list(itertools.islice(self._lines(), _SAMPLE_LINES))
         if not sample:
             raise Error(f"{path} is empty. Give a file with a header and some rows.")
+        # The delimiter is the first one that splits a typical line into several cells.
         for delimiter in keys.delimiter or "\t;|, ":
             rows = [(number, cells) for number, line in sample if (cells := self._cells(number, line, delimiter))]
             counts = collections.Counter(len(cells) for _, cells in rows)
-            width, self._delimiter = max(counts, key=lambda n: (counts[n], n), default=0), delimiter
+            width = max(counts, key=lambda n: (counts[n], n), default=0)
+            self._delimiter = delimiter
             if width > 1:
                 break
-        self.names, self._start = [str(n + 1) for n in range(width)], 0
+        self.names, self._header_line = [str(n + 1) for n in range(width)], 0
         if keys.header:
-            self._find_header(rows, width, {*map(plain, expected)})
+            self._find_header(rows, width, {*map(canonical, expected)})
 
     def _find_header(self, rows: list[tuple[int, list[str]]], width: int, expected: set[str]) -> None:
-        named = []
+        """The header is the first full line with an expected name, or else the last full line before the numbers."""
+        header = None
         for number, cells in rows:
-            names, numbers = [cells[0].lstrip("# "), *cells[1:]], sum(bool(_NUMBER.fullmatch(c)) for c in cells)
-            full = len(cells) >= width and all(names[1:width])
-            if full and expected & {*map(plain, names)}:
-                named = [(number, names)]
+            names = [cells[0].lstrip("# "), *cells[1:]]
+            if len(cells) < width or not all(names[1:width]):  # Only a column of row numbers may lack a name.
+                continue
+            if expected & {*map(canonical, names)}:
+                header = number, names
                 break
-            if full and 2 * numbers >= width:
+            if 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) >= width:
                 break
-            named += [(number, names)] * full
-        if not named:
+            header = number, names
+        if header is None:
             raise Error(
                 f"{self.path}: no header above line {number if rows else 1} names all {width} columns. Add one; or set "
                 'data.header = false, and the columns are named "1", "2" and so on; or set data.delimiter.'
             )
-        self._start, self.names = named[-1]
+        self._header_line, self.names = header
 
     def _lines(self) -> Iterator[tuple[int, str]]:
+        """Each line that is not blank, with its number. A typographic minus becomes "-", and invisible marks go."""
         with self.path.open(encoding=self._encoding, errors="replace") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MOST_LINE + 1), ""), 1):
-                if len(line) > MOST_LINE:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), 1):
+                if len(line) > MAX_LINE_LENGTH:
                     raise self.error(
                         number, "it has more than 1,048,576 characters, the limit. Use a .npy for such rows"
                     )
@@ -113,34 +120,35 @@ class Sheet:
         return Error(f"{self.path}: line {line}: {problem}.")
 
     def column(self, name: str, key: str) -> int:
-        found = [index for index, own in enumerate(self.names) if plain(own) == plain(name)]
+        """The index of the column `name`, which the config key `key` asked for."""
+        found = [index for index, own in enumerate(self.names) if canonical(own) == canonical(name)]
         if len(found) > 1:
-            raise self.error(self._start, f"two columns are named {name!r}. Rename one")
+            raise self.error(self._header_line, f"two columns are named {name!r}. Rename one")
         if not found:
             raise Error(
-                f"{self.path} has no column {name!r}.{suggestion(name, map(plain, self.names))} "
+                f"{self.path} has no column {name!r}.{suggestion(name, map(canonical, self.names))} "
                 f"Its columns are: {', '.join(self.names[:30])}. Correct the file, or {key}."
             )
         return found[0]
 
     def __iter__(self) -> Iterator[tuple[int, list[str] | None]]:
-        """The header, where it comes again, has None for its cells."""
-        width, header = len(self.names), [*map(plain, self.names)]
+        """Each line under the header as its number, from 1, and its cells. A repeat of the header has None as cells."""
+        width, header = len(self.names), [*map(canonical, self.names)]
         for number, line in self._lines():
-            if number <= self._start or not (cells := self._cells(number, line, self._delimiter)):
+            if number <= self._header_line or not (cells := self._cells(number, line, self._delimiter)):
                 continue
-            if self._start and cells[-1].casefold() == self.names[-1].casefold() and [*map(plain, cells)] == header:
+            ends_as_header = cells[-1].casefold() == self.names[-1].casefold()  # This quick test spares the full one.
+            if self._header_line and ends_as_header and [*map(canonical, cells)] == header:
                 yield number, None
             elif line.count('"') % 2:
                 raise self.error(number, "a quotation mark is not closed. Close it or remove it")
             elif len(cells) < width and line.lstrip().startswith("#"):
                 continue
             elif len(cells) > width or (len(cells) < width and line.count(self._delimiter) < width - 1):
-                raise self.error(
-                    number,
-                    f"it has {len(cells)} cell(s) for {width} columns. Correct or remove the line"
-                    + ". With decimal commas, separate cells by semicolons" * (len(cells) > width),
-                )
+                problem = f"it has {len(cells)} cell(s) for {width} columns. Correct or remove the line"
+                if len(cells) > width:
+                    problem += ". With decimal commas, separate cells by semicolons"
+                raise self.error(number, problem)
             else:
                 yield number, cells + [""] * (width - len(cells))
         self._check_marks()
@@ -152,17 +160,18 @@ class Sheet:
             raise self.error(
                 line, f"column {self.names[column]!r} {problem}. Correct it, or leave the column out of data.columns"
             )
-        if mark := "." if "." in cell else "," if "," in cell else "":
-            self._marks.setdefault(mark, (line, cell))
-            self._sure = self._sure or not _THOUSANDS.fullmatch(cell)
+        if "." in cell or "," in cell:
+            self._marks.setdefault("." if "." in cell else ",", (line, cell))
+            self._mark_is_decimal = self._mark_is_decimal or not _AMBIGUOUS.fullmatch(cell)
         return value
 
     def _check_marks(self) -> None:
-        usual = self._decimal or [*self._marks, "."][0]
+        """The file must use one decimal mark, and that must not be mistakable for a separator of thousands."""
+        usual = self._decimal or next(iter(self._marks), ".")
         for mark, (line, cell) in self._marks.items():
             if mark != usual:
                 raise self.error(line, f"{cell!r} has {mark!r}, and the decimal mark is {usual!r}. Use one mark only")
-            if not self._sure and (mark == "," or self._delimiter == ";"):
+            if not self._mark_is_decimal and (mark == "," or self._delimiter == ";"):
                 raise self.error(
                     line,
                     f"the {mark!r} in {cell!r} may mark decimals or group thousands. "

@@ -1,4 +1,4 @@
-"""The files of a folder of data, without what operating systems and editors leave in it."""
+"""List the files in a folder of data, without those that operating systems and editors leave there."""
 
 import os
 from collections.abc import Collection
@@ -6,23 +6,28 @@ from pathlib import Path
 
 from jqsim.errors import Error
 
-MOST_DEPTH = 8
-_LITTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir")
-_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+MAX_DEPTH = 8
+_SYSTEM_FILES = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir")
+_SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
 def walk(folder: Path, depth: int = 0) -> list[Path]:
-    """In an order that letter case does not change."""
-    if depth > MOST_DEPTH:
+    """All files under `folder`, sorted by name without regard to letter case."""
+    if depth > MAX_DEPTH:
         raise Error(
-            f"{folder} is more than {MOST_DEPTH} folders deep, the limit. Move its files up, or remove the link."
+            f"{folder} is more than {MAX_DEPTH} folders deep, the limit. Move its files up, or remove the link."
         )
     try:
         names = sorted(os.listdir(folder), key=lambda name: (name.casefold(), name))
     except OSError as error:
         raise Error(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from None
-    paths = (folder / n for n in names if not n.startswith((".", "~$")) and n.casefold() not in _LITTER)
-    return [file for path in paths for file in (walk(path, depth + 1) if path.is_dir() else [path])]
+    files = []
+    for name in names:
+        if name.startswith((".", "~$")) or name.casefold() in _SYSTEM_FILES:
+            continue
+        path = folder / name
+        files += walk(path, depth + 1) if path.is_dir() else [path]
+    return files
 
 
 def with_suffix(files: list[Path], suffixes: Collection[str]) -> list[Path]:
@@ -32,12 +37,14 @@ def with_suffix(files: list[Path], suffixes: Collection[str]) -> list[Path]:
 def class_folders(root: Path, files: list[Path]) -> list[str]:
     """For each file, the name of the folder under `root` that holds it."""
     names = [file.relative_to(root).parts[0] for file in files]
-    if {name.casefold() for name in names} <= _SPLITS:
+    if {name.casefold() for name in names} <= _SPLIT_NAMES:
         raise Error(f"{root} holds splits, not classes. Name {root / names[-1]} and its neighbours in the config.")
     return names
 
 
 def note_skipped(root: Path, files: list[Path], used: list[Path], notes: list[str]) -> None:
     if skipped := sorted(set(files) - set(used)):
-        listed = ", ".join(str(file.relative_to(root)) for file in skipped[:3]) + ", ..." * (len(skipped) > 3)
+        listed = ", ".join(str(file.relative_to(root)) for file in skipped[:3])
+        if len(skipped) > 3:
+            listed += ", ..."
         notes.append(f"{root}: left out {len(skipped):,} other file(s): {listed}.")

@@ -9,117 +9,164 @@ from pathlib import Path
 import numpy as np
 
 from jqsim.errors import Error
-from jqsim.training.config.schema import Data
-from jqsim.training.data.delimited import Sheet
-from jqsim.training.data.labels import is_whole, plain
-from jqsim.training.data.rows import Stored, Words
+from jqsim.training.config.schema import DataSection
+from jqsim.training.data.delimited import CsvFile
+from jqsim.training.data.labels import canonical, is_integer
+from jqsim.training.data.rows import RawData, TextLabels
 
 SUFFIXES = (".csv", ".tsv")
-_LABELS = ("label", "labels", "class", "target", "activity")
-_NOT_INPUTS = re.compile(
+_LABEL_COLUMNS = ("label", "labels", "class", "target", "activity")
+# The names of columns that hold row numbers or time stamps. They are not inputs unless data.columns lists them.
+_BOOKKEEPING_COLUMN = re.compile(
     r"|id|index|row|unnamed: \d+|date|date.?time|millis|(time.?stamp|time)( ?[_(\[]?([mnuμ]?s|sec|seconds)[)\]]?)?"
 )
+# What a spreadsheet has in place of a missing label, or on a line of totals.
 _NOT_LABELS = {"", "nan", "n/a", "#n/a", "na", "null", "?", "-", "#value!", "#ref!", "total", "sum", "average"}
 
 
-def windowed(stored: Stored, breaks: np.ndarray, keys: Data, notes: list[str]) -> Stored:
-    """Lines as windows, which start afresh at each line in `breaks`. A window has its last line's label or target."""
+def windowed(data: RawData, breaks: np.ndarray, keys: DataSection, notes: list[str]) -> RawData:
+    """Join successive lines into windows, if the config asks for that. A window has its last line's label or target.
+
+    A new recording starts at each line in `breaks`, and no window spans two recordings.
+    """
     if not keys.window:
-        return stored
-    size, edges = keys.window, np.union1d(breaks, [0, len(stored.x)]).astype(np.int64)
+        return data
+    size = keys.window
+    edges = np.union1d(breaks, [0, len(data.x)]).astype(np.int64)
     lengths = np.diff(edges)
     if lengths.max() < size:
         raise Error(
-            f"{stored.source}: no recording of one label has {size} successive lines; the longest has "
+            f"{data.source}: no recording of one label has {size} successive lines; the longest has "
             f"{lengths.max()}. Lower data.window."
         )
-    if short := int((lengths < size).sum()):
-        notes.append(f"{stored.source}: left out {short:,} stretch(es) of fewer than {size} lines.")
-    starts = [np.arange(a, a + n - size + 1, keys.stride or size) for a, n in zip(edges, lengths, strict=False)]
-    x, y = np.lib.stride_tricks.sliding_window_view(stored.x, size, 0).swapaxes(1, 2), stored.y
-    y = y._replace(indices=y.indices[size - 1 :]) if isinstance(y, Words) else y if y is None else y[size - 1 :]
-    return stored._replace(x=x, y=y, starts=np.concatenate(starts))
+    if too_short := int((lengths < size).sum()):
+        notes.append(f"{data.source}: left out {too_short:,} stretch(es) of fewer than {size} lines.")
+    starts = [
+        np.arange(first, first + length - size + 1, keys.stride or size)
+        for first, length in zip(edges[:-1], lengths, strict=True)
+    ]
+    x = np.lib.stride_tricks.sliding_window_view(data.x, size, 0).swapaxes(1, 2)
+    y = data.y
+    if isinstance(y, TextLabels):
+        y = y._replace(indices=y.indices[size - 1 :])
+    elif y is not None:
+        y = y[size - 1 :]
+    return data._replace(x=x, y=y, window_starts=np.concatenate(starts))
 
 
-def _label_columns(sheet: Sheet, keys: Data, needed: bool) -> list[int]:
+def _label_columns(file: CsvFile, keys: DataSection, required: bool) -> list[int]:
     if keys.label:
-        return [sheet.column(name, "data.label") for name in keys.label]
-    found = [index for index, name in enumerate(sheet.names) if plain(name) in _LABELS]
-    if needed and len(found) != 1:
-        raise Error(f"{sheet.path}: set data.label to the column to predict. It has: {', '.join(sheet.names[:30])}.")
+        return [file.column(name, "data.label") for name in keys.label]
+    found = [index for index, name in enumerate(file.names) if canonical(name) in _LABEL_COLUMNS]
+    if required and len(found) != 1:
+        raise Error(f"{file.path}: set data.label to the column to predict. It has: {', '.join(file.names[:30])}.")
     return found
 
 
-def _check_labels(words: Words, keys: Data) -> None:
-    """Without data.classes, what may be a slip does not become a class."""
-    numbers = sum(is_whole(plain(spelling)) for spelling in words.spellings)
-    for spelling, place in zip(words.spellings, words.places, strict=True):
-        if keys.classes or is_whole(name := plain(spelling)):
+def _default_inputs(file: CsvFile, other_columns: Sequence[int], notes: list[str]) -> list[str]:
+    """The names of all columns but those given, the row numbers and the time stamps."""
+    names = [name for index, name in enumerate(file.names) if index not in other_columns]
+    left_out = [name for name in names if _BOOKKEEPING_COLUMN.fullmatch(canonical(name))]
+    if left_out:
+        listed = ", ".join(map(repr, left_out))
+        notes.append(f"{file.path}: left out the column(s) {listed}; data.columns can name them.")
+    return [name for name in names if name not in left_out]
+
+
+def _refuse_doubtful_labels(labels: TextLabels) -> None:
+    """A label that may be a mistake does not become a class of its own."""
+    mostly_integers = 2 * sum(is_integer(canonical(spelling)) for spelling in labels.spellings) > len(labels.spellings)
+    for spelling, place in zip(labels.spellings, labels.places, strict=True):
+        name = canonical(spelling)
+        if is_integer(name):
             continue
         if re.fullmatch(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?", name):
             raise Error(
                 f'{place}: the label {spelling!r} is not a class. To predict numbers, set data.task = "regression".'
             )
-        if name in _NOT_LABELS or 2 * numbers > len(words.spellings):
+        if name in _NOT_LABELS or mostly_integers:
             raise Error(
                 f"{place}: the label {spelling!r} looks missing or out of place. "
                 "Correct or remove the line, or list every class in data.classes."
             )
 
 
+class _LineLabels:
+    """Collects the label of each line that is read, and the lines at which a new recording starts."""
+
+    def __init__(self) -> None:
+        self.indices = array.array("i")
+        self.breaks = array.array("q")
+        self._spellings: dict[str, int] = {}
+        self._places: list[str] = []
+        self._recording: list[str] | None = None  # The last line's label and group.
+
+    def end_recording(self) -> None:
+        self._recording = None
+
+    def add(self, label: str, group: list[str], path: Path, line: int) -> None:
+        """A recording also ends where the label or the group changes in more than its spelling."""
+        last, current = self._recording, [label, *group]
+        if last is None or (current != last and [*map(canonical, current)] != [*map(canonical, last)]):
+            self.breaks.append(len(self.indices))
+        self._recording = current
+        if label not in self._spellings:
+            self._spellings[label] = len(self._spellings)
+            self._places.append(f"{path}: line {line}")
+        self.indices.append(self._spellings[label])
+
+    def as_labels(self) -> TextLabels:
+        return TextLabels(np.array(self.indices), list(self._spellings), self._places)
+
+
 def read(
     source: Path,
-    files: Sequence[Path],
-    named: Sequence[str] | None,
-    keys: Data,
+    paths: Sequence[Path],
+    classes: Sequence[str] | None,
+    keys: DataSection,
     columns: Sequence[str],
     notes: list[str],
-) -> Stored:
-    """`named` gives each file's class where its folder does. `columns` are the training data's, once known."""
-    classifies, predicts = keys.task == "classification", keys.task == "regression"
+) -> RawData:
+    """Read the CSV files `paths`, which make up `source`, as one table.
+
+    `classes` has the class of each file, if their folders name the classes. `columns` are the input columns of the
+    training data, if that has been read.
+    """
+    classifies, regresses = keys.task == "classification", keys.task == "regression"
     if classifies and len(keys.label or ()) > 1:
         raise Error("data.label names several columns, which is for regression. Name one.")
-    columns, targets, count = columns or keys.columns or (), 0, 0
-    spellings: dict[str, int] = {}
-    indices, breaks, places = array.array("i"), array.array("q"), list[str]()
-    with tempfile.TemporaryFile() as numbers:
-        for position, path in enumerate(files):
-            sheet = Sheet(path, keys, keys.label or [*_LABELS, *columns], notes)
-            labels = _label_columns(sheet, keys, keys.task != "autoencoder" and not named)
-            group = [sheet.column(keys.group, "data.group")] if keys.group else []
-            if not columns:
-                others = [name for index, name in enumerate(sheet.names) if index not in labels + group]
-                columns = [name for name in others if not _NOT_INPUTS.fullmatch(plain(name))]
-                if left := [name for name in others if name not in columns]:
-                    notes.append(
-                        f"{path}: left out the column(s) {', '.join(map(repr, left))}; data.columns can name them."
-                    )
-            inputs, last = [sheet.column(name, "data.columns") for name in columns], None
-            if not inputs or set(inputs) & set(labels):
+    columns, lines = columns or keys.columns or (), _LineLabels()
+    with tempfile.TemporaryFile() as numbers:  # The table may be too large for memory.
+        for position, path in enumerate(paths):
+            file = CsvFile(path, keys, keys.label or [*_LABEL_COLUMNS, *columns], notes)
+            label_columns = _label_columns(file, keys, required=keys.task != "autoencoder" and not classes)
+            group_columns = [file.column(keys.group, "data.group")] if keys.group else []
+            columns = columns or _default_inputs(file, label_columns + group_columns, notes)
+            input_columns = [file.column(name, "data.columns") for name in columns]
+            if not input_columns or set(input_columns) & set(label_columns):
                 raise Error(f"{path}: the inputs must be some columns other than the label. Set data.columns.")
-            targets, first = len(labels) * predicts, count
-            for line, cells in sheet:
-                if cells is None:
-                    last = None
+            numeric_columns = input_columns + label_columns if regresses else input_columns
+
+            lines_before, file_label = len(lines.indices), classes[position] if classes else ""
+            lines.end_recording()
+            for line, cells in file:
+                if cells is None:  # The header came again, so another log was appended here.
+                    lines.end_recording()
                     continue
-                numbers.write(array.array("f", [sheet.number(line, cells, i) for i in inputs + labels * predicts]))
-                label = (cells[labels[0]] if labels else named[position] if named else "") if classifies else ""
-                if label not in spellings:
-                    spellings[label] = len(spellings)
-                    places.append(f"{path}: line {line}")
-                indices.append(spellings[label])
-                now = [label, *(cells[i] for i in group)]
-                if now != last and (last is None or [*map(plain, now)] != [*map(plain, last)]):
-                    breaks.append(count)
-                last, count = now, count + 1
-            if count == first:
+                numbers.write(array.array("f", [file.number(line, cells, column) for column in numeric_columns]))
+                label = cells[label_columns[0]] if classifies and label_columns else file_label
+                lines.add(label, [cells[column] for column in group_columns], path, line)
+            if len(lines.indices) == lines_before:
                 raise Error(f"{path} has no rows under its header. Fill it in or remove it.")
         numbers.flush()
-        table = np.memmap(numbers, np.float32, "r", shape=(count, len(columns) + targets))
-    y: np.ndarray | Words | None = table[:, len(columns) :] if predicts else None
-    if classifies:
-        y = Words(np.array(indices), list(spellings), places)
-        if not named:
-            _check_labels(y, keys)
-    stored = Stored(str(source), table[:, : len(columns)], y, "standard", columns=tuple(columns))
-    return windowed(stored, np.array(breaks), keys, notes)
+        table = np.memmap(numbers, np.float32, "r", shape=(len(lines.indices), len(numeric_columns)))
+
+    y: np.ndarray | TextLabels | None = None
+    if regresses:
+        y = table[:, len(columns) :]
+    elif classifies:
+        y = lines.as_labels()
+        if not classes and not keys.classes:
+            _refuse_doubtful_labels(y)
+    data = RawData(str(source), table[:, : len(columns)], y, "standard", columns=tuple(columns))
+    return windowed(data, np.array(lines.breaks), keys, notes)

@@ -1,7 +1,8 @@
-"""Data as a reader gives it, and as training takes it."""
+"""The data as a reader returns it, and as training uses it."""
 
 import dataclasses
 import functools
+import math
 import zlib
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -11,32 +12,32 @@ import numpy as np
 from jqsim.formats.arrays import blocks
 
 
-class Words(NamedTuple):
-    """Labels as text: each row's index into `spellings`, and where each spelling first stands."""
+class TextLabels(NamedTuple):
+    """Labels as the user wrote them."""
 
-    indices: np.ndarray
+    indices: np.ndarray  # For each row, the index of its label in `spellings`.
     spellings: list[str]
-    places: list[str]
+    places: list[str]  # For each spelling, where it first occurs, such as "log.csv: line 7".
 
 
-class Stored(NamedTuple):
+class RawData(NamedTuple):
     """The contents of one file or folder."""
 
-    source: str
+    source: str  # Its name, for messages.
     x: np.ndarray
-    y: np.ndarray | Words | None  # One for each entry of `x`.
-    usual: str = "none"  # The normalisation that "auto" stands for.
-    starts: np.ndarray | None = None  # Where `x` has a window at every line: those that are rows.
-    columns: tuple[str, ...] = ()
+    y: np.ndarray | TextLabels | None  # A label or a target for each entry of `x`.
+    default_normalization: str = "none"  # What `normalize = "auto"` means for this kind of data.
+    window_starts: np.ndarray | None = None  # If `x` has a window at every line of a log, only these are used.
+    columns: tuple[str, ...] = ()  # The names of a CSV file's input columns.
 
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """Chosen rows of an array that may be on disk. Indexing reads them as float32 `(stored - offset) / scale`."""
+    """The rows `index` of an array that may be on disk. Indexing reads them as float32 `(stored - offset) / scale`."""
 
     stored: np.ndarray
     index: np.ndarray
-    row: tuple[int, ...]
+    row_shape: tuple[int, ...]
     offset: Any = 0.0
     scale: Any = 1.0
 
@@ -45,68 +46,74 @@ class Rows:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (len(self), *self.row)
+        return (len(self), *self.row_shape)
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
             x = np.asarray(self.stored[self.index[rows]], np.float32)
-        return ((x - np.float32(self.offset)) / np.float32(self.scale)).reshape(len(x), *self.row)
+        return ((x - np.float32(self.offset)) / np.float32(self.scale)).reshape(len(x), *self.row_shape)
 
 
-class Split(NamedTuple):
+class DataSplit(NamedTuple):
+    """The training, the validation or the test data."""
+
     x: Rows
-    y: Rows | np.ndarray  # Targets, or class indices.
+    y: Rows | np.ndarray  # Targets are `Rows`, and class indices are an array.
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     task: str
-    train: Split
-    test: Split
-    validation: Split | None
+    train: DataSplit
+    test: DataSplit
+    validation: DataSplit | None
     classes: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
-    from_one: bool = False  # An array's labels started from 1, and were moved down.
-    notes: tuple[str, ...] = ()
-    reading: dict[str, Any] = dataclasses.field(default_factory=dict)  # What else a device must do as training did.
+    labels_shifted: bool = False  # True if an array's labels started from 1, so that 1 was subtracted from each.
+    notes: tuple[str, ...] = ()  # What the user should know about how the data was read.
+    # The config keys that shaped the rows, such as `window`. The device has to do the same.
+    preprocessing: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.train.x.row
+        """The shape of one row of input."""
+        return self.train.x.row_shape
 
     @property
     def outputs(self) -> int:
-        return len(self.classes) or int(np.prod(self.train.y.shape[1:]))
+        """How many numbers a model must return for each row."""
+        return len(self.classes) or math.prod(self.train.y.shape[1:])
 
     @property
-    def splits(self) -> dict[str, Split]:
+    def splits(self) -> dict[str, DataSplit]:
         named = {"train": self.train, "validation": self.validation, "test": self.test}
         return {name: split for name, split in named.items() if split}
 
     def with_inputs(self, names: Collection[str] | None = None, **changes: Any) -> "Dataset":
-        """The same data, with the inputs of these splits, or of all, read another way."""
-        inputs = {
-            name: dataclasses.replace(self.splits[name].x, **changes)
-            for name in (self.splits if names is None else names)
-        }
-        splits: dict[str, Any] = {
-            name: Split(x, x if self.task == "autoencoder" else self.splits[name].y) for name, x in inputs.items()
-        }
+        """A copy in which the input `Rows` of the named splits, or of all, have these fields changed."""
+        splits: dict[str, Any] = {}
+        for name in self.splits if names is None else names:
+            x = dataclasses.replace(self.splits[name].x, **changes)
+            splits[name] = DataSplit(x, x if self.task == "autoencoder" else self.splits[name].y)
         return dataclasses.replace(self, **splits)
 
     def for_outputs(self, count: int) -> "Dataset":
-        """A model with room for an array's labels as they are gets them so: class 0 may just be absent."""
-        if not self.from_one or count <= len(self.classes):
+        """The data for a model with `count` outputs.
+
+        Labels that start from 1 may only lack examples of class 0. If the model has an output for that class too,
+        the labels get their original values back.
+        """
+        if not self.labels_shifted or count <= len(self.classes):
             return self
-        splits: dict[str, Any] = {name: Split(split.x, split.y[:] + 1) for name, split in self.splits.items()}
-        return dataclasses.replace(self, **splits, classes=("0", *self.classes), from_one=False)
+        splits: dict[str, Any] = {name: DataSplit(split.x, split.y[:] + 1) for name, split in self.splits.items()}
+        return dataclasses.replace(self, **splits, classes=("0", *self.classes), labels_shifted=False)
 
     @functools.cached_property
     def digest(self) -> int:
-        """A checksum of what training reads."""
-        total = 0
-        for rows in self.train:  # As stored: statistics may round differently on another machine.
-            for part in blocks(rows.shape):
-                block = rows.stored[rows.index[part]] if isinstance(rows, Rows) else rows[part]
-                total = zlib.crc32(np.ascontiguousarray(block).tobytes(), total)
-        return total
+        """A checksum of the training data. It is taken before normalisation, which may round differently elsewhere."""
+        checksum = 0
+        for rows in self.train:
+            for block in blocks(rows.shape):
+                values = rows.stored[rows.index[block]] if isinstance(rows, Rows) else rows[block]
+                checksum = zlib.crc32(np.ascontiguousarray(values).tobytes(), checksum)
+        return checksum

@@ -11,6 +11,8 @@ from jqsim.ir.tensor import Shape
 
 
 class Mlp(nnx.Module):
+    """`depth` hidden layers of `width` units."""
+
     def __init__(self, shape: Shape, classes: int, rngs: nnx.Rngs, width: int = 128, depth: int = 2) -> None:
         sizes = [math.prod(shape), *[width] * depth]
         self.hidden = nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in itertools.pairwise(sizes)])
@@ -24,6 +26,8 @@ class Mlp(nnx.Module):
 
 
 class ConvNorm(nnx.Module):
+    """A convolution followed by BatchNorm."""
+
     def __init__(
         self,
         inputs: int,
@@ -119,8 +123,9 @@ class Autoencoder(nnx.Module):
     """`depth` dense layers on each side of a bottleneck that is a sixteenth as wide."""
 
     def __init__(self, shape: Shape, outputs: int, rngs: nnx.Rngs, width: int = 128, depth: int = 2) -> None:
-        self.encoder = Mlp(shape, code := max(width // 16, 1), rngs, width, depth)
-        self.decoder = Mlp((code,), outputs, rngs, width, depth)
+        bottleneck = max(width // 16, 1)
+        self.encoder = Mlp(shape, bottleneck, rngs, width, depth)
+        self.decoder = Mlp((bottleneck,), outputs, rngs, width, depth)
 
     def __call__(self, x: Array) -> Array:
         return self.decoder(self.encoder(x))

@@ -1,46 +1,28 @@
-"""Float weights from an Orbax checkpoint or a safetensors file."""
+"""Load float weights from an Orbax checkpoint or a safetensors file."""
 
 import collections
 import json
-import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jqsim.errors import Error, suggestion
-from jqsim.training.run import checkpoints
+from jqsim.training.models.orbax import read_checkpoint
 
 Key = tuple[str, ...]
-_COLLECTIONS = {"params", "batch_stats", "variables", "value", "raw_value"}  # They say nothing of which layer it is.
+# These parts of a name do not say which layer a variable belongs to, so they are ignored.
+_COLLECTIONS = {"params", "batch_stats", "variables", "value", "raw_value"}
+# A name with one of these parts belongs to the optimiser or to a random stream.
 _NOT_WEIGHTS = {"opt_state", "optimizer", "mu", "nu", "rngs"}
 
 
 def _key(name: str) -> Key:
     return tuple(part for part in re.split(r"[./]", name) if part and part not in _COLLECTIONS)
-
-
-def _orbax(path: Path) -> dict[str, Any]:
-    """Also from a manager's folder: its last step, and each item there."""
-    import orbax.checkpoint as ocp
-
-    if steps := [child for child in path.iterdir() if child.name.isdecimal() and child.is_dir()]:
-        path = max(steps, key=lambda step: int(step.name))
-    items = [path] if (path / "_METADATA").exists() else [file.parent for file in path.glob("*/_METADATA")]
-    if not items:
-        raise ValueError("it has no _METADATA")
-    found: dict[str, Any] = {}
-    for item in items:
-        reader = checkpoints.orbax()
-        layout = reader.metadata(os.path.abspath(item)).item_metadata.tree
-        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)
-        tree = {item.name: reader.restore(os.path.abspath(item), restore_args=as_numpy)}
-        found |= {checkpoints.name_of(keys): x for keys, x in jax.tree.leaves_with_path(tree)}
-    return found
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -50,44 +32,58 @@ def _read(path: Path) -> dict[str, Any]:
     if not path.exists():
         raise Error(f"model.weights: there is no {path}. Paths are relative to the config.")
     try:
-        return _orbax(path) if path.is_dir() else load_file(path)
+        return read_checkpoint(path) if path.is_dir() else load_file(path)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, json.JSONDecodeError, SafetensorError) as error:
         raise Error(
             f"{path} is not a whole Orbax checkpoint or safetensors file ({error!s:.200}). Save it again as one."
         ) from None
 
 
-def load_weights(net: nnx.Module, path: Path) -> None:
-    """By name, under any prefix that they share. Every variable must be there, and nothing else under that prefix."""
-    stored = {_key(name): np.asarray(x) for name, x in _read(path).items()}
-    stored = {k: x for k, x in stored.items() if jnp.issubdtype(x.dtype, jnp.floating)}
-    wanted = {
-        _key("/".join(map(str, keys))): x
-        for keys, x in nnx.iter_graph(net)
-        if isinstance(x, nnx.Variable) and jnp.issubdtype(getattr(x.get_value(), "dtype", bool), jnp.floating)
-    }
-    votes = collections.Counter(
-        key[:cut]
-        for key in stored
-        for cut in range(len(key))
-        if key[cut:] in wanted and not _NOT_WEIGHTS & {*key[:cut]}
-    )
-    best = [prefix for prefix, count in votes.items() if count == max(votes.values())] or [()]
+def _common_prefix(stored: Collection[Key], wanted: Collection[Key], path: Path) -> Key:
+    """The prefix, such as ("model",), under which the file holds the most of the wanted variables."""
+    matches = collections.Counter[Key]()
+    for key in stored:
+        for length in range(len(key)):
+            prefix, rest = key[:length], key[length:]
+            if rest in wanted and _NOT_WEIGHTS.isdisjoint(prefix):
+                matches[prefix] += 1
+    best = [prefix for prefix, count in matches.items() if count == max(matches.values())]
     if len(best) > 1:
         raise Error(f"{path} has these weights twice, under {' and '.join(map('/'.join, best))}. Save only one set.")
-    (prefix,) = best
-    stored = {key[len(prefix) :]: x for key, x in stored.items() if key[: len(prefix)] == prefix}
+    return best[0] if best else ()
+
+
+def load_weights(net: nnx.Module, path: Path) -> None:
+    """Set the float variables of `net` from the arrays of the same names, which may all stand under one prefix.
+
+    The file must hold every variable, and no other weights under that prefix.
+    """
+    stored = {_key(name): np.asarray(array) for name, array in _read(path).items()}
+    stored = {key: array for key, array in stored.items() if jnp.issubdtype(array.dtype, jnp.floating)}
+    wanted = {
+        _key("/".join(map(str, keys))): node
+        for keys, node in nnx.iter_graph(net)
+        if isinstance(node, nnx.Variable) and jnp.issubdtype(getattr(node.get_value(), "dtype", bool), jnp.floating)
+    }
+    prefix = _common_prefix(stored, wanted, path)
+    stored = {key[len(prefix) :]: array for key, array in stored.items() if key[: len(prefix)] == prefix}
+    unused = [key for key in stored if key not in wanted]
+
     for key, variable in wanted.items():
-        name, x = "/".join(key), stored.get(key)
-        if x is None:
-            hint = suggestion(name, ("/".join(other) for other in stored if other not in wanted))
+        name, array = "/".join(key), stored.get(key)
+        if array is None:
+            hint = suggestion(name, map("/".join, unused))
             raise Error(
                 f"{path} has no weights for {name!r}.{hint} Save the same model, with its BatchNorm statistics."
             )
-        if x.shape != variable.shape:
-            raise Error(f"{path}: {name!r} has shape {x.shape}, and the model's {variable.shape}. Use the same model.")
-        if not jnp.isfinite(x).all():
+        if array.shape != variable.shape:
+            raise Error(
+                f"{path}: {name!r} has shape {array.shape}, and the model's {variable.shape}. Use the same model."
+            )
+        if not jnp.isfinite(array).all():
             raise Error(f"{path}: {name!r} has NaN or infinity. Use an earlier checkpoint.")
-        variable[...] = jnp.asarray(x, variable.dtype)
-    if unused := [key for key, x in stored.items() if key not in wanted and x.ndim and not _NOT_WEIGHTS & {*key}]:
-        raise Error(f"{path} has {'/'.join(unused[0])!r}, for which the model has no place. Use the same model.")
+        variable[...] = jnp.asarray(array, variable.dtype)
+
+    for key in unused:
+        if stored[key].ndim and _NOT_WEIGHTS.isdisjoint(key):
+            raise Error(f"{path} has {'/'.join(key)!r}, for which the model has no place. Use the same model.")

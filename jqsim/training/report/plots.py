@@ -1,4 +1,4 @@
-"""The report's pictures, as SVG."""
+"""The report's plots, as SVG. Matplotlib is slow to import, so that waits until a plot is drawn."""
 
 import io
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-_PHASES = {"float": "float", "qat": "exact"}
+_PHASE_LABELS = {"float": "float", "qat": "exact"}
 
 
 def _figure(width: float, height: float) -> Any:
@@ -16,35 +16,41 @@ def _figure(width: float, height: float) -> Any:
 
 
 def _svg(figure: Any) -> str:
+    """The figure as an <svg> element, without the XML header of a file."""
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
-    text = io.StringIO()
-    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return text.getvalue()[text.getvalue().index("<svg") :]
+    buffer = io.StringIO()
+    figure.savefig(buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    text = buffer.getvalue()
+    return text[text.index("<svg") :]
 
 
 def curves(panels: dict[str, dict[str, Sequence[float]]]) -> str:
-    """Side by side: for each label, the values of each phase by epoch. The first is a loss."""
+    """One panel for each label, side by side. A panel has each phase's values by epoch, one phase after the other."""
     from matplotlib.ticker import MaxNLocator
 
     figure = _figure(10, 3)
     for axes, (label, phases) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        start, values = 1, [*phases["float"], *phases["qat"]]
-        for colour, (phase, name) in enumerate(_PHASES.items()):
-            if len(part := phases[phase]):
-                axes.plot(range(start, start + len(part)), part, f".-C{colour}", label=name)
-                start += len(part)
-        wide = 0 < 10 * min(values) < max(values) and "accuracy" not in label
-        axes.set(xlabel="epoch", ylabel=label, yscale="log" if wide else "linear")
+        first_epoch = 1
+        for colour, (phase, phase_label) in enumerate(_PHASE_LABELS.items()):
+            values = phases[phase]
+            if values:
+                axes.plot(range(first_epoch, first_epoch + len(values)), values, f".-C{colour}", label=phase_label)
+                first_epoch += len(values)
+        all_values = [*phases["float"], *phases["qat"]]
+        logarithmic = 0 < 10 * min(all_values) < max(all_values) and "accuracy" not in label
+        axes.set(xlabel="epoch", ylabel=label, yscale="log" if logarithmic else "linear")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.legend(frameon=False)
     return _svg(figure)
 
 
-def scatter(truth: np.ndarray, found: np.ndarray) -> str:
+def scatter(targets: np.ndarray, outputs: np.ndarray) -> str:
+    """Outputs against their targets, with the diagonal on which a perfect model's would lie."""
     figure = _figure(4.5, 4)
-    axes, ends = figure.subplots(), [truth.min(), truth.max()]
-    axes.plot(ends, ends, color="0.7", linewidth=1)
-    axes.plot(truth, found, ".", markersize=3, alpha=0.6)
+    axes = figure.subplots()
+    diagonal = [targets.min(), targets.max()]
+    axes.plot(diagonal, diagonal, color="0.7", linewidth=1)
+    axes.plot(targets, outputs, ".", markersize=3, alpha=0.6)
     axes.set(xlabel="target", ylabel="the trained integer model's output")
     return _svg(figure)

@@ -1,63 +1,105 @@
-"""Checkpoints: the whole state of a phase, from which a run goes on, and a trained model for other programs."""
+"""The resume file of a phase, which holds everything that a stopped run needs to go on."""
 
 import dataclasses
+import itertools
 import json
-import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-from flax import nnx
 
 from jqsim.errors import Error
 from jqsim.formats.arrays import read_arrays
+from jqsim.quantization.module import TrainableModel
 
 FORMAT_VERSION = 1
+_STATE = "state/"  # The prefix of the variables' names in a resume file.
+_RESTORE_OR_RESTART = "Put it back as it was, or start again with --overwrite."
 
 
-def name_of(keys: Sequence[Any]) -> str:
-    """A leaf's path in a tree of variables, joined by "/"."""
-    parts = (jax.tree_util.keystr((key,), simple=True) for key in keys if key != jax.tree_util.GetAttrKey("value"))
-    return "/".join(parts)
+def scale_tensors(model: object) -> dict[str, np.ndarray]:
+    """The record of which tensor each stored scale belongs to, as an entry to add to a checkpoint.
+
+    A `TrainableModel` holds its scales in two vectors, by position. The record is JSON in UTF-8. Its "activations" has
+    the names of the tensors that share each activation scale, and its "weights" has the name of each weight tensor
+    and the count of its scales. A float model has no scales, and gets no entry.
+    """
+    if not isinstance(model, TrainableModel):
+        return {}
+    plan = model._plan
+    names = [tensor.name for tensor in plan.graph.tensors]
+    record = {
+        "activations": [sorted(names[index] for index in group.members) for group in plan.groups],
+        "weights": [[names[index], plan.channels(index)] for index in plan.channel_axes],
+    }
+    return {"scale_tensors": np.frombuffer(json.dumps(record).encode(), np.uint8)}
+
+
+def _check_scale_tensors(stored_json: np.ndarray, current_json: np.ndarray, path: Path) -> None:
+    """Refuse a checkpoint whose scales would be restored to other tensors than those that they were learned for."""
+    stored, current = json.loads(stored_json.tobytes()), json.loads(current_json.tobytes())
+    for kind in ("activations", "weights"):
+        for old, new in itertools.zip_longest(stored[kind], current[kind], fillvalue=["no tensor"]):
+            if old != new:
+                old_names, new_names = (", ".join(map(repr, x if kind == "activations" else x[:1])) for x in (old, new))
+                raise Error(
+                    f"The model has changed since {path} was written: the scale that it holds for {old_names} "
+                    f"would go to {new_names}. {_RESTORE_OR_RESTART}"
+                )
 
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """A phase after `step` steps. The order of the rows and their augmentation follow from the seed and the step."""
+    """A phase after `step` steps.
 
-    state: dict[str, Any]  # Variables, random streams and the optimiser's moments.
-    digest: int  # Of the data.
-    steps: int  # In the whole phase.
+    It needs no state of a data iterator, because each batch follows from the seed and the step.
+    """
+
+    state: dict[str, Any]  # The variables, the random streams and the optimiser's moments, by name.
+    scale_tensors: dict[str, np.ndarray]  # What the function of that name returns.
+    digest: int  # A checksum of the training data.
+    steps: int  # The length of the whole phase.
     step: int = 0
-    loss_sum: float = 0.0  # Over this epoch so far.
-    losses: tuple[float, ...] = ()  # Each finished epoch's mean.
-    validation: tuple[float, ...] = ()
+    loss_sum: float = 0.0  # The sum of this epoch's losses so far.
+    losses: tuple[float, ...] = ()  # The mean loss of each finished epoch.
+    validation: tuple[float, ...] = ()  # The validation score after each finished epoch.
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        state = {f"state/{name}": np.asarray(x) for name, x in self.state.items()}
-        position = json.dumps({key: value for key, value in vars(self).items() if key != "state"})
-        bits = {name: x.view(f"u{x.itemsize}") for name, x in state.items() if x.dtype.kind == "V"}  # As bfloat16 is.
-        return {"format_version": np.array(FORMAT_VERSION), "position": np.array(position), **state, **bits}
+        """The contents of the resume file."""
+        position = {key: getattr(self, key) for key in ("digest", "steps", "step", "loss_sum", "losses", "validation")}
+        arrays = {"format_version": np.array(FORMAT_VERSION), "position": np.array(json.dumps(position))}
+        for name, value in self.state.items():
+            array = np.asarray(value)
+            if array.dtype.kind == "V":  # An .npz cannot name a type such as bfloat16, so its bits are stored.
+                array = array.view(f"u{array.itemsize}")
+            arrays[_STATE + name] = array
+        return arrays | self.scale_tensors
 
-    def continued(self, arrays: dict[str, np.ndarray], path: Path) -> "Snapshot":
-        """The stored snapshot of this same phase."""
-        way_out = "Put it back as it was, or start again with --overwrite."
-        stored, state = json.loads(str(arrays["position"])), {}
-        if stored["digest"] != self.digest:
-            raise Error(f"The training data has changed since {path} was written. {way_out}")
-        for name in {*self.state, *(key[6:] for key in arrays if key.startswith("state/"))}:
-            old, new = arrays.get(f"state/{name}"), self.state.get(name)
+    def restored_from(self, arrays: dict[str, np.ndarray], path: Path) -> "Snapshot":
+        """The snapshot in a resume file's `arrays`, which must be of the same data and model as this one."""
+        position = json.loads(str(arrays["position"]))
+        if position["digest"] != self.digest:
+            raise Error(f"The training data has changed since {path} was written. {_RESTORE_OR_RESTART}")
+        stored = {key.removeprefix(_STATE): array for key, array in arrays.items() if key.startswith(_STATE)}
+        for name in sorted({*self.state, *stored}):
+            old, new = stored.get(name), self.state.get(name)
             if old is None or new is None or (old.shape, old.itemsize) != (new.shape, new.itemsize):
-                raise Error(f"The model has changed at {name} since {path} was written. {way_out}")
-            state[name] = np.array(old).view(new.dtype)
-        lists: dict[str, Any] = {key: tuple(stored[key]) for key in ("losses", "validation")}
-        return Snapshot({name: state[name] for name in self.state}, **stored | lists)
+                raise Error(f"The model has changed at {name} since {path} was written. {_RESTORE_OR_RESTART}")
+        if "scale_tensors" in arrays and self.scale_tensors:  # The first release did not write this record.
+            _check_scale_tensors(arrays["scale_tensors"], self.scale_tensors["scale_tensors"], path)
+        return dataclasses.replace(
+            self,
+            state={name: np.array(stored[name]).view(new.dtype) for name, new in self.state.items()},
+            steps=position["steps"],
+            step=position["step"],
+            loss_sum=position["loss_sum"],
+            losses=tuple(position["losses"]),
+            validation=tuple(position["validation"]),
+        )
 
 
 def read_snapshot(path: Path) -> dict[str, np.ndarray]:
-    """Its arrays, or none if there is no such file."""
+    """The arrays of a resume file. There are none if the file does not exist."""
     if not path.exists():
         return {}
     way_out = "Delete it, and --resume will repeat that phase."
@@ -72,22 +114,10 @@ def read_snapshot(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def is_complete(arrays: dict[str, np.ndarray]) -> bool:
-    position = json.loads(str(arrays["position"])) if arrays else None
-    return bool(position and position["step"] == position["steps"])
-
-
-def orbax() -> Any:
-    """A checkpointer for this process alone."""
-    import orbax.checkpoint as ocp
-
-    alone = ocp.options.MultiprocessingOptions(primary_host=jax.process_index(), active_processes={jax.process_index()})
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
-
-
-def write_model(path: Path, model: nnx.Module) -> None:
-    """An Orbax checkpoint of every variable but the random streams, keyed by its path joined with "/"."""
-    flat = nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
-    arrays = {"/".join(map(str, keys)): np.asarray(leaf) for keys, v in flat for leaf in jax.tree.leaves(v)}
-    tree = {"format_version": FORMAT_VERSION, "state": {key: a for key, a in arrays.items() if a.size}}
-    orbax().save(os.path.abspath(path), tree, force=True)
+def is_complete(path: Path) -> bool:
+    """Whether there is a resume file at `path`, and its phase has taken all its steps."""
+    arrays = read_snapshot(path)
+    if not arrays:
+        return False
+    position = json.loads(str(arrays["position"]))
+    return position["step"] == position["steps"]

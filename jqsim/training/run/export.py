@@ -1,4 +1,4 @@
-"""What a run writes for the device, and its check on the target's runtime."""
+"""Write a run's files for the device, and check the model on the target's runtime."""
 
 from typing import Any
 
@@ -17,9 +17,10 @@ from jqsim.training.run.runtime_check import check_on_runtime
 
 
 def _converted(rows: Rows, dtype: Any, convert: Any) -> np.ndarray:
+    """All rows after `convert`, which gets a block of them at a time."""
     result = spool(rows.shape, dtype)
-    for part in blocks(rows.shape):
-        result[part] = convert(rows[part])
+    for block in blocks(rows.shape):
+        result[block] = convert(rows[block])
     return result
 
 
@@ -27,36 +28,50 @@ def input_codes(model: IntegerModel, data: Dataset) -> np.ndarray:
     return _converted(data.test.x, model.inputs[0].dtype, model.inputs[0].quantize)
 
 
-def _port(port: Port, rows: Rows | np.ndarray) -> dict[str, Any]:
-    """The model works on (raw - offset) / divisor, for each channel of the last axis or for all."""
+def _describe_port(port: Port, rows: Rows | np.ndarray) -> dict[str, Any]:
+    """The model works on (raw - offset) / divisor. Each is one number, or one for each channel of the last axis."""
     offset, divisor = (rows.offset, rows.scale) if isinstance(rows, Rows) else (0, 1)
-    described = {"shape": list(port.shape), "dtype": port.dtype, "scale": port.scale, "zero_point": port.zero_point}
-    return described | {key: np.ravel(np.float32(x)).tolist() for key, x in (("offset", offset), ("divisor", divisor))}
+    return {
+        "shape": list(port.shape),
+        "dtype": port.dtype,
+        "scale": port.scale,
+        "zero_point": port.zero_point,
+        "offset": np.ravel(np.float32(offset)).tolist(),
+        "divisor": np.ravel(np.float32(divisor)).tolist(),
+    }
 
 
 def write(folder: RunFolder, model: IntegerModel, data: Dataset, outputs: np.ndarray) -> np.ndarray:
-    """The model, the test set and the preprocessing. Gives the test set's input codes."""
-    arrays, y = {"inputs": input_codes(model, data), "outputs": outputs}, data.test.y
-    if data.task != "autoencoder":
-        arrays |= {"targets": _converted(y, np.float32, np.asarray)} if isinstance(y, Rows) else {"labels": y}
+    """Write the test set, the model and the preprocessing. Returns the input codes of the test set."""
+    y = data.test.y
+    arrays = {"inputs": input_codes(model, data), "outputs": outputs}
+    if not isinstance(y, Rows):
+        arrays["labels"] = y
+    elif data.task == "regression":
+        arrays["targets"] = _converted(y, np.float32, np.asarray)
     folder.write(folder.test, lambda file: write_npz(file, arrays, compress=True))
-    for path in [folder.native if beyond_tflite(model) else folder.model] + [folder.tosa] * is_tosa(model.target):
+
+    paths = [folder.native if beyond_tflite(model) else folder.tflite]
+    if is_tosa(model.target):
+        paths.append(folder.tosa)
+    for path in paths:
         folder.write(path, formats.serialise(model, path))
+
     preprocessing = {
         "task": data.task,
         "classes": list(data.classes),
         "columns": list(data.columns),
-        **data.reading,
-        "input": _port(model.inputs[0], data.test.x),
-        "output": _port(model.outputs[0], y),
+        **data.preprocessing,
+        "input": _describe_port(model.inputs[0], data.test.x),
+        "output": _describe_port(model.outputs[0], y),
     }
     folder.write_json(folder.preprocessing, preprocessing)
     return arrays["inputs"]
 
 
 def check(folder: RunFolder, model: IntegerModel, inputs: np.ndarray) -> dict[str, Any]:
-    """The metrics of the written file."""
-    # Room for every tensor at once, and for an int32 accumulator of each.
+    """Run the written file on its runtime, and return the metrics that describe the file."""
+    # The arena has room for every tensor at once, and for an int32 accumulator of each.
     arena = 2**20 + sum(5 * tensor.size + 1024 for tensor in model._graph.tensors)
     checked = check_on_runtime(model.target.name, folder.models[-1], folder.test, arena)
     on_tflm = model.target.name.startswith("tflm") and "skipped" not in checked

@@ -1,4 +1,4 @@
-"""Float training that several runs of a sweep have in common, kept in a file so that it is done once."""
+"""Keep the result of float training in a file, so that the runs of a sweep that share it train only once."""
 
 import hashlib
 import json
@@ -14,38 +14,44 @@ from jqsim.formats.arrays import read_arrays, to_npz
 from jqsim.training.config.schema import Config
 from jqsim.training.data.rows import Dataset
 from jqsim.training.run.folder import FORMAT_VERSION
+from jqsim.training.run.loop import History
 
 
 def _variables(net: nnx.Module) -> dict[str, nnx.Variable]:
-    found = (
-        (path, x) for path, x in nnx.iter_graph(net) if isinstance(x, nnx.Variable) and not isinstance(x, nnx.RngState)
-    )
-    return {"state/" + "/".join(map(str, path)): x for path, x in found if hasattr(x.get_value(), "dtype")}
+    """The variables that hold arrays, apart from the random streams, by their names in the file."""
+    return {
+        "state/" + "/".join(map(str, path)): node
+        for path, node in nnx.iter_graph(net)
+        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState) and hasattr(node.get_value(), "dtype")
+    }
 
 
 def file_for(folder: Path, config: Config, data: Dataset) -> Path:
-    """Named after all that float training depends on."""
+    """The file's name is a hash of everything that float training depends on."""
     train = config.train.model_dump(exclude={"qat_epochs", "qat_learning_rate", "checkpoint_seconds"})
-    keys = [section.model_dump() for section in (config.model, config.data, config.augment)]
+    sections = [section.model_dump() for section in (config.model, config.data, config.augment)]
     source = Path(config.model.source.rpartition(":")[0]).read_bytes() if config.model.source else b""
-    digest = hashlib.sha256(json.dumps([train, keys, data.digest]).encode() + source)
+    digest = hashlib.sha256(json.dumps([train, sections, data.digest]).encode() + source)
     return folder / f"seed{config.train.seed}-{digest.hexdigest()[:12]}.npz"
 
 
-def store(path: Path, net: nnx.Module, history: dict[str, list[float]]) -> None:
-    arrays = {name: np.asarray(x[...]) for name, x in _variables(net).items()}
-    arrays = {name: x.astype(np.float32) if x.dtype.kind == "V" else x for name, x in arrays.items()}  # As bfloat16 is.
+def store(path: Path, net: nnx.Module, history: History) -> None:
+    arrays = {"format_version": np.array(FORMAT_VERSION)}
+    for name, variable in _variables(net).items():
+        array = np.asarray(variable[...])
+        # An .npz cannot name a type such as bfloat16. float32 holds its values exactly.
+        arrays[name] = array.astype(np.float32) if array.dtype.kind == "V" else array
     arrays |= {key: np.array(values) for key, values in history.items()}
     path.parent.mkdir(exist_ok=True)
-    write_atomically(path, to_npz({"format_version": np.array(FORMAT_VERSION), **arrays}))
+    write_atomically(path, to_npz(arrays))
 
 
-def restore(path: Path, net: nnx.Module) -> dict[str, list[float]]:
-    """Put the trained variables into `net`, and give the losses and the validation scores."""
+def restore(path: Path, net: nnx.Module) -> History:
+    """Put the trained variables into `net`, and return the history of their training."""
     arrays, variables = read_arrays(path), _variables(net)
-    if any(name not in arrays or arrays[name].shape != x.shape for name, x in variables.items()):
+    if any(name not in arrays or arrays[name].shape != variable.shape for name, variable in variables.items()):
         raise Error(f"{path} holds the float training of another model. Delete it, and the sweep will train again.")
-    for name, x in variables.items():
-        x[...] = jnp.asarray(arrays[name], x.dtype)
+    for name, variable in variables.items():
+        variable[...] = jnp.asarray(arrays[name], variable.dtype)
     net.eval()
     return {key: arrays[key].tolist() for key in ("losses", "validation")}

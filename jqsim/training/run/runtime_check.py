@@ -1,6 +1,7 @@
-"""Run an exported file on its target's runtime, in a child process: a failed check inside it aborts.
+"""Run an exported file on its target's runtime, and count the outputs that differ from training's.
 
-The child is this file as a script, so that it does not import JAX.
+A runtime aborts its process when one of its own checks fails, so it runs in a child process. The child runs this file
+as a script, and so does not import JAX.
 """
 
 import importlib.metadata
@@ -10,49 +11,59 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-# For each family of targets: its title, its package, and the last release of that with the older rules.
-_TFLM = "TFLite Micro", "tflite-micro", (0, 20261009205824), "2026-10-09"
-_LITERT = "LiteRT", "ai-edge-litert", (2, 3, 999), "2.3"
-_TOSA = "the TOSA reference model", "tosa-tools", (), ""
-_RUNTIMES = {"tflm": _TFLM, "litert": _LITERT, "tosa": _TOSA}
-_DEVICES = {"cmsis": "CMSIS-NN", "ethos": "an Ethos-U"}
+
+class _RuntimePackage(NamedTuple):
+    title: str
+    package: str
+    how_to_install: str
+    older_release: str = ""  # What follows the "@" in the name of the target that has the older rules.
+    last_older_version: tuple[int, ...] = ()  # The package's last version with those rules.
 
 
-def check_on_runtime(target: str, model: Path, test: Path, arena: int) -> dict[str, Any]:
-    """How many of the outputs in `test` the runtime gives differently, or why it was "skipped", or its "failure"."""
+# Both tables are keyed by the first word of a target's name.
+_RUNTIMES = {
+    "tflm": _RuntimePackage(
+        "TFLite Micro", "tflite-micro", "The `verify` extra has it", "2026-10-09", (0, 20261009205824)
+    ),
+    "litert": _RuntimePackage("LiteRT", "ai-edge-litert", "The `verify` extra has it", "2.3", (2, 3, 999)),
+    "tosa": _RuntimePackage("the TOSA reference model", "tosa-tools", "Install it with --no-deps"),
+}
+_ONLY_ON_DEVICES = {"cmsis": "CMSIS-NN", "ethos": "an Ethos-U"}
+
+
+def check_on_runtime(target: str, model: Path, test: Path, arena_bytes: int) -> dict[str, Any]:
+    """Run the inputs in the file `test` through `model`, and compare with the outputs in that file.
+
+    The result has the runtime's "name". It also has the counts "differing" and "outputs", or else a reason under
+    "skipped" or "failure".
+    """
     family, _, release = target.partition("@")
-    maker = family.partition("-")[0]
+    first_word = family.partition("-")[0]
     if model.suffix == ".jqsim":
         return {"name": "a runtime", "skipped": "none has this arithmetic"}
-    if maker in _DEVICES:
-        return {"name": _DEVICES[maker], "skipped": "no package runs one on this machine"}
-    title, package, last_older, older = _RUNTIMES[maker]
-    if importlib.util.find_spec(package.replace("-", "_")) is None:
-        source = "Install it with --no-deps" if maker == "tosa" else "The `verify` extra has it"
-        return {"name": title, "skipped": f"{package} is not installed. {source}"}
-    result: dict[str, Any] = {"name": title, "version": importlib.metadata.version(package)}
-    if (tuple(map(int, re.findall(r"\d+", result["version"]))) <= last_older) != (release == older):
-        return result | {"skipped": f"the installed {package} {result['version']} has other rules than {target}"}
-    command: list[Any] = [sys.executable, "-P", __file__, family, model, test, str(arena)]
+    if first_word in _ONLY_ON_DEVICES:
+        return {"name": _ONLY_ON_DEVICES[first_word], "skipped": "no package runs one on this machine"}
+    runtime = _RUNTIMES[first_word]
+    if importlib.util.find_spec(runtime.package.replace("-", "_")) is None:
+        return {"name": runtime.title, "skipped": f"{runtime.package} is not installed. {runtime.how_to_install}"}
+
+    version = importlib.metadata.version(runtime.package)
+    result: dict[str, Any] = {"name": runtime.title, "version": version}
+    has_older_rules = tuple(map(int, re.findall(r"\d+", version))) <= runtime.last_older_version
+    if has_older_rules != (release == runtime.older_release):
+        return result | {"skipped": f"the installed {runtime.package} {version} has other rules than {target}"}
+
+    command: list[Any] = [sys.executable, "-P", __file__, family, model, test, str(arena_bytes)]
     child = subprocess.run(command, capture_output=True, text=True)
     if child.returncode:
-        reason = (child.stderr.strip().splitlines() or [f"it ended with status {child.returncode}"])[-1]
-        return result | {"failure": reason}
+        lines = child.stderr.strip().splitlines()
+        return result | {"failure": lines[-1] if lines else f"it ended with status {child.returncode}"}
     differing, outputs = map(int, child.stdout.split()[-2:])
     return result | {"differing": differing, "outputs": outputs}
-
-
-def verdict(result: dict[str, Any]) -> str:
-    if "skipped" in result:
-        return f"The file was not run on {result['name']}: {result['skipped']}."
-    runtime = f"{result['name'][0].upper()}{result['name'][1:]} {result['version']}"
-    if "failure" in result:
-        return f"{runtime} could not run the file: {result['failure']}"
-    return f"{runtime}: {result['differing']:,} of {result['outputs']:,} outputs differ."
 
 
 def _tflm(model: str, arena: int) -> Callable[[np.ndarray], np.ndarray]:
@@ -98,13 +109,17 @@ def _tosa(model: str, outputs: np.ndarray) -> Callable[[np.ndarray], np.ndarray]
 
 
 def _main(family: str, model: str, test: str, arena: str) -> None:
+    """The child process. It prints the count of outputs that differ, and the count of all outputs."""
     with np.load(test) as arrays:
         inputs, outputs = arrays["inputs"], arrays["outputs"]
     if family.startswith("tosa"):
         call = _tosa(model, outputs)
+    elif family == "tflm":
+        call = _tflm(model, int(arena))
     else:
-        call = _tflm(model, int(arena)) if family == "tflm" else _litert(model, family == "litert-ref")
-    print(sum(int((call(x[None])[0] != y).sum()) for x, y in zip(inputs, outputs, strict=True)), outputs.size)
+        call = _litert(model, reference=family == "litert-ref")
+    differing = sum(int((call(x[None])[0] != y).sum()) for x, y in zip(inputs, outputs, strict=True))
+    print(differing, outputs.size)
 
 
 if __name__ == "__main__":

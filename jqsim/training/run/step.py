@@ -1,0 +1,83 @@
+"""One step of training, compiled for all devices. The float model and the exact one use the same code."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from jqsim.engine import devices
+from jqsim.engine.ports import pad_rows
+from jqsim.training.models.orbax import leaf_name
+from jqsim.training.run import divergence
+from jqsim.training.run.evaluation import TreeLayout
+
+Batch = tuple[np.ndarray, np.ndarray]  # The inputs, and their labels or targets.
+
+
+class Trainer:
+    """Holds the compiled `step(state, batch)`, which returns the next state and the loss.
+
+    A state is a list of arrays: the model's variables and the optimiser's. `names` has the name of each.
+    """
+
+    def __init__(self, model: nnx.Module, optimizer: Any, batch_size: int, predict: Callable[..., jax.Array]) -> None:
+        model.train()
+        self._model, self._optimizer, self._batch_size, self._predict = model, optimizer, batch_size, predict
+        self._definition: Any
+        self._definition, params, rest = nnx.split(model, nnx.Param, ...)  # type: ignore[misc]
+        tree = {"params": params, "rest": rest, "optimizer": jax.jit(optimizer.init)(params)}
+        self._layout = TreeLayout(tree)
+        self.mesh = devices.all_devices()
+        self.names = [leaf_name(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
+        self.initial_state = devices.to_host(TreeLayout.flatten(tree))
+        self.step = jax.jit(self._step)
+
+    def _loss(self, params: Any, rest: Any, x: jax.Array, y: jax.Array) -> tuple[jax.Array, Any]:
+        """The mean loss, and the variables that the call changed, such as BatchNorm's statistics."""
+        model = nnx.merge(self._definition, params, rest, copy=True)
+        outputs = self._predict(model, x)
+        if jnp.issubdtype(y.dtype, jnp.integer):
+            losses = optax.softmax_cross_entropy_with_integer_labels(outputs, y)
+        else:
+            losses = optax.squared_error(outputs.reshape(y.shape), y)
+        return losses.mean(), nnx.state(model, nnx.Not(nnx.Param))
+
+    def _step(self, state: list[jax.Array], batch: Batch) -> tuple[list[jax.Array], jax.Array]:
+        """The loss is NaN if the step made any array infinite or NaN, so the loop needs to watch only the loss."""
+        tree = self._layout.unflatten(state)
+        x, y = (part[: self._batch_size] for part in batch)
+        (loss, rest), gradients = jax.value_and_grad(self._loss, has_aux=True)(tree["params"], tree["rest"], x, y)
+        updates, moments = self._optimizer.update(gradients, tree["optimizer"], tree["params"])
+        params = optax.apply_updates(tree["params"], updates)
+        next_state = TreeLayout.flatten({"params": params, "rest": rest, "optimizer": moments})
+        diverged = [
+            jnp.isfinite(before).all() & ~jnp.isfinite(after).all()
+            for before, after in zip(state, next_state, strict=True)
+        ]
+        return devices.gathered((next_state, jnp.where(jnp.array(diverged).any(), jnp.nan, loss)), self.mesh)
+
+    def to_devices(self, batch: Batch) -> Batch:
+        """Pad a batch so that it divides among the devices, and send it to them.
+
+        The step drops the padding again, so it reaches no loss and no statistic.
+        """
+        padding = -len(batch[0]) % jax.device_count()
+        return devices.by_rows(tuple(pad_rows(part, len(part) + padding) for part in batch), self.mesh)
+
+    def update_model(self, state: list[Any]) -> None:
+        """Copy the variables of a state into the model."""
+        tree = self._layout.unflatten(devices.to_host(state))
+        nnx.update(self._model, tree["params"], tree["rest"])
+
+    def describe_divergence(self, before: list[Any], after: list[Any], batch: Batch) -> str:
+        """A phrase that names the layer at which the step from `before` to `after` stopped being finite."""
+
+        def loss(state: list[jax.Array]) -> jax.Array:
+            tree = self._layout.unflatten(state)
+            return self._loss(tree["params"], tree["rest"], *map(jnp.asarray, batch))[0]
+
+        return divergence.describe(loss, self.names, devices.to_host(before), devices.to_host(after))
