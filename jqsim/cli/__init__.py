@@ -1,4 +1,4 @@
-"""The `jqsim` command. Heavy imports wait inside the commands, so that `--help` is quick."""
+"""The `jqsim` command. Each subcommand imports its own code when it runs, so that `--help` is quick."""
 
 import errno
 import sys
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import jqsim
-from jqsim.cli.cache import keep_compiled_code
+from jqsim.cli.cache import use_compilation_cache
 from jqsim.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -38,13 +38,14 @@ Coordinator = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="To share the work among processes: where process 0 listens.")
 ]
 Processes = Annotated[int | None, typer.Option(metavar="N", help="How many processes there are.")]
-ProcessIndex = Annotated[int | None, typer.Option(metavar="I", help="This one's number, from 0.")]
+ProcessIndex = Annotated[int | None, typer.Option(metavar="I", help="The number of this process, from 0.")]
 DetectCluster = Annotated[
     bool, typer.Option("--detect-cluster", help="Let JAX find those three from Slurm, Open MPI or a cloud.")
 ]
 
 
 def _given(**flags: Any) -> dict[str, Any]:
+    """The flags that the user gave. The others must not override the config."""
     return {key: value for key, value in flags.items() if value is not None and value is not False}
 
 
@@ -69,7 +70,9 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the run in --out, or else with the config's latest.")
     ] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that run instead.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the run in --out, or else the config's latest.")
+    ] = False,
     coordinator: Coordinator = None,
     processes: Processes = None,
     process_index: ProcessIndex = None,
@@ -79,21 +82,25 @@ def train(
     if resume and overwrite:
         raise Error("--resume keeps a run and --overwrite replaces it. Give one of them.")
     from jqsim.cli.training import train
+    from jqsim.training.run.folder import Mode
 
-    keep_compiled_code()
+    use_compilation_cache()
     flags = _given(
         coordinator=coordinator, processes=processes, process_index=process_index, detect_cluster=detect_cluster
     )
-    raise typer.Exit(
-        train(config, out, settings or [], "resume" if resume else "overwrite" if overwrite else "new", flags)
-    )
+    mode: Mode = "new"
+    if resume:
+        mode = "resume"
+    elif overwrite:
+        mode = "overwrite"
+    raise typer.Exit(train(config, out, settings or [], mode, flags))
 
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A quantized .tflite, or a .jqsim.")]
-Inputs = Annotated[
+ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A quantized .tflite, or a .jqsim.")]
+InputsArgument = Annotated[
     list[Path], typer.Argument(metavar="INPUT...", help="A .npy or .npz for each input of the model, or one .npz.")
 ]
-Target = Annotated[
+TargetOption = Annotated[
     str | None,
     typer.Option(
         metavar="T",
@@ -101,25 +108,26 @@ Target = Annotated[
         "ethos-u85, or an older tflm@2026-10-09 or litert-ref@2.3. By default the file's own, or tflm.",
     ),
 ]
-Sequence = Annotated[bool, typer.Option("--sequence", help="Carry the model's state from each row to the next.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, with every name and number in full.")]
+SequenceOption = Annotated[bool, typer.Option("--sequence", help="Carry the model's state from each row to the next.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, with every name and number in full.")]
 
 
 @app.command()
 def run(
-    model: Model,
-    inputs: Inputs,
-    target: Target = None,
+    model: ModelArgument,
+    inputs: InputsArgument,
+    target: TargetOption = None,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE.npz", help="Write output0, output1 and so on here, and print less.")
     ] = None,
     labels: Annotated[Path | None, typer.Option(metavar="FILE", help="Class indices, to report accuracy.")] = None,
-    sequence: Sequence = False,
+    sequence: SequenceOption = False,
     tensor: Annotated[
         list[str] | None, typer.Option(metavar="LAYER", help="Also give this layer's codes, or all. May be repeated.")
     ] = None,
     accumulator: Annotated[
-        list[str] | None, typer.Option(metavar="LAYER", help="The same for its accumulators.")
+        list[str] | None,
+        typer.Option(metavar="LAYER", help="Also give this layer's accumulators, or all. May be repeated."),
     ] = None,
     check_range: Annotated[
         bool, typer.Option("--check-range", help="Count the values that overflow, or that TOSA leaves undefined.")
@@ -133,14 +141,14 @@ def run(
     from jqsim.cli.running import run
     from jqsim.training.cluster import Cluster, joined
 
-    keep_compiled_code()
+    use_compilation_cache()
     with joined(Cluster(coordinator, processes, process_index, detect_cluster), "Start them all again."):
         status = run(model, inputs, target, output, labels, sequence, tensor or [], accumulator or [], check_range)
     raise typer.Exit(status)
 
 
 @app.command()
-def inspect(model: Model, target: Target = None, as_json: Json = False) -> None:
+def inspect(model: ModelArgument, target: TargetOption = None, as_json: JsonOption = False) -> None:
     """List the layers, and flag what a runtime may get wrong."""
     from jqsim.cli.inspecting import inspect
 
@@ -149,20 +157,20 @@ def inspect(model: Model, target: Target = None, as_json: Json = False) -> None:
 
 @app.command()
 def diff(
-    model: Model,
-    inputs: Inputs,
+    model: ModelArgument,
+    inputs: InputsArgument,
     targets: Annotated[tuple[str, str] | None, typer.Option(metavar="A B", help="Compare these two targets.")] = None,
     observed: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Outputs dumped from a device, to find the target that gives them."),
     ] = None,
-    sequence: Sequence = False,
-    as_json: Json = False,
+    sequence: SequenceOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Explain where two runtimes, or a device, differ."""
     from jqsim.cli.diffing import against_observed, between_targets
 
-    keep_compiled_code()
+    use_compilation_cache()
     if targets and not observed:
         raise typer.Exit(between_targets(model, inputs, targets, sequence, as_json))
     if observed and not targets:
@@ -172,7 +180,7 @@ def diff(
 
 @app.command()
 def export(
-    model: Model,
+    model: ModelArgument,
     out: Annotated[Path, typer.Argument(metavar="OUT.tosa|OUT.h", help="The file to write.")],
     inputs: Annotated[
         list[Path] | None,
@@ -186,7 +194,7 @@ def export(
     """Write a model as a C header for TFLite Micro, or as a TOSA 1.0 graph."""
     from jqsim.cli.exporting import export
 
-    keep_compiled_code()
+    use_compilation_cache()
     export(model, out, inputs or [], target)
 
 
@@ -208,7 +216,7 @@ def vectors(
     """Write test vectors: the cases of a plan, or every layer of a model on an input."""
     from jqsim.cli.vectors import vectors
 
-    keep_compiled_code()
+    use_compilation_cache()
     vectors(source, inputs or [], out, seed, target)
 
 
@@ -223,6 +231,7 @@ def selftest(
 
 
 def main() -> None:
+    """Run the command. A refusal or a full disk gets a message and the exit status 2, and no traceback."""
     warnings.formatwarning = lambda message, *_, **__: f"jqsim: warning: {message}\n"
     try:
         app(prog_name="jqsim")

@@ -5,11 +5,14 @@ import platform
 import warnings
 from pathlib import Path
 
-MOST_BYTES = 2**30
+MAX_BYTES = 2**30
 
 
-def keep_compiled_code() -> None:
-    """Unless the user has set a cache up, or turned it off. Each host has its own, as code is for one processor."""
+def use_compilation_cache() -> None:
+    """Turn the cache on, unless the user has already configured one or turned it off.
+
+    Each host gets a folder of its own, because compiled code suits only one kind of processor.
+    """
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] or not jax.config.values["jax_enable_compilation_cache"]:
@@ -20,7 +23,7 @@ def keep_compiled_code() -> None:
     except (OSError, RuntimeError):
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_compilation_cache_max_size", MOST_BYTES)
+    jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    # An entry that a kill or a full disk cut short is only compiled again.
+    # A kill or a full disk may cut an entry short. JAX then compiles it again, so its warning would only alarm.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

@@ -1,4 +1,4 @@
-"""`jqsim diff`."""
+"""`jqsim diff`: explain where two targets, or a target and a device, give different integers."""
 
 import json
 from collections.abc import Sequence
@@ -9,10 +9,11 @@ from jqsim import formats, targets
 from jqsim.analysis import comparison
 from jqsim.analysis.inputs import read_inputs, read_observed
 from jqsim.cli.display import print_table, progress, shorten
+from jqsim.engine.model import contents
 
 
 def between_targets(path: Path, files: Sequence[Path], names: Sequence[str], sequence: bool, as_json: bool) -> int:
-    """Print, and return the exit status. Floats are quantized once, by the first target's rule."""
+    """Print the comparison, and return the exit status. Both targets get inputs that the first one quantized."""
     first = formats.load(path, names[0])
     second, inputs = comparison.retarget(first, names[1]), read_inputs(first, files)
     with progress("Rows", inputs.rows) as advance:
@@ -31,7 +32,10 @@ def _print_comparison(report: dict[str, Any]) -> None:
         return
     print(f"The first layer that differs is {report['first_layer']!r}.\n")
     keys = ("elements", "differing", "largest", "own_differing", "own_largest", "inherited_differing")
-    rows = ([shorten(x["name"]), x["operator"], *(f"{x[key]:,.9g}" for key in keys)] for x in report["layers"])
+    rows = [
+        [shorten(layer["name"]), layer["operator"], *(f"{layer[key]:,.9g}" for key in keys)]
+        for layer in report["layers"]
+    ]
     print_table(("layer", "operator", "elements", "differ", "by up to", "own", "by up to", "inherited"), rows, left=2)
     print("\nOwn: differs even from the same operands. Inherited: differs only because its operands do.")
     for output in report["outputs"]:
@@ -42,6 +46,7 @@ def _print_comparison(report: dict[str, Any]) -> None:
 
 
 def _print_example(example: dict[str, Any]) -> None:
+    """Show how each target computes one element, step by step."""
     given = f", from input {' and '.join(map(str, example['inputs']))}" if example["inputs"] else ""
     print(
         f"\nLayer {example['layer']!r} ({example['operator']}), row {example['row']}, "
@@ -59,13 +64,16 @@ def _print_example(example: dict[str, Any]) -> None:
         "zero_point": "zero point",
         "result": "result",
     }
-    rows = [
-        [label, *(r[key] for r in results)] for key, label in labels.items() if any(r[key] is not None for r in results)
-    ]
+    rows = []
+    for key, label in labels.items():
+        values = [result[key] for result in results]
+        if any(value is not None for value in values):
+            rows.append([label, *values])
     print_table(["", *(result["target"] for result in results)], rows, left=1)
 
 
 def against_observed(path: Path, files: Sequence[Path], observed: Path, sequence: bool, as_json: bool) -> int:
+    """Print which targets give the outputs that a device gave, and return the exit status."""
     model = formats.load_unchecked(path)
     inputs = read_inputs(model, files)
     seen = read_observed(model, observed, inputs.rows)
@@ -75,10 +83,9 @@ def against_observed(path: Path, files: Sequence[Path], observed: Path, sequence
         print(json.dumps(report | {"notes": inputs.notes}))
         return int(not report["explained_by"])
     print(*inputs.notes, f"{report['elements']:,} observed values, of {len(report['tensors'])} tensor(s).\n", sep="\n")
-    rows = [[c["target"], f"{c['differing']:,}", f"{c['largest']:g}"] for c in report["candidates"]]
-    print_table(
-        ("target", "differ", "by up to"), rows + [[name, "cannot run it", ""] for name in report["refused"]], left=1
-    )
+    rows = [[tried["target"], f"{tried['differing']:,}", f"{tried['largest']:g}"] for tried in report["candidates"]]
+    rows += [[name, "cannot run it", ""] for name in report["refused"]]
+    print_table(("target", "differ", "by up to"), rows, left=1)
     if report["explained_by"]:
         print(f"\nExplained exactly by {', '.join(report['explained_by'])}.")
         return 0
@@ -86,8 +93,9 @@ def against_observed(path: Path, files: Sequence[Path], observed: Path, sequence
     print(f"\nNo target explains them. The nearest is {report['nearest']}, which departs here first.")
     _print_example(example)
     print(f"\nThe observed value is {example['observed']}.")
-    if not seen.keys() - set(model._graph.outputs):
+    graph = contents(model).graph
+    if seen.keys() <= set(graph.outputs):
         print("The cause may lie in an earlier layer. To find it, add layers' outputs to the file, under their names.")
-    if model._graph.states and not sequence:
+    if graph.states and not sequence:
         print("The model has state. If the device kept it from row to row, add --sequence.")
     return 1

@@ -11,25 +11,25 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.table import Table
 from rich.text import Text
 
-_PATIENCE = 1.0  # Seconds of work before a bar appears.
+_BAR_DELAY = 1.0  # A bar appears after this many seconds of work.
 _NAME_WIDTH = 32
 
 
 @contextlib.contextmanager
 def progress(label: str, rows: int) -> Iterator[Callable[[int], None]]:
-    """A function to call with each batch's count of rows. Long work gets a bar on stderr."""
+    """Yield a function to call with each finished batch's count of rows. Long work gets a bar on stderr."""
     bar = Progress(label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), console=Console(stderr=True))
     task, start = bar.add_task(label, total=rows), time.monotonic()
 
     def advance(count: int) -> None:
         bar.advance(task, count)
-        if not bar.finished and time.monotonic() - start > _PATIENCE:
+        if not bar.finished and time.monotonic() - start > _BAR_DELAY:
             bar.start()
 
     try:
         yield advance
     except BaseException:
-        bar.live.transient = True  # The message stands alone.
+        bar.live.transient = True  # Erase the bar, so that only the error's message remains.
         raise
     finally:
         if bar.live.is_started:
@@ -37,7 +37,7 @@ def progress(label: str, rows: int) -> Iterator[Callable[[int], None]]:
 
 
 def shorten(name: str) -> str:
-    """A converter's long name by its end, which differs most."""
+    """Keep only the end of a long name. That is where the names from a converter differ most."""
     return name if len(name) <= _NAME_WIDTH else "..." + name[3 - _NAME_WIDTH :]
 
 

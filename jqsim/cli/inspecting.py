@@ -1,4 +1,4 @@
-"""`jqsim inspect`."""
+"""`jqsim inspect`: list a model's layers, and what a runtime may get wrong."""
 
 import json
 from pathlib import Path
@@ -27,7 +27,7 @@ _HEADINGS = (
 
 
 def inspect(path: Path, target: str | None, as_json: bool) -> int:
-    """Print, and return the exit status."""
+    """Print the report, and return the exit status."""
     report = inspection.inspect(formats.load_unchecked(path, target))
     problems = [finding for finding in report["findings"] if finding["level"] != "note"]
     if as_json:
@@ -36,12 +36,10 @@ def inspect(path: Path, target: str | None, as_json: bool) -> int:
     print(f"{path} on {report['target']}")
     for role in ("input", "output"):
         for port in report[f"{role}s"]:
-            scale = (
-                ""
-                if port["scale"] is None
-                else f", scale {_span(port['scale'], '.6g')}, zero point {port['zero_point']}"
-            )
-            print(f"{role} {port['name']!r}: {_shape(port)}{scale}")
+            line = f"{role} {port['name']!r}: {_type_and_shape(port)}"
+            if port["scale"] is not None:
+                line += f", scale {_span(port['scale'], '.6g')}, zero point {port['zero_point']}"
+            print(line)
     print()
     print_table(_HEADINGS, map(_row, report["layers"]), left=4)
     state = f", {report['state_bytes']:,} bytes of state" if report["state_bytes"] else ""
@@ -51,27 +49,32 @@ def inspect(path: Path, target: str | None, as_json: bool) -> int:
     )
     for finding in report["findings"]:
         print(f"{finding['level']} ({finding['code']}): Layer {finding['layer']!r} {finding['message']}")
-    print(f"{len(problems) or 'No'} problem{'s' * (len(problems) != 1)} found.")
+    print(f"{len(problems) or 'No'} problem{'' if len(problems) == 1 else 's'} found.")
     return int(bool(problems))
 
 
-def _shape(tensor: dict[str, Any]) -> str:
+def _type_and_shape(tensor: dict[str, Any]) -> str:
     return f"{tensor.get('narrow', tensor['dtype'])} {'x'.join(map(str, tensor['shape']))}".strip()
 
 
 def _span(values: Any, form: str = "") -> str:
     """One number, or the least and the greatest of several."""
     values = [value for value in np.ravel(np.array(values, object)) if value is not None]
-    return "..".join(dict.fromkeys(format(pick(values), form) for pick in (min, max))) if values else ""
+    if not values:
+        return ""
+    least, greatest = format(min(values), form), format(max(values), form)
+    return least if least == greatest else f"{least}..{greatest}"
 
 
 def _row(layer: dict[str, Any]) -> list[Any]:
-    output, fused = layer["output"], layer["activation"] not in ("none", layer["operator"])
+    """The layer's cells under `_HEADINGS`. The rule is the rounding of a standard kernel, or another kernel's name."""
+    output = layer["output"]
+    fused = layer["activation"] not in ("none", layer["operator"])
     rule = layer["rounding"] if (layer["kernel"] or "").startswith("standard") else layer["kernel"]
     return [
         shorten(layer["name"]),
         layer["operator"] + (f"+{layer['activation']}" if fused else ""),
-        _shape(output),
+        _type_and_shape(output),
         None if rule == "plain" else rule,
         _span(output["scale"], ".4g"),
         output["zero_point"],

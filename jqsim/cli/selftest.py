@@ -1,6 +1,8 @@
-"""`jqsim selftest`."""
+"""`jqsim selftest`: check this device against recorded answers."""
 
+import collections
 import time
+from typing import Any
 
 import jax
 
@@ -9,28 +11,36 @@ from jqsim.cli.display import print_table, progress
 from jqsim.numerics.backends import gpu_paths
 
 
-def selftest(forced: bool) -> int:
-    """Run and print, and return the exit status."""
-    start, everything, failures = time.monotonic(), list(checks()), list[tuple[str, str]]()
-    device = jax.devices()[0]
-    print(f"Device: {device.device_kind}, on JAX {jax.__version__}{', with the code for a GPU' * forced}.", flush=True)
-    with gpu_paths(forced), progress("Checks", len(everything)) as advance:
-        for check in everything:
-            try:
-                count = differences(check)
-                problem = f"{count:,} value(s) differ" * bool(count)
-            except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
-                problem = f"it did not run: {error!s:.300}"
-            failures += [(check.group, f"{check.group}, {check.name}: {problem}")] * bool(problem)
+def _problem(check: Any) -> str | None:
+    """Run one check, and say what went wrong if it fails."""
+    try:
+        count = differences(check)
+    except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
+        return f"it did not run: {error!s:.300}"
+    return f"{count:,} value(s) differ" if count else None
+
+
+def selftest(force_gpu_paths: bool) -> int:
+    """Run every check, print a table of the results, and return the exit status."""
+    start, all_checks = time.monotonic(), list(checks())
+    code = ", with the code for a GPU" if force_gpu_paths else ""
+    print(f"Device: {jax.devices()[0].device_kind}, on JAX {jax.__version__}{code}.", flush=True)
+    messages, failures = [], collections.Counter[str]()
+    with gpu_paths(force_gpu_paths), progress("Checks", len(all_checks)) as advance:
+        for check in all_checks:
+            if problem := _problem(check):
+                messages.append(f"{check.group}, {check.name}: {problem}")
+                failures[check.group] += 1
             advance(1)
+
     rows = []
-    for group in sorted({check.group for check in everything}):
-        own = [check for check in everything if check.group == group]
-        oracles, failed = dict.fromkeys(check.oracle for check in own), sum(name == group for name, _ in failures)
-        values = sum(y.size for check in own for y in check.expected)
-        rows.append([group, ", ".join(oracles), len(own), f"{values:,}", failed])
+    for group in sorted({check.group for check in all_checks}):
+        members = [check for check in all_checks if check.group == group]
+        oracles = ", ".join(dict.fromkeys(check.oracle for check in members))
+        values = sum(y.size for check in members for y in check.expected)
+        rows.append([group, oracles, len(members), f"{values:,}", failures[group]])
     print_table(["what", "answers from", "checks", "values", "failed"], rows, left=2)
-    for _, message in failures:
+    for message in messages:
         print(message)
-    print(f"{len(everything) - len(failures)} of {len(everything)} checks passed, in {time.monotonic() - start:.0f} s.")
-    return int(bool(failures))
+    print(f"{len(all_checks) - len(messages)} of {len(all_checks)} checks passed, in {time.monotonic() - start:.0f} s.")
+    return 1 if messages else 0

@@ -1,4 +1,4 @@
-"""`jqsim init`."""
+"""`jqsim init`: start a project from the templates in `starter/`."""
 
 import os
 import shlex

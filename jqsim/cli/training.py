@@ -1,4 +1,4 @@
-"""`jqsim train`."""
+"""`jqsim train`: do one run or a sweep, and print the results."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""`jqsim vectors`."""
+"""`jqsim vectors`: write test vectors for the cases of a plan, or for the layers of a model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,29 +16,36 @@ def vectors(source: Path, inputs: Sequence[Path], out: Path, seed: int | None, t
     if (out / REPORT).exists() and source.exists() and source.samefile(out / REPORT):
         raise Error(f"{source} is where the report goes. Rename it, or choose another --out.")
     if not inputs:
-        plan, chosen = read_plan(source), targets.target("cmsis-nn" if target is None else target)
-        with progress("Cases", len(plan)) as advance:
-            report = write_plan(plan, out, chosen, seed or 0, advance)
-        print_table(["case", "exposes", "does not expose"], map(_row, report["cases"]), left=3)
-        for case in report["cases"]:
-            if case["note"]:
-                print(f"{case['name']}: {case['note']}.")
-        print(f"Wrote {len(plan)} case(s) for {chosen.name} under {out}, and {out / REPORT}.")
-        return
-    if seed is not None:
+        _write_plan(source, out, seed or 0, "cmsis-nn" if target is None else target)
+    elif seed is not None:
         raise Error("A model's vectors come from its inputs alone. Leave --seed out.")
-    model = formats.load(source, target)
-    given = read_inputs(model, inputs)
-    report = write_layers(model, given.feeds, out)
-    for note in given.notes:
+    else:
+        _write_model(source, inputs, out, target)
+
+
+def _write_plan(path: Path, out: Path, seed: int, target_name: str) -> None:
+    plan, target = read_plan(path), targets.target(target_name)
+    with progress("Cases", len(plan)) as advance:
+        report = write_plan(plan, out, target, seed, advance)
+    print_table(["case", "exposes", "does not expose"], map(_case_row, report["cases"]), left=3)
+    for case in report["cases"]:
+        if case["note"]:
+            print(f"{case['name']}: {case['note']}.")
+    print(f"Wrote {len(plan)} case(s) for {target.name} under {out}, and {out / REPORT}.")
+
+
+def _case_row(case: dict[str, Any]) -> list[str]:
+    """The case's name, the wrong rules that change its outputs, and those that do not."""
+    exposed = [rule for rule, differing in case["wrong_rules"].items() if differing]
+    missed = [rule for rule, differing in case["wrong_rules"].items() if not differing]
+    return [case["name"], " ".join(exposed), " ".join(missed)]
+
+
+def _write_model(path: Path, files: Sequence[Path], out: Path, target: str | None) -> None:
+    model = formats.load(path, target)
+    inputs = read_inputs(model, files)
+    layers = write_layers(model, inputs.feeds, out)["layers"]
+    for note in inputs.notes:
         print(note)
-    print_table(
-        ["folder", "arrays"], ([layer["folder"], " ".join(layer["arrays"])] for layer in report["layers"]), left=2
-    )
-    print(f"Wrote {len(report['layers'])} layer(s) on {given.rows:,} row(s) for {model.target.name} under {out}.")
-
-
-def _row(case: dict[str, Any]) -> list[str]:
-    counts = case["wrong_rules"]
-    exposed, missed = (" ".join(name for name in counts if bool(counts[name]) == shown) for shown in (True, False))
-    return [case["name"], exposed, missed]
+    print_table(["folder", "arrays"], [[layer["folder"], " ".join(layer["arrays"])] for layer in layers], left=2)
+    print(f"Wrote {len(layers)} layer(s) on {inputs.rows:,} row(s) for {model.target.name} under {out}.")

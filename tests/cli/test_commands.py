@@ -61,7 +61,7 @@ def test_run_takes_several_inputs_in_either_form_and_a_sequence(jqsim):
 
 
 def test_long_work_shows_a_bar(jqsim, model, monkeypatch):
-    monkeypatch.setattr(display, "_PATIENCE", -1)
+    monkeypatch.setattr(display, "_BAR_DELAY", -1)
     np.save("x.npy", np.zeros((20000, 6), np.int8))
     assert "20000/20000" in jqsim("run", "m.tflite", "x.npy")[2]
 

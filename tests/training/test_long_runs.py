@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import filelock
 import files
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ from flax import nnx
 from oracles import assert_same, tflm
 
 from jqsim.training.models.networks import Mlp
+from jqsim.training.models.orbax import read_checkpoint
 from jqsim.training.models.weights import load_weights
 from jqsim.training.run import loop
 
@@ -107,6 +109,22 @@ def test_a_run_stopped_in_every_way_ends_byte_for_byte_the_same(jqsim, project, 
     assert "add --overwrite" in jqsim("train", "c.toml", "--out", "runs/c")[2]
     assert Path("runs/c/model.tflite").stat().st_mtime_ns == before and os.listdir("runs") == ["c"]
     Path("runs/c/metrics.json").unlink()
+    with filelock.FileLock("runs/c/.lock"):
+        assert "Another process is training" in jqsim("train", "c.toml", "--resume")[2]
+
+    # The checkpoints name the tensors that their scales belong to, and a resume refuses scales in another order.
+    arrays = dict(np.load("runs/c/checkpoints/qat-resume.npz"))
+    names = json.loads(arrays["scale_tensors"].tobytes())
+    assert names == {
+        "activations": [["input0"], ["layers/0"], ["layers/4"]],
+        "weights": [["layers/0:weights", 8], ["layers/4:weights", 3]],
+    }
+    assert_same(read_checkpoint(Path("runs/c/checkpoints/qat"))["qat/scale_tensors"], arrays["scale_tensors"])
+    names["activations"].reverse()
+    arrays["scale_tensors"] = np.frombuffer(json.dumps(names).encode(), np.uint8)
+    np.savez("runs/c/checkpoints/qat-resume.npz", **arrays)
+    assert "holds for 'layers/4' would go to 'input0'" in jqsim("train", "c.toml", "--resume")[2]
+
     np.savez("d.npz", x=np.eye(3)[np.arange(240) % 3], y=np.arange(240) % 3)
     assert "The training data has changed" in jqsim("train", "c.toml", "--resume")[2]
 

@@ -14,11 +14,11 @@ OffsetAndScale = tuple[Any, Any]
 
 
 class _Selection(NamedTuple):
-    """The rows `index` of the inputs `x`, and of their class indices or targets `y`."""
+    """The indices `rows` into the inputs `x`, and into their class indices or targets `y`."""
 
     x: np.ndarray
     y: np.ndarray
-    index: np.ndarray
+    rows: np.ndarray
 
 
 def load_data(config: Config) -> Dataset:
@@ -84,8 +84,8 @@ def _hold_out(selections: dict[str, _Selection], keys: DataSection) -> None:
         if isinstance(fraction, float):
             train = selections["train"]
             classes = train.y if keys.task == "classification" else None
-            kept, held_out = splitting.hold_out(train.index, classes, fraction / remaining, keys.window or 0, name)
-            selections["train"], selections[name] = train._replace(index=kept), train._replace(index=held_out)
+            kept, held_out = splitting.hold_out(train.rows, classes, fraction / remaining, keys.window or 0, name)
+            selections["train"], selections[name] = train._replace(rows=kept), train._replace(rows=held_out)
             remaining -= fraction
 
 
@@ -101,9 +101,9 @@ def _normalization(config: Config, raw: RawData, train: _Selection) -> tuple[Off
         return unchanged, unchanged
     if method == "bytes":
         return (0.0, 255.0), unchanged
-    inputs = _mean_and_deviation(_rows(train.x, train.index))
+    inputs = _mean_and_deviation(_rows(train.x, train.rows))
     if config.data.task == "regression":
-        return inputs, _mean_and_deviation(_rows(train.y, train.index))
+        return inputs, _mean_and_deviation(_rows(train.y, train.rows))
     return inputs, unchanged
 
 

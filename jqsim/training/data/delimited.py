@@ -167,7 +167,8 @@ class CsvFile:
 
     def _check_marks(self) -> None:
         """The file must use one decimal mark, and that must not be mistakable for a separator of thousands."""
-        usual = self._decimal or next(iter(self._marks), ".")
+        first_mark = next(iter(self._marks), ".")
+        usual = self._decimal or first_mark
         for mark, (line, cell) in self._marks.items():
             if mark != usual:
                 raise self.error(line, f"{cell!r} has {mark!r}, and the decimal mark is {usual!r}. Use one mark only")

@@ -11,9 +11,9 @@ from jqsim.analysis.inspection import inspect
 from jqsim.engine.execution import Request, chunk_rows, execute
 from jqsim.engine.hazards import width
 from jqsim.engine.interpreter import evaluate_float
-from jqsim.engine.model import IntegerModel, find_accumulators, numbers
+from jqsim.engine.model import IntegerModel, contents, find_accumulators, numbers
+from jqsim.kernels.base import Sums
 from jqsim.numerics.dtypes import IntType
-from jqsim.ops.base import Sums
 from jqsim.quantization import quantizers
 from jqsim.quantization.module import TrainableModel
 from jqsim.training.data.rows import Rows
@@ -57,11 +57,8 @@ class _Noise:
 
 def measure_layers(qat: TrainableModel, model: IntegerModel, rows: Rows) -> list[dict[str, Any]]:
     """Measure on an evenly spread sample of `rows`. A layer's noise includes all that has built up before it."""
-    graph, quants = model._graph, jax.device_get(model._quants)
-    described = inspect(model)["layers"]
-    index_of = {tensor.name: index for index, tensor in enumerate(graph.tensors)}
-    outputs = tuple(index_of[layer["name"]] for layer in described)
-    accumulating = find_accumulators(graph, None)
+    graph, quants = contents(model).graph, jax.device_get(contents(model).quants)
+    outputs, accumulating = graph.layers, find_accumulators(graph, None)
     run_in_float = jax.jit(lambda qat, x: in_float(qat, x, outputs))
 
     count = min(len(rows), MAX_MEASURED_ROWS)
@@ -90,5 +87,5 @@ def measure_layers(qat: TrainableModel, model: IntegerModel, rows: Rows) -> list
             "saturated": noise[index].saturated_fraction(),
             "accumulator_bits_seen": bits_seen.get(index),
         }
-        for index, layer in zip(outputs, described, strict=True)
+        for index, layer in zip(outputs, inspect(model)["layers"], strict=True)
     ]

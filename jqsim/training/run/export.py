@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jqsim import formats
-from jqsim.engine.model import IntegerModel
+from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.ports import Port
 from jqsim.formats.arrays import blocks, spool, write_npz
 from jqsim.formats.tflite.writer import beyond_tflite
@@ -71,12 +71,13 @@ def write(folder: RunFolder, model: IntegerModel, data: Dataset, outputs: np.nda
 
 def check(folder: RunFolder, model: IntegerModel, inputs: np.ndarray) -> dict[str, Any]:
     """Run the written file on its runtime, and return the metrics that describe the file."""
+    graph, constants = contents(model).graph, contents(model).constants
     # The arena has room for every tensor at once, and for an int32 accumulator of each.
-    arena = 2**20 + sum(5 * tensor.size + 1024 for tensor in model._graph.tensors)
+    arena = 2**20 + sum(5 * tensor.size + 1024 for tensor in graph.tensors)
     checked = check_on_runtime(model.target.name, folder.models[-1], folder.test, arena)
     on_tflm = model.target.name.startswith("tflm") and "skipped" not in checked
     return {
-        "weights": sum(model._graph.tensors[index].size for index in model._constants),
+        "weights": sum(graph.tensors[index].size for index in constants),
         "file_bytes": folder.models[-1].stat().st_size,
         "target": model.target.name,
         "runtime": checked,
