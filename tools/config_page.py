@@ -1,4 +1,4 @@
-"""Write docs/config.md from the schema: python tests/config_page.py"""
+"""Write docs/config.md from the schema: python tools/config_page.py"""
 
 import json
 from pathlib import Path
@@ -7,21 +7,22 @@ from jqsim.training.config.reading import SECTIONS
 
 HEAD = """# Config keys
 
-<!-- tests/config_page.py generates this page from jqsim/training/config/schema.py. -->
+<!-- tools/config_page.py generates this page from jqsim/training/config/schema.py. -->
 
 A config is a TOML file of at most 1 MiB, nested at most 32 deep. Paths are relative to it, even with `--set`.
 `format_version` at the top is optional, and is 1. `[sweep]` is described under [Experiments](training.md#sweeps).
 """
 
 
-def page():
+def page() -> str:
     parts = [HEAD]
     for name, section in SECTIONS.items():
         parts.append(f"## `[{name}]`\n\n{section.__doc__}\n\n| key | default | meaning |\n|---|---|---|")
         described = section.model_json_schema(mode="serialization")["properties"]
         for key, field in section.model_fields.items():
             choices = [x for kind in described[key].get("anyOf", [described[key]]) for x in kind.get("enum", ())]
-            listed = f" One of {', '.join(f'`{json.dumps(x)}`' for x in choices)}.".replace("|", "\\|") * bool(choices)
+            names = ", ".join(f"`{json.dumps(x)}`" for x in choices).replace("|", "\\|")
+            listed = f" One of {names}." if choices else ""
             default = "" if field.default is None else f"`{json.dumps(field.default)}`"
             parts.append(f"| `{key}` | {default} | {field.description}{listed} |")
         parts.append("")

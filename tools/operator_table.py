@@ -1,8 +1,9 @@
-"""Rewrite docs/operators.md from the targets' tables: python tools/operator_table.py"""
+"""Rewrite docs/operators.md from the targets' tables: PYTHONPATH=tests/support python tools/operator_table.py"""
 
 import itertools
 import re
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import trials
@@ -10,6 +11,7 @@ import trials
 from jqsim import targets
 from jqsim.formats.tflite.builtins import BUILTINS
 from jqsim.kernels.base import Kernel, lanes_of
+from jqsim.targets import Target
 from jqsim.targets.rows import Row
 
 ROOT = Path(__file__).parents[1]
@@ -24,7 +26,7 @@ NAMES = {
 
 INTRODUCTION = """# Operators
 
-Generated from the targets' tables by `python tools/operator_table.py`. [Runtimes](runtimes.md) explains the rules.
+Generated from the targets' tables by `tools/operator_table.py`. [Runtimes](runtimes.md) explains the rules.
 
 Types are spelt `int16*int8` for unlike operands, such as activations and weights, and `int8>float32` for another
 output type. A line with a condition overrides those above it. A cell gives the rounding rule, or the kernel where that
@@ -46,8 +48,8 @@ and names a quantized dimension other than 0.
 
 ## TFLite Micro and LiteRT
 
-`tests/targets/test_targets.py` checks every rule of a column, on each of its types, against that column's oracle, on random
-files of one operator:
+`tests/targets/test_targets.py` checks every rule of a column, on each of its types, against that column's oracle, on
+random files of one operator:
 """
 
 ARM_INTRODUCTION = """## The Arm stack
@@ -57,7 +59,7 @@ their columns say `double`, but for the operators that CMSIS-NN lacks and the ta
 """
 
 
-def oracle(name):
+def oracle(name: str) -> str:
     if name in trials.OLDER:
         return f"outputs recorded from {trials.OLDER[name]}"
     package = "tflite-micro" if name.startswith("tflm") else "ai-edge-litert"
@@ -88,8 +90,8 @@ def describe(row: Row, kernel: Kernel | None) -> str:
     return (", ".join(words) or "yes") + (f"; else {describe(row, kernel.otherwise)}" if kernel.otherwise else "")
 
 
-def lines(kind, columns):
-    rows = [row for target in columns for row in target._rows if row.kind == kind]
+def lines(kind: str, columns: Sequence[Target]) -> Iterator[list[str]]:
+    rows = [row for target in columns for row in targets.all_rows(target) if row.kind == kind]
     rows = [row for row in rows if row.traits != ("stray axis",)]
     merged, usual = defaultdict(list), {}
     for row in {row[:3]: row for row in sorted(rows, key=lambda row: len(row.traits))}.values():
@@ -103,16 +105,16 @@ def lines(kind, columns):
         yield [" ".join(types), ", ".join(traits), *cells]
 
 
-def table(rows):
+def table(rows: Sequence[Sequence[str]]) -> str:
     header, *body = ("| " + " | ".join(row) + " |" for row in rows)
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 
 
-def builtin_name(kind):
+def builtin_name(kind: str) -> str:
     return next(name for name, builtin in BUILTINS.items() if any(op.kind == kind for op in builtin.ops))
 
 
-def operators(columns):
+def operators(columns: Sequence[Target]) -> str:
     kinds = [kind for kind in (*trials.KINDS, "conv_3d") if NAMES.get(kind, kind)]
     named, body = sorted((NAMES.get(kind) or builtin_name(kind), kind) for kind in kinds), []
     for name, pairs in itertools.groupby(named, lambda pair: pair[0]):
@@ -121,7 +123,7 @@ def operators(columns):
     return table([["operator", "types", "where", *(target.name for target in columns)], *body])
 
 
-def page():
+def page() -> str:
     oracles = table([["target", "oracle"], *([f"`{t.name}`", oracle(t.name)] for t in trials.RUNTIMES)])
     return f"{INTRODUCTION}\n{oracles}\n\n{operators(trials.RUNTIMES)}\n\n{ARM_INTRODUCTION}\n{operators(ARM)}\n"
 

@@ -1,65 +1,71 @@
-"""Rewrite `recorded.json`: python tests/record.py OLDER_PYTHON BUILD
+"""Bring `tests/saved/recorded.json` up to date for some kinds of operator, after a change to their cases or rows.
 
-OLDER_PYTHON has the releases named in `trials.OLDER`, and the `tflite` package. BUILD is what cmsis_nn/build.sh made of
-the commits in `trials.BUILT_FROM`. Run this after changing a case or a target. It finds a seed that exposes each wrong
-rule, and records what the older releases and that build compute.
+    PYTHONPATH=tests/support python tools/record.py OLDER_PYTHON KIND...
+
+For each wrong rule, it finds a seed that exposes it. It also records what the older releases of the runtimes compute.
+OLDER_PYTHON must have those releases, which `trials.OLDER` names, and the `tflite` package. The answers of CMSIS-NN are
+kept as they are, and docs/results.md says where they came from.
 """
 
 import json
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 import runtimes
 import trials
 
 import jqsim as jq
+from jqsim.engine.model import contents
+from jqsim.kernels.base import Kernel
+from jqsim.targets.rows import Row
 
-SEARCHED = 1500
+SEARCHED = 1500  # This many files are tried for each wrong rule.
 
 
-def witness(target, row, rule, known, cases):
+def witness(target: jq.Target, row: Row, wrong: Kernel, known: Any, cases: Sequence[tuple[str, str]]) -> Any:
+    """A case, its types and a seed on which the wrong kernel differs from the row's. A known one is tried first."""
     candidates = [known] if known and tuple(known[:2]) in cases else []
     candidates += [[*cases[seed % len(cases)], seed // len(cases)] for seed in range(SEARCHED)]
-    return next((use for use in candidates if trials.exposes(target, row, rule, *use)), None)
+    return next((use for use in candidates if trials.exposes(target, row, wrong, *use)), None)
 
 
-def main(older_python, build):
-    witnesses, digests, before = {}, {}, trials.recorded()["witnesses"]
-    for kind in trials.KINDS:
-        for row, (target, cases) in trials.rows_reached(kind).items():
-            for swap, rule in trials.swaps(row).items():
-                label = trials.label(target, row, swap)
-                if trials.has_no_effect(row, swap):
-                    continue
-                if use := witness(target, row, rule, before.get(label), cases):
-                    witnesses[label] = use
-                else:
-                    print("Nothing exposes", label, flush=True)
-        for name, types in trials.uses(kind):
-            for older in trials.OLDER:
-                results = []
-                for seed in trials.seeds(name, types, witnesses, 10):
-                    trial, data, model = trials.built(name, types, seed)
-                    if trials.compute(jq.target(older), name, types, seed) is not None:
-                        results.append(runtimes.run(older, data, trial.calls, bool(model._graph.states), older_python))
-                if results:
-                    digests[f"{older} | {name} | {types}"] = trials.digest(results)
-        for target, name, types, seeds, calls in trials.on_cmsis_nn(kind):
-            files = (trials.built(name, types, seed) for seed in seeds)
-            path = f"{build}/{target.name}.so"
-            results = [runtimes.run(path, data, t.calls[:calls], bool(m._graph.states)) for t, data, m in files]
-            digests[f"{target.name} | {name} | {types}"] = trials.digest(results)
-    parts = {
-        "releases": trials.OLDER | dict.fromkeys(trials.BUILT, trials.BUILT_FROM),
-        "witnesses": witnesses,
-        "digests": digests,
-    }
-    blocks = {
-        part: ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
-        for part, entries in parts.items()
-    }
-    trials.RECORDED.write_text(
-        "{\n" + ",\n".join(f'"{part}": {{\n{text}\n}}' for part, text in blocks.items()) + "\n}\n"
-    )
+def find_witnesses(kind: str, witnesses: dict[str, Any]) -> None:
+    known = {label: witnesses.pop(label) for label in list(witnesses) if label.split(" | ")[1] == kind}
+    for row, (target, cases) in trials.rows_reached(kind).items():
+        for swap, wrong in trials.swaps(row).items():
+            label = trials.label(target, row, swap)
+            if trials.has_no_effect(row, swap):
+                continue
+            if use := witness(target, row, wrong, known.get(label), cases):
+                witnesses[label] = use
+            else:
+                print("Nothing exposes", label, flush=True)
+
+
+def record_older_releases(kind: str, older_python: str, witnesses: dict[str, Any], digests: dict[str, str]) -> None:
+    for name, types in trials.uses(kind):
+        for older in trials.OLDER:
+            results = []
+            for seed in trials.seeds(name, types, witnesses, 10):
+                trial, data, model = trials.built(name, types, seed)
+                if trials.compute(jq.target(older), name, types, seed) is not None:
+                    sequence = bool(contents(model).graph.states)
+                    results.append(runtimes.run(older, data, trial.calls, sequence, older_python))
+            if results:
+                digests[f"{older} | {name} | {types}"] = trials.digest(results)
+
+
+def main(older_python: str, *kinds: str) -> None:
+    recorded = trials.recorded()
+    for kind in kinds:
+        find_witnesses(kind, recorded["witnesses"])
+        record_older_releases(kind, older_python, recorded["witnesses"], recorded["digests"])
+    parts = []
+    for part, entries in recorded.items():  # One entry to a line keeps the differences between versions small.
+        lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+        parts.append(f'"{part}": {{\n{lines}\n}}')
+    trials.RECORDED.write_text("{\n" + ",\n".join(parts) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
-"""Record the known answers of `jqsim selftest` from the oracles. The arguments are those of record.py:
+"""Add known answers to `jqsim selftest`, from the oracles. An answer that is there already is never recorded anew.
 
-python tests/record_selftest.py OLDER_PYTHON CMSIS_NN_BUILD
+    PYTHONPATH=tests/support python tools/record_selftest.py OLDER_PYTHON GROUP...
+
+OLDER_PYTHON is as for record.py. Each GROUP is a kind of operator, "primitives" or "training".
 """
 
 import dataclasses
 import hashlib
-import itertools
 import json
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import files
 import numpy as np
@@ -21,47 +24,54 @@ from cases import Trial, products
 import jqsim as jq
 from jqsim import targets
 from jqsim.analysis import selftest
-from jqsim.engine.model import numbers
-from jqsim.formats import tosa
+from jqsim.engine.model import contents, numbers
+from jqsim.formats import native, tosa
 from jqsim.formats.tosa.block import Block, Value
 from jqsim.formats.tosa.encoding import encode
+from jqsim.kernels.base import Kernel
 
-ARRAYS, INDEX, RANDOM = {}, [], np.random.RandomState(0)
+ARRAYS = dict(np.load(str(selftest.ANSWERS)))
+INDEX = json.loads(ARRAYS.pop("index").tobytes())
+RECORDED = {(entry["group"], entry["name"]) for entry in INDEX}
+RANDOM = np.random.RandomState(0)
 REFUSED = {"unsupported", "rejected"}
 TOSA, PYTHON = "TOSA reference model", "Python's integers"
 
 
-def kept(array):
+def kept(array: Any) -> str:
+    """Stores an array, and gives its key."""
     array = np.asarray(array)
     key = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()[:10]
     ARRAYS[key] = array
     return key
 
 
-def add(group, name, oracle, inputs, outputs, **rest):
-    sides = {"inputs": [*map(kept, inputs)], "outputs": [*map(kept, outputs)]}
-    INDEX.append({"group": group, "name": name, "oracle": oracle, **sides, **rest})
+def add(group: str, name: str, oracle: str, inputs: Any, outputs: Any, file: bytes = b"", **rest: Any) -> None:
+    if (group, name) not in RECORDED:
+        arrays = {"inputs": [*map(kept, inputs)], "outputs": [*map(kept, outputs)]}
+        stored = {"file": kept(np.frombuffer(file, np.uint8))} if file else {}
+        INDEX.append({"group": group, "name": name, "oracle": oracle, **arrays, **stored, **rest})
 
 
-def primitive(function, oracle, inputs, outputs, **options):
+def primitive(function: str, oracle: str, inputs: Any, outputs: Any, **options: Any) -> None:
     name = " ".join([function, *map(str, options.values())])
     add("primitives", name, oracle, inputs, outputs, function=function, options=options)
 
 
-def on_tosa(x, build, dtype):
+def on_tosa(x: np.ndarray, build: Callable[..., Any], dtype: str) -> np.ndarray:
     block, fed = Block(), Value(x.shape, x.dtype.name, name="x")
     y = build(block, fed)
     y.name = "y"
     return runtimes.run("tosa", encode(block.finish([fed], [y]), [fed], [y]), [[x]])[0].view(dtype).reshape(x.shape)
 
 
-def on_tflm(builtin, x, quant, dtype, out_quant):
+def on_tflm(builtin: str, x: np.ndarray, quant: Any, dtype: str, out_quant: Any) -> np.ndarray:
     file = files.File()
     file.add(builtin, [file.input(x[None], x.dtype.name, quant)], file.tensor(x.shape, dtype, out_quant))
     return runtimes.run("tflm", file.bytes(), file.calls)[0][0]
 
 
-def primitives():
+def primitives() -> None:
     multiplier, shift = RANDOM.randint(2**30, 2**31, 37).astype(np.int32), RANDOM.randint(31, 42, 37).astype(np.int32)
     ties = (RANDOM.randint(-35000, 35000, (53, 37)) + 0.5) * 2.0**shift / multiplier
     x = (np.rint(ties) + RANDOM.randint(-1, 2, ties.shape)).astype(np.int32)
@@ -122,7 +132,7 @@ def primitives():
     primitive("bitserial_conv2d", "NumPy", [image, kernel], [np.einsum("nhwcij,ijco->nhwo", windows, kernel)], **widths)
 
 
-def answer(target, use, older_python, build):
+def answer(target: jq.Target, use: tuple[Any, ...], older_python: str) -> tuple[str, Any] | None:
     """The oracle's name and its outputs, or None where it has none for this file."""
     (trial, data, model), name = trials.built(*use), target.name
     if (own := trials.compute(target, *use)) is None or trials.findings(target, *use).keys() & {
@@ -130,10 +140,10 @@ def answer(target, use, older_python, build):
         "vela_multiplier",
     }:
         return None
-    sequence = bool(model._graph.states)
+    sequence = bool(contents(model).graph.states)
     try:
         if name.startswith("ethos"):  # Nothing here runs one.
-            if trials.row_of(target, *use[:2]).arithmetic.kernel == "plain":
+            if trials.row_of(target, *use[:2]).kernel.name == "plain":
                 return None
             compiled = readback.Compiled.of(data, name.partition("@")[0])
             agreed = [] if compiled.on_cpu else list(readback.checks(compiled, model, name.partition("@")[0]))
@@ -141,24 +151,21 @@ def answer(target, use, older_python, build):
         if name.startswith("tosa"):
             raw = runtimes.run("tosa", tosa.write(dataclasses.replace(model, target=target)), trial.calls)
             return TOSA, [a.view(b.dtype) for a, b in zip(raw, own, strict=True)]
-        if name.startswith("cmsis"):  # The build has the older derivations.
-            built = trials.BUILT[name.partition("@")[0]]
-            if trials.digest([trials.compute(built, *use) or []]) != trials.digest([own]) or use[0] == "lstm":
-                return None
-            return "CMSIS-NN", runtimes.run(f"{build}/{built.name}.so", data, trial.calls, sequence)
+        if name.startswith("cmsis"):  # No package runs CMSIS-NN.
+            return None
         python = older_python if name in trials.OLDER else sys.executable
         return "TFLite Micro" if "tflm" in name else "LiteRT", runtimes.run(name, data, trial.calls, sequence, python)
     except (runtimes.Rejected, jq.Error):
         return None
 
 
-def kernel(target, use):
+def kernel(target: jq.Target, use: tuple[Any, ...]) -> tuple[Kernel, ...]:
     """What decides the compiled code, beside the file."""
     setups = numbers(dataclasses.replace(trials.built(*use)[2], target=target)).setups
-    return tuple(setup.rule for (setup,) in setups.values())
+    return tuple(setup.kernel for (setup,) in setups.values())
 
 
-def large(**options):
+def large(**options: Any) -> Callable[[Trial], None]:
     return lambda trial: products.weighted(trial, **options)
 
 
@@ -189,37 +196,47 @@ LARGE = [
 ]
 
 
-def operators(*oracles):
-    """Each operator under each of its kernels, on the first types that reach it, and on every target that has it."""
-    everyone = list(targets.TARGETS.values())
-    for kind in trials.KINDS:
-        seen = set()
-        uses = sorted(trials.uses(kind, everyone), key=lambda use: (" " in use[0], use[1] != "int8"))
-        for use in [
-            *((*use, 3) for use in uses if use[1] != "float32" or kind in ("div", "sqrt")),
-            *(use for use in LARGE if use[0] == kind),
-        ]:
-            rules = {t: kernel(t, use) for t in everyone if not trials.findings(t, *use).keys() & REFUSED}
-            width = use[1].partition("*")[0] if kind in ("conv", "fully_connected") else ""
-            novel = {rule for rule in rules.values() if (rule, width) not in seen or use in LARGE}
-            novel = {rules[everyone[0]]} if use in LARGE else novel
-            for target, rule in rules.items():
-                if rule in novel and (found := answer(target, use, *oracles)):
-                    trial, data, _ = trials.built(*use)
-                    file = kept(np.frombuffer(data, np.uint8))
-                    name = f"{use[0]} {use[1]}{' large' * (use in LARGE)}"
-                    add(target.name, name, found[0], trial.rows, found[1], file=file, target=target.name)
-                    seen.add((rule, width))
+def operator(kind: str, older_python: str) -> None:
+    """One answer for each of its kernels, on the first types and the first target that reach that kernel."""
+    everyone, seen = list(targets.TARGETS.values()), set()
+    uses = sorted(trials.uses(kind, everyone), key=lambda use: (" " in use[0], use[1] != "int8"))
+    usual = [(*use, 3) for use in uses if use[1] != "float32" or kind in ("div", "sqrt")]
+    for use in [*usual, *(use for use in LARGE if use[0] == kind)]:
+        kernels = {t: kernel(t, use) for t in everyone if not trials.findings(t, *use).keys() & REFUSED}
+        width = use[1].partition("*")[0] if kind in ("conv", "fully_connected") else ""
+        novel = {kernels[everyone[0]]} if use in LARGE else {k for k in kernels.values() if (k, width) not in seen}
+        for target, own in kernels.items():
+            if own in novel and (found := answer(target, use, older_python)):
+                trial, data, _ = trials.built(*use)
+                name = f"{use[0]} {use[1]}" + (" large" if use in LARGE else "")
+                add(target.name, name, found[0], trial.rows, found[1], data, target=target.name)
+                seen.add((own, width))
 
 
-def training():
-    for file, target in itertools.product([files.classifier(), Trial("conv relu6", "int8", 3)], ["tflm"]):
-        outputs, data = runtimes.run(target, file.bytes(), file.calls), kept(np.frombuffer(file.bytes(), np.uint8))
-        add("training", f"forward pass {len(INDEX)}", "TFLite Micro", file.rows, outputs, file=data, target=target)
+def conv_3d() -> None:
+    """No `.tflite` can hold it, so its models are stored as `.jqsim`."""
+    for dtype, name in (("int8", "tosa"), ("int8", "tosa-single"), ("int16", "tosa")):
+        model, rows = files.conv_3d(dtype, target := jq.target(name))
+        (raw,) = runtimes.run("tosa", tosa.write(model), [[row] for row in rows])
+        add(target.name, f"conv_3d {dtype}", TOSA, [rows], [raw.view(dtype)], native.write(model), target=target.name)
+
+
+def training() -> None:
+    # The first release numbered these by their places among all its answers, and the names must stay.
+    for number, file in enumerate([files.classifier(), Trial("conv relu6", "int8", 3)], 749):
+        outputs = runtimes.run("tflm", file.bytes(), file.calls)
+        add("training", f"forward pass {number}", "TFLite Micro", file.rows, outputs, file.bytes(), target="tflm")
+
+
+def main(older_python: str, *groups: str) -> None:
+    special = {"primitives": primitives, "training": training, "conv_3d": conv_3d}
+    for group in groups:
+        if group in special:
+            special[group]()
+        else:
+            operator(group, older_python)
+    np.savez_compressed(str(selftest.ANSWERS), index=np.frombuffer(json.dumps(INDEX).encode(), np.uint8), **ARRAYS)
 
 
 if __name__ == "__main__":
-    primitives()
-    operators(*sys.argv[1:])
-    training()
-    np.savez_compressed(str(selftest.ANSWERS), index=np.frombuffer(json.dumps(INDEX).encode(), np.uint8), **ARRAYS)
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Known answers from the oracles, computed again on JAX's default device. `tests/record_selftest.py` records them."""
+"""Known answers from the oracles, computed again on JAX's default device. `tools/record_selftest.py` records them."""
 
 import functools
 import json
@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jqsim import targets, vela
+from jqsim import formats, targets, vela
 from jqsim.engine.execution import Request, execute
 from jqsim.engine.model import numbers, reset_state
-from jqsim.formats.tflite import reader as tflite_reader
 from jqsim.numerics import affine, bitserial, casts, scales
 from jqsim.numerics.rescale import rescale
 from jqsim.numerics.wide import wide
@@ -56,7 +55,7 @@ def _primitive(name: str, options: dict[str, Any], inputs: list[np.ndarray]) -> 
 
 
 def _frozen(file: bytes, target: str, inputs: list[np.ndarray]) -> list[Any]:
-    model = tflite_reader.read(file, targets.target(target))
+    model = formats.read(file, targets.target(target))
     graph, state = model._graph, reset_state(model) or None
     return execute(Request(graph, graph.outputs), numbers(model), dict(zip(graph.inputs, inputs, strict=True)), state)[
         0
@@ -65,7 +64,7 @@ def _frozen(file: bytes, target: str, inputs: list[np.ndarray]) -> list[Any]:
 
 def _training(file: bytes, target: str, inputs: list[np.ndarray]) -> list[Any]:
     """The forward pass of training, which quantizes the weights and derives the multipliers on the device."""
-    model = tflite_reader.read(file, targets.target(target))
+    model = formats.read(file, targets.target(target))
     reals = [port.dequantize(x[:, 0]) for port, x in zip(model.inputs, inputs, strict=True)]
     return [value.codes for value in module.run(prepare(model), reals, model._graph.outputs)]
 

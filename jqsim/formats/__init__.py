@@ -82,9 +82,14 @@ def load_unchecked(path: str | os.PathLike[str], target: str | targets.Target | 
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     try:
-        return (native if data.startswith(b"PK\x03\x04") else tflite_reader).read(data, chosen)
+        return read(data, chosen)
     except Error as error:
         raise Error(f"{path}: {error}") from None
+
+
+def read(data: bytes, target: targets.Target | None) -> IntegerModel:
+    """The model in the bytes of a `.jqsim`, which is a zip archive, or of a `.tflite`."""
+    return (native if data.startswith(b"PK\x03\x04") else tflite_reader).read(data, target)
 
 
 def write_atomically(path: Path, data: bytes | Callable[[IO[bytes]], object]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import re
 
+import files
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,6 +103,12 @@ def test_every_operator_lowers_for_cuda_with_no_inexact_float(kind):
     assert seen
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_3d_convolution_lowers_for_cuda_with_no_inexact_float(dtype):
+    model, rows = files.conv_3d(dtype, jq.target("tosa"))
+    assert not hazards(lambda x: model(x), rows[:2, 0])
+
+
 def test_primitives_lower_for_cuda_with_no_inexact_float():
     for check in (check for check in selftest.checks() if check.group == "primitives"):
         name, options, inputs = check.compute.args
@@ -147,7 +154,10 @@ def test_no_dot_is_long_enough_to_saturate():
 def test_the_self_test_covers_every_operator_and_target():
     checks = list(selftest.checks())
     assert {check.group for check in checks} == {*targets.TARGETS, "primitives", "training"}
-    assert {check.name.split()[0] for check in checks} >= {*trials.KINDS, *selftest.PRIMITIVES}
+    assert {check.name.split()[0] for check in checks} >= {
+        *(row.kind for target in targets.TARGETS.values() for row in targets.all_rows(target)),
+        *selftest.PRIMITIVES,
+    }
 
 
 def test_the_self_test_passes_on_the_code_for_a_gpu(jqsim):

@@ -7,6 +7,8 @@ from jqsim.formats.tflite.builtins import BUILTINS
 from jqsim.formats.tflite.flatbuffer import Table, pack
 from jqsim.formats.tflite.schema import enum_value
 from jqsim.ir.tensor import Quant, Tensor
+from jqsim.ops.conv_3d import Conv3d
+from jqsim.vectors.bench import Bench, Operand
 
 _ENUMS = {
     "FusedActivationFunction": "ActivationFunctionType",
@@ -118,3 +120,17 @@ def classifier(dtype="int8", edges=None):
             (2.0**-8, 0) if edges == "uint8" else None,
         )
     return file
+
+
+def conv_3d(dtype, target):
+    """A model of one 3-D convolution, which no `.tflite` can hold, and rows for it. Its multipliers make many ties."""
+    random, wide = np.random.RandomState(0), dtype == "int16"
+    scales = np.float32([1, 3, 5, 7, 9]) * np.float32(2.0**-12)
+    operands = [
+        Operand("x", (1, 4, 5, 6, 3), dtype, 1.0, 0 if wide else -7),
+        Operand("w", (5, 2, 3, 2, 3), "int8", scales, values=random.randint(-127, 128, (5, 2, 3, 2, 3))),
+        Operand("b", (5,), "int64" if wide else "int32", scales, values=random.randint(-999, 999, 5)),
+    ]
+    op = Conv3d((1, 2, 1), (2, 1, 1), ((1, 1), (0, 1), (1, 0)))
+    rows = random.randint(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, (32, *operands[0].shape)).astype(dtype)
+    return Bench(op, operands, dtype, (1.0, 0 if wide else 3), target).model, rows

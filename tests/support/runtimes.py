@@ -29,7 +29,7 @@ def _child(python):
 def run(target, data, rows, sequence=False, python=sys.executable):
     """The outputs, each as [rows, *shape]. `rows` has the inputs of each call. Only a sequence keeps state.
 
-    For "tosa", `data` is a `.tosa` and each output comes as bytes. A target that ends in .so is a build from cmsis_nn/.
+    For "tosa", `data` is a `.tosa` and each output comes as bytes.
     """
     child = _child(python)
     pickle.dump((target.partition("@")[0], data, [[np.asarray(x) for x in row] for row in rows], sequence), child.stdin)
@@ -110,34 +110,10 @@ def _tosa(data):
     return call
 
 
-def _built(path, data):
-    import tflite
-
-    library, graph = ctypes.CDLL(path), tflite.Model.GetRootAs(data).Subgraphs(0)
-    if library.start(data, len(data)):
-        raise ValueError("it cannot allocate")
-
-    def call(row):
-        for i, x in enumerate(row):
-            library.set_input(i, x.tobytes(), x.nbytes)
-        if library.invoke():
-            raise ValueError("it cannot invoke")
-        tensors = [graph.Tensors(i) for i in graph.OutputsAsNumpy()]
-        types = {number: name.lower() for name, number in vars(tflite.TensorType).items()}
-        outputs = [np.zeros([t.Shape(i) for i in range(t.ShapeLength())], types[t.Type()]) for t in tensors]
-        for i, y in enumerate(outputs):
-            library.get_output(i, ctypes.c_void_p(y.ctypes.data), y.nbytes)
-        return outputs
-
-    return call
-
-
 def _answer(target, data, rows, sequence):
     def start():
         if target.startswith("tosa"):
             return _tosa(data)
-        if target.endswith(".so"):
-            return _built(target, data)
         return _tflm(data) if target == "tflm" else _litert(data, "BUILTIN_REF" if target == "litert-ref" else "AUTO")
 
     if target.startswith("vela"):

@@ -30,7 +30,6 @@ BUILT = {
     name: jq.Target(name, tuple(cmsis_nn.over(tflm.OLDER_ROWS, rounding)))
     for name, rounding in (("cmsis-nn", "double"), ("cmsis-nn-single", "single"))
 }
-BUILT_FROM = "TFLite Micro 90b983c with CMSIS-NN 99f736a"
 TRIALS = int(os.environ.get("JQSIM_TRIALS", "10"))
 
 
