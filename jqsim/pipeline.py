@@ -1,27 +1,23 @@
 """Turn a float model into one that trains on the target's integers."""
 
-import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from jqsim import targets
 from jqsim.capture import capture
 from jqsim.capture.source import as_source
-from jqsim.engine.hazards import examine
 from jqsim.engine.model import IntegerModel
 from jqsim.errors import Error, choose
 from jqsim.lowering.passes import lower
 from jqsim.lowering.rules import Rule, as_rules
 from jqsim.numerics.arrays import is_traced
-from jqsim.ops.weighted import Weighted
 from jqsim.ptq import statistics
-from jqsim.quantization.calibration import Batch, as_inputs, calibrate, read_batches
+from jqsim.quantization.calibration import Batch, calibrate, read_batches
 from jqsim.quantization.imported import reopen
 from jqsim.quantization.module import TrainableModel
 from jqsim.quantization.plan import make_plan
+from jqsim.quantization.quantizer import bound_accumulators, init
 from jqsim.quantization.ranges import METHODS
 
 _SAMPLE_ROWS = 512  # For re-estimating statistics.
@@ -73,8 +69,8 @@ def prepare(
             raise Error("An IntegerModel keeps its own types. Leave `rules` out, or prepare the float model.")
         if calibration is not None:
             warnings.warn("An IntegerModel keeps its own scales, so the calibration data is not used.", stacklevel=2)
-        qat = reopen(model, model.target if target is None else chosen, bool(learn_scales))
-        return _bounded(qat) if avoid_overflow else qat
+        plan, state = reopen(model, model.target if target is None else chosen, bool(learn_scales))
+        return TrainableModel(bound_accumulators(plan, state) if avoid_overflow else plan, state, state.variables)
     if calibration is None:
         raise Error("jq.prepare needs calibration data: an array of typical input rows, or an iterable of batches.")
     source = as_source(model, variables)
@@ -87,13 +83,12 @@ def prepare(
     sample: list[Batch] = []
     if reestimate:
         batches = _sampled(batches, sample, _SAMPLE_ROWS)
-    ranges = calibrate(plan, lowered.variables, batches, compare, method, percentile)
-    qat = TrainableModel(plan, lowered.variables, lowered.trainable, *ranges)
-    qat = _bounded(qat) if avoid_overflow else qat
+    state = init(plan, lowered.variables, calibrate(plan, lowered.variables, batches, compare, method, percentile))
+    if avoid_overflow:
+        plan = bound_accumulators(plan, state)
     if sample:
-        inputs = [np.concatenate(parts) for parts in zip(*sample, strict=True)]
-        statistics.reestimate(qat, lowered.statistics, as_inputs(plan.graph, inputs))
-    return qat
+        plan, state = statistics.reestimate(plan, state, sample)
+    return TrainableModel(plan, state, lowered.trainable)
 
 
 def _sampled(batches: Iterable[Batch], sample: list[Batch], rows: int) -> Iterator[Batch]:
@@ -103,15 +98,3 @@ def _sampled(batches: Iterable[Batch], sample: list[Batch], rows: int) -> Iterat
             sample.append([x[:rows].copy() for x in batch])
         rows -= len(batch[0])
         yield batch
-
-
-def _bounded(qat: TrainableModel) -> TrainableModel:
-    """With each layer's weights bounded to the accumulator that the target gives it."""
-    plan = qat._plan
-    model = qat.freeze()
-    layers, _ = examine(plan.program, model._quants, model._constants)
-    widths = {layer.node: layer.sums.bits for layer in layers if layer.sums and isinstance(layer.node.op, Weighted)}
-    trained = {node.output: bits for node, bits in widths.items() if node.inputs[1] in plan.channel_axes}
-    qat._plan = dataclasses.replace(plan, bounded=trained)
-    qat.freeze()  # It refuses a bound that cannot be met.
-    return qat

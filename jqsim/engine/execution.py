@@ -14,8 +14,9 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jqsim.engine import devices
+from jqsim.engine.clamping import Value
 from jqsim.engine.devices import ROWS
-from jqsim.engine.interpreter import Outcome, Value, evaluate
+from jqsim.engine.interpreter import Outcome, evaluate
 from jqsim.engine.ports import join_rows, pad_rows
 from jqsim.engine.setup import Setups
 from jqsim.errors import Error

@@ -1,5 +1,6 @@
 """The one interpreter. Training and the frozen model both run `evaluate`, so they cannot disagree."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,53 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jqsim.engine.clamping import Value, clamp
 from jqsim.engine.setup import Bounds, Setup, Setups
 from jqsim.ir.graph import Graph, Node, Subgraph
-from jqsim.ir.op import Site, activate
-from jqsim.ir.tensor import Quant
+from jqsim.ir.op import Op, Site, activate
+from jqsim.ir.tensor import Quant, Tensor
 from jqsim.kernels.base import Body, Call, Result
-from jqsim.numerics.dtypes import IntType
-from jqsim.numerics.fusion import once, rounded
+from jqsim.numerics.fusion import rounded
 from jqsim.numerics.ste import ste
-
-
-class Value(NamedTuple):
-    """A tensor's codes. In training, `real` holds the same values dequantized and carries the gradient."""
-
-    codes: Any
-    real: Array | None = None
 
 
 class Outcome(NamedTuple):
     values: list[Value]
     accumulators: list[Any]
     failures: dict[int, Array]  # This says, for each node that can stop a runtime, whether it would.
-
-
-def clamp(result: Result, bounds: Bounds, quant: Quant, dtype: IntType, surrogate: Array | None) -> Value:
-    """The last stage of every operator: the activation and the saturating cast, and their gradient.
-
-    With y the real value and q its code, the output (q - zero point) * scale has slope 1 in y where
-    the exact code needed no clamping. Its slope in the scale is that of LSQ (arXiv 1902.08153):
-    the rounding error there, q - zero point where the type saturates, and 0 where the activation does.
-    """
-    wanted = result.codes.astype(jnp.int32)
-    if surrogate is not None and dtype.bits < 32:  # Just wide enough that the gradient can tell which bound was passed.
-        wanted = once(
-            jnp.clip(wanted, dtype.min - 2, dtype.max + 2).astype(jnp.int16 if dtype.bits <= 8 else jnp.int32)
-        ).astype(jnp.int32)
-    scale = lax.stop_gradient(quant.scale)
-    # A bound past the type's range is held one step past it, where the type binds first.
-    activated = jnp.clip(wanted, *(b if b is None else b.clip(dtype.min - 1, dtype.max + 1) for b in bounds))
-    codes = jnp.clip(activated, dtype.min, dtype.max)
-    if surrogate is None:
-        return Value(once(codes.astype(dtype.storage)))
-    centred, inside = (codes - quant.zero_point).astype(jnp.float32), codes == wanted
-    unrounded = lax.stop_gradient(surrogate if result.real is None else result.real)
-    slope = jnp.where(inside, centred - unrounded * (1 / scale), jnp.where(codes == activated, 0, centred))
-    inside = inside if result.saturated is None else inside & ~result.saturated
-    real = ste(centred * scale, jnp.where(inside, surrogate, 0) + slope * quant.scale)
-    return Value(codes.astype(dtype.storage), real)
 
 
 def evaluate(
@@ -97,7 +65,12 @@ def _evaluate(
         values, computed, results = {**constants, **fed}, dict[int, Value](), {}
         for node in nodes:
             operands, bodies = [values[i] for i in node.inputs], [functools.partial(run_body, b) for b in node.bodies]
-            result, bounds = _run_kernel(graph.site(node, fixed), setups[node.output], operands, bodies)
+            site, codes = graph.site(node, fixed), [value.codes for value in operands]
+            if bodies:
+                result, bounds = _run_kernel(site, setups[node.output], codes, bodies)
+            else:
+                tensors = tuple(dataclasses.replace(tensor, name="") for tensor in (*site.operands, site.result))
+                result, bounds = _run_layer(node.op, tensors, site.inputs, site.output, setups[node.output], codes)
             outputs = _finish(graph, node, result, bounds, quants[node.output], operands, training)
             computed.update(zip(node.outputs, outputs, strict=True))
             values.update({i: computed[i] for i in node.outputs if i not in fed})
@@ -115,18 +88,30 @@ def _evaluate(
     return jax.vmap(lambda fed: run_nodes(graph.nodes, fed, wanted, summed))(dict(feeds))
 
 
+@jax.jit(static_argnames=("op", "tensors"))
+def _run_layer(
+    op: Op, tensors: tuple[Tensor, ...], inputs: list[Quant], output: Quant, setups: list[Setup], codes: list[Any]
+) -> tuple[Result, Bounds]:
+    """Under a `jit` of its own, a kernel is traced once for all equal layers, and differentiation passes over it."""
+    return _run_kernel(Site(op, tensors[:-1], tensors[-1], inputs, output), setups, codes, ())
+
+
 def _run_kernel(
-    site: Site, setups: Sequence[Setup], operands: Sequence[Value], bodies: Sequence[Body]
+    site: Site, setups: Sequence[Setup], codes: Sequence[Any], bodies: Sequence[Body]
 ) -> tuple[Result, Bounds]:
     """If the scales have yet to choose among the setups, all of them run, and the chosen one's result is kept."""
     setup, *fallbacks = setups
-    codes = [value.codes for value in operands]
     call = Call(**vars(site), codes=codes, multipliers=setup.multipliers, table=setup.table, bodies=bodies)
     found = setup.kernel.run(call), setup.bounds
     if not fallbacks:
         return found
     choose = functools.partial(jnp.where, setup.selected)
-    return jax.tree.map(choose, found, _run_kernel(site, fallbacks, operands, bodies))
+    return jax.tree.map(choose, found, _run_kernel(site, fallbacks, codes, bodies))
+
+
+@jax.jit(static_argnames="op")
+def _references(op: Op, operands: list[Array]) -> Sequence[Array]:
+    return op.references(*operands)
 
 
 def _finish(
@@ -137,7 +122,7 @@ def _finish(
     surrogates: list[Array | None] = [None] * len(outputs)
     # In training, every tensor that has a scale, and every float one, also has a real value.
     if training and (tensor.scaled or tensor.dtype == "float32"):
-        reals = op.references(*(value.codes if value.real is None else value.real for value in operands))
+        reals = _references(op, [value.codes if value.real is None else value.real for value in operands])
         surrogates = [real.astype(jnp.float32) for real in reals]
     first, *others = map(Value, outputs, surrogates)
     if node.bodies or (op.selects and op.activation == "none"):
@@ -156,7 +141,7 @@ def evaluate_float(
     def one_row(*row: Array) -> list[Array]:
         values = {**constants, **dict(zip(graph.inputs, row, strict=True))}
         for node in graph.nodes:
-            outputs = node.op.references(*(values[i] for i in node.inputs))
+            outputs = _references(node.op, [values[i] for i in node.inputs])
             values.update(zip(node.outputs, (activate(y, node.op.activation) for y in outputs), strict=True))
         return [values[i] for i in wanted]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jqsim.engine.interpreter import clamp
+from jqsim.engine.clamping import clamp
 from jqsim.engine.setup import Setup
 from jqsim.errors import Error
 from jqsim.ir.op import Site

@@ -19,7 +19,7 @@ from jqsim.engine.program import Program
 from jqsim.errors import Error
 from jqsim.ir.graph import Node
 from jqsim.ir.op import ACTIVATIONS, Site
-from jqsim.ir.tensor import Quant
+from jqsim.ir.tensor import Quant, Shape
 from jqsim.kernels.arithmetic import Arithmetic
 from jqsim.kernels.base import Kernel, Ratio
 from jqsim.numerics import softfloat
@@ -27,7 +27,9 @@ from jqsim.numerics.arrays import is_traced
 from jqsim.numerics.casts import round_float
 from jqsim.numerics.fusion import once, rounded
 from jqsim.numerics.multiplier import Multiplier
-from jqsim.numerics.scales import fix, fix_as_runtime, ratio
+from jqsim.numerics.packing import join, split, take
+from jqsim.numerics.ratios import float32_ratio
+from jqsim.numerics.scales import fix, fix_as_runtime
 
 Bounds = tuple[Array | None, Array | None]
 
@@ -89,44 +91,60 @@ def _set_up(
     uses = [(node, program.graph.site(node, quants), k) for node in nodes for k in program.kernel(node).choices]
     derived = _derive([(kernel.arithmetic, kernel.ratios(site)) for _, site, kernel in uses], live)
     setups: Setups = {node.output: [] for node in nodes}
-    for (node, site, kernel), multipliers in zip(uses, derived, strict=True):
+    all_bounds = _bounds([(kernel, site) for _, site, kernel in uses], live)
+    for (node, site, kernel), multipliers, bounds in zip(uses, derived, all_bounds, strict=True):
         selected = kernel.selected(site, multipliers) if kernel.otherwise else None
-        prepared, bounds = kernel.prepare(site, multipliers), _bounds(kernel, site, live)
+        prepared = kernel.prepare(site, multipliers)
         setups[node.output].append(Setup(kernel, prepared, table_of(kernel, site), bounds, selected))
     return setups
 
 
-@functools.partial(jax.jit, static_argnames=("product", "quotient"))
+@jax.jit(static_argnames=("product", "quotient"))
 def _divide(terms: Array, product: str, quotient: str) -> list[Array]:
-    a, b, c = map(softfloat.unpack, terms)
-    real = ratio(a, b, c, product, quotient)
-    return [*map(once, (*fix_as_runtime(real), *real))]
+    real = float32_ratio(terms[0], terms[1], terms[2], product, quotient)
+    return [*once(fix_as_runtime(real)), *once(real)]
+
+
+def _flat_terms(ratios: Sequence[Ratio], live: bool) -> tuple[Any, list[Shape]]:
+    """The three terms of all the ratios, broadcast and joined into the rows of one matrix, and each ratio's shape."""
+    shapes = [np.broadcast_shapes(*map(np.shape, terms)) for terms in ratios]
+    # Many ratios read the same scale. So each term is stored once, and one lookup makes the matrix.
+    distinct = sorted({id(term): term for terms in ratios for term in terms}.values(), key=is_traced)
+    known = [np.asarray(term, np.float32).ravel() for term in distinct if not is_traced(term)]
+    pool: Any = np.concatenate([np.zeros(0, np.float32), *known])
+    if live:
+        pool = join([jnp.asarray(pool), *distinct[len(known) :]])
+    positions = split(np.arange(len(pool), dtype=np.int32), [np.shape(term) for term in distinct])
+    places = dict(zip(map(id, distinct), positions, strict=True))
+    columns = [np.reshape(np.broadcast_arrays(*(places[id(term)] for term in terms)), (3, -1)) for terms in ratios]
+    indices = np.concatenate(columns, 1)
+    return take(pool, indices) if live else pool[indices], shapes
+
+
+def _derive_alike(rule: Arithmetic, ratios: Sequence[Ratio], live: bool) -> list[Multiplier]:
+    """The multipliers for ratios that are all derived by one rule, in a few array operations."""
+    terms, shapes = _flat_terms(ratios, live)
+    if rule.scaling == "vela":
+        fields = _divide_as_vela(terms, 16 if rule.rounding == "reduced" else 0, rule.product, rule.quotient)
+    else:
+        fields = (_divide if live else _divide_in_blocks)(terms, rule.product, rule.quotient)
+    if rule.multiplier_bits:
+        fields = list(fix(softfloat.Real(*fields[2:]), rule.multiplier_bits))
+    elif rule.rounding != "float64":  # Only that rule reads the ratio itself.
+        fields = fields[:2]
+    return [
+        Multiplier(multiplier, shift, rule.rounding, softfloat.Real(*real) if real else None, not rule.multiplier_bits)
+        for multiplier, shift, *real in zip(*(split(field, shapes) for field in fields), strict=True)
+    ]
 
 
 def _derive(wanted: Sequence[tuple[Arithmetic, Sequence[Ratio]]], live: bool) -> list[list[Multiplier]]:
-    """The multipliers for each list of ratios. One long division serves all that are derived alike."""
-    xp: Any = jnp if live else np
-    batches, derived = defaultdict(list), [list[Multiplier]() for _ in wanted]
-    for (rule, ratios), found in zip(wanted, derived, strict=True):
-        for terms in ratios:
-            stacked = xp.stack(xp.broadcast_arrays(*(xp.asarray(term, np.float32) for term in terms)))
-            way = "reduced vela" if (rule.scaling, rule.rounding) == ("vela", "reduced") else rule.scaling
-            batches[way, rule.product, rule.quotient].append((rule, stacked, found))
-    for (way, *types), entries in batches.items():
-        joined = xp.concatenate([terms.reshape(3, -1) for _, terms, _ in entries], 1)
-        if way == "tflite":
-            parts = _divide(joined, *types) if live else _divide_in_blocks(joined, *types)
-        else:
-            parts = _divide_as_vela(joined, 16 if way == "reduced vela" else 0, *types)
-        ends = np.cumsum([terms.size // 3 for _, terms, _ in entries])[:-1]
-        for (rule, terms, found), *fields in zip(entries, *(xp.split(p, ends) for p in parts), strict=True):
-            multiplier, shift, *real = (field.reshape(terms.shape[1:]) for field in fields)
-            if rule.multiplier_bits:
-                found.append(Multiplier(*fix(softfloat.Real(*real), rule.multiplier_bits), rule.rounding, wraps=False))
-            else:
-                exact = softfloat.Real(*real) if rule.rounding == "float64" else None
-                found.append(Multiplier(multiplier, shift, rule.rounding, exact))
-    return derived
+    """The multipliers for each list of ratios."""
+    batches = defaultdict[Arithmetic, list[Ratio]](list)
+    for rule, ratios in wanted:
+        batches[rule].extend(ratios)
+    derived = {rule: iter(_derive_alike(rule, ratios, live)) for rule, ratios in batches.items() if ratios}
+    return [[next(derived[rule]) for _ in ratios] for rule, ratios in wanted]
 
 
 def _divide_as_vela(terms: Any, dropped: int, product: str, quotient: str) -> list[Array]:
@@ -163,25 +181,28 @@ def _traced_table(kernel: Kernel, site: Site) -> Any:
     return jax.pure_callback(on_host, on_host(*harmless), site.inputs, site.output, vmap_method="sequential")
 
 
-def _bounds(kernel: Kernel, site: Site, live: bool) -> Bounds:
-    quant = kernel.activation_quant(site)
-
-    def code(bound: float | None) -> Array | None:
-        if bound is None or not site.result.scaled:
-            return None
-        if bound == 0:
-            return quant.zero_point
-        steps = softfloat.quotient32(jnp.float32(bound), quant.scale) if live else np.float32(bound) / quant.scale
-        zero_point = quant.zero_point.astype(np.float32)
-        if kernel.arithmetic.ties == "half_even":  # Such a runtime adds the zero point first.
-            whole = round_float(steps + zero_point, "half_even")
-        else:
-            whole = round_float(steps, "half_away") + zero_point
-        whole = whole.clip(-(2.0**30), 2.0**30).astype(np.int32)
-        return once(whole) if live else whole
-
-    low, high = ACTIVATIONS[site.op.activation]
-    return code(low), code(high)
+def _bounds(uses: Sequence[tuple[Kernel, Site]], live: bool) -> list[Bounds]:
+    """The bounds of each use's fused activation, as codes. All that need a division share one."""
+    codes: dict[
+        tuple[int, int], Any
+    ] = {}  # The key is the number of the use, and 0 for its low bound or 1 for its high.
+    pending = {}
+    for number, (kernel, site) in enumerate(uses):
+        for side, bound in enumerate(ACTIVATIONS[site.op.activation] if site.result.scaled else ()):
+            if bound == 0:
+                codes[number, side] = kernel.activation_quant(site).zero_point
+            elif bound is not None:
+                pending[number, side] = bound, *kernel.activation_quant(site), kernel.arithmetic.ties == "half_even"
+    if pending:
+        xp: Any = jnp if live else np
+        reals, scales, zero_points, to_even = zip(*pending.values(), strict=True)
+        bounds, offsets = xp.asarray(reals, np.float32), xp.stack(zero_points).astype(np.float32)
+        steps = softfloat.quotient32(bounds, xp.stack(scales)) if live else bounds / xp.stack(scales)
+        # A runtime whose ties go to even adds the zero point before it rounds.
+        even, away = round_float(steps + offsets, "half_even"), round_float(steps, "half_away") + offsets
+        whole = xp.where(np.array(to_even), even, away).clip(-(2.0**30), 2.0**30).astype(np.int32)
+        codes.update(zip(pending, split(once(whole) if live else whole, [()] * len(pending)), strict=True))
+    return [(codes.get((number, 0)), codes.get((number, 1))) for number in range(len(uses))]
 
 
 def for_running(setups: Setups) -> Setups:

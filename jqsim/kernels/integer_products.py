@@ -15,6 +15,7 @@ import itertools
 import operator
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jqsim.numerics.backends import by_backend
@@ -50,15 +51,25 @@ def dot(a: Array, b: Array) -> Array:
     return functools.reduce(operator.add, pieces)
 
 
+def _stored(w: Array) -> Array:
+    """`w` laid out in memory in the order of its axes. A dot that transposes is ten times slower on a CPU."""
+    return lax.optimization_barrier(w.ravel()).reshape(w.shape)
+
+
 def _columns(w: Array) -> Array:
-    """The last two axes swapped in memory. A dot that takes the transpose in with it is ten times slower on a CPU."""
-    swapped = w.swapaxes(-1, -2)
-    return lax.optimization_barrier(swapped.ravel()).reshape(swapped.shape)
+    return _stored(w.swapaxes(-1, -2))
 
 
 def _without_zero_point(total: Array, w: Array, zero_point: Array) -> Array:
-    """`w` has the output channels along its last axis."""
-    return total - zero_point * w.reshape(-1, w.shape[-1]).sum(0, dtype=jnp.int32)
+    """`w` has the output channels along its last axis. Any further channels that it has are left out."""
+    w = w.reshape(-1, w.shape[-1])
+    if w.dtype != jnp.int8:
+        return total - zero_point * w.sum(0)
+    # A sum would compile to three loops for each shape, and a dot is a library call. XLA turns a dot with a single
+    # row back into a sum, so this has a second row.
+    ones = np.zeros((2, len(w)), np.int8)
+    ones[0] = 1
+    return total - zero_point * dot(jnp.asarray(ones), w)[0, : total.shape[-1]]
 
 
 def matmul(x: Array, w: Array, zero_point: Array) -> Array:
@@ -80,9 +91,9 @@ def _conv_by_dot(x: Array, w: Array, fill: Array, window: Window) -> Array:
     patches = windows.patches(x, w.shape, window, fill)
     *positions, groups, depth = patches.shape
     if groups == 1:
-        return dot(patches.reshape(-1, depth), _columns(w.reshape(-1, depth))).reshape(*positions, -1)
+        return matmul(patches.reshape(-1, depth), w.reshape(-1, depth), fill).reshape(*positions, -1)
     y = dot(patches.reshape(-1, groups, depth).swapaxes(0, 1), _columns(w.reshape(groups, -1, depth)))
-    return y.swapaxes(0, 1).reshape(*positions, -1)
+    return _without_zero_point(y.swapaxes(0, 1).reshape(*positions, -1), _columns(w.reshape(-1, depth)), fill)
 
 
 def _conv_by_blocks(x: Array, w: Array, fill: Array, window: Window) -> Array:
@@ -97,21 +108,23 @@ def _conv_by_blocks(x: Array, w: Array, fill: Array, window: Window) -> Array:
     rows, (left, right) = window.pads
     spread = (x.shape[2] - 1) * window.spread[1] + 1
     width = (left + spread + right - taps) // stride + 1
+    w = w.transpose(1, 2, 3, 0)
     if count > 1:
         reach = -(-(block - stride + taps) // block)  # In blocks.
         right = (-(-width // count) + reach - 1) * block - left - spread
         moved = [(i * stride, reach * block - taps - i * stride) for i in range(count)]
-        w = jnp.concatenate([jnp.pad(w, [(0, 0), (0, 0), pads, (0, 0)]) for pads in moved])
+        w = jnp.concatenate([jnp.pad(w, [(0, 0), pads, (0, 0), (0, 0)]) for pads in moved], axis=3)
     x = _padded_rows(x, window._replace(pads=(rows, (left, right))), fill)
+    w = _stored(w)
     y = lax.conv_general_dilated(
         x.reshape(*x.shape[:2], -1, block * depth),
-        _columns(w.reshape(len(w), -1)).reshape(height, -1, block * depth, len(w)),
+        w.reshape(height, -1, block * depth, w.shape[3]),
         (window.stride[0], 1 if count > 1 else stride),
         "VALID",
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         preferred_element_type=jnp.int32,
     )
-    return y.reshape(*y.shape[:2], -1, outputs)[:, :, :width]
+    return _without_zero_point(y.reshape(*y.shape[:2], -1, outputs)[:, :, :width], w, fill)
 
 
 def conv(x: Array, w: Array, zero_point: Array, window: Window) -> Array:
@@ -119,8 +132,7 @@ def conv(x: Array, w: Array, zero_point: Array, window: Window) -> Array:
     by_blocks, by_dot = (functools.partial(kernel, window=window) for kernel in (_conv_by_blocks, _conv_by_dot))
     taps, depth = w.shape[1] * w.shape[2], w.shape[3]
     plain = taps > (1 if depth > 1 else _FEW_TAPS) and x.shape[3] == depth and window.dilation == (1, 1)
-    total = by_backend(x, w, zero_point, cpu=by_blocks, other=by_dot) if plain else by_dot(x, w, zero_point)
-    return _without_zero_point(total, _columns(w.reshape(len(w), -1)), zero_point)
+    return by_backend(x, w, zero_point, cpu=by_blocks, other=by_dot) if plain else by_dot(x, w, zero_point)
 
 
 def _depthwise_by_rows(x: Array, w: Array, fill: Array, window: Window) -> Array:

@@ -1,5 +1,7 @@
 """Keep XLA from fusing where that costs time or changes a result."""
 
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +9,11 @@ from jax import Array, lax
 
 from jqsim.numerics.backends import by_backend
 
+Arrays = TypeVar("Arrays")  # An array, or a pytree of arrays.
 
-def once(x: Array) -> Array:
-    """The integers `x`, computed once and stored.
+
+def once(x: Arrays) -> Arrays:
+    """The arrays `x`, computed once and stored.
 
     XLA takes integer operations for free, and copies them into every fusion that reads their result.
     Along a chain of residual additions, that makes compile time and run time quadratic in depth.
@@ -20,8 +24,13 @@ def once(x: Array) -> Array:
     return by_backend(x, cpu=_through_conditional, other=lax.optimization_barrier)
 
 
-def _through_conditional(x: Array) -> Array:
-    return lax.cond(lax.optimization_barrier(True), lambda x: x, jnp.invert, x)
+def _through_conditional(x: Arrays) -> Arrays:
+    return lax.cond(lax.optimization_barrier(True), lambda x: x, lambda x: jax.tree.map(_other, x), x)
+
+
+def _other(x: Array) -> Array:
+    """This never runs. It only has to differ from `x`, so that XLA keeps the conditional."""
+    return lax.neg(x) if jnp.issubdtype(x.dtype, jnp.floating) else lax.bitwise_not(x)
 
 
 def rounded(x: Array) -> Array:

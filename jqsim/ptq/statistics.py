@@ -4,34 +4,34 @@ Narrow codes shift each channel's mean and spread, which frozen statistics then 
 `mean` and `var` are moved until its layer's sums have the mean and the spread that they had in float.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict
 from jax import Array
 
 from jqsim.engine.execution import Request, chunk_rows, execute
 from jqsim.engine.interpreter import evaluate_float
-from jqsim.engine.model import feed, numbers
+from jqsim.engine.model import IntegerModel, feed, numbers
 from jqsim.ir.expressions import Path, evaluate
 from jqsim.ir.graph import Node
 from jqsim.ops.weighted import Weighted
-from jqsim.quantization.module import TrainableModel
+from jqsim.quantization.calibration import as_inputs
 from jqsim.quantization.plan import Plan
-from jqsim.quantization.quantizers import real_constants
+from jqsim.quantization.quantizer import freeze
+from jqsim.quantization.state import QuantizerState, real_constants
 
 _MOST_PASSES = 12  # Each pass settles at least one more layer. Deep in a model the changes are small.
 
 
-def _norms(plan: Plan, statistics: Sequence[tuple[Path, Path]]) -> dict[Node, tuple[Path, Path]]:
+def _norms(plan: Plan) -> dict[Node, tuple[Path, Path]]:
     """Each layer with one BatchNorm of its own folded in, and the paths of its mean and its variance."""
     found = {}
     for node in (node for node in plan.graph.nodes if isinstance(node.op, Weighted)):
         paths = plan.constants[node.inputs[2]].paths
-        pairs = [(mean, variance) for mean, variance in statistics if mean in paths and variance in paths]
+        pairs = [(mean, variance) for mean, variance in plan.statistics if mean in paths and variance in paths]
         if len(pairs) == 1:
             found[node] = pairs[0]
     return {node: pair for node, pair in found.items() if list(found.values()).count(pair) == 1}
@@ -47,16 +47,19 @@ def _spread(moments: np.ndarray) -> np.ndarray:
     return np.sqrt(np.maximum(moments[1] - moments[0] ** 2, 0))
 
 
-def reestimate(model: TrainableModel, statistics: Sequence[tuple[Path, Path]], inputs: Sequence[np.ndarray]) -> None:
-    """In place, from rows of each input. `statistics` is that of the FloatModel."""
-    plan, variables = model._plan, flatten_dict(model.weights)
+def reestimate(
+    plan: Plan, state: QuantizerState, batches: Iterable[Sequence[np.ndarray]]
+) -> tuple[Plan, QuantizerState]:
+    """The same plan, and a state with new statistics. Each batch has rows of each input."""
+    inputs = as_inputs(plan.graph, [np.concatenate(parts) for parts in zip(*batches, strict=True)])
+    variables = dict(state.variables)
     norms = {
         n: pair
-        for n, pair in _norms(plan, statistics).items()
+        for n, pair in _norms(plan).items()
         if variables[pair[0]].shape == (plan.graph.tensors[n.output].shape[-1],)
     }
     if not norms:
-        return
+        return plan, state
 
     @jax.jit
     def in_float(values: Mapping[Path, Array], rows: Sequence[Array]) -> list[Array]:
@@ -77,32 +80,33 @@ def reestimate(model: TrainableModel, statistics: Sequence[tuple[Path, Path]], i
         )
         return list(zip(*found, strict=True))
 
-    def current() -> dict[Path, Array]:
-        return {path: variable[...] for path, variable in variables.items()}
-
     size = min(chunk_rows(plan.graph), len(inputs[0]))
     chunks = [[x[i : i + size] for x in inputs] for i in range(0, len(inputs[0]) - size + 1, size)]
     goals: list[Any] = [
-        sum(parts) / len(chunks) for parts in zip(*(map(_moments, in_float(current(), c)) for c in chunks), strict=True)
+        sum(parts) / len(chunks) for parts in zip(*(map(_moments, in_float(variables, c)) for c in chunks), strict=True)
     ]
     for _ in range(min(len(norms), _MOST_PASSES) + 1):
-        seen, before = _sums(model, list(norms), chunks), jax.device_get(biases(current()))
+        seen, before = (
+            _sums(freeze(plan, state._replace(variables=variables)), list(norms), chunks),
+            jax.device_get(biases(variables)),
+        )
         for (_, var), goal, found in zip(norms.values(), goals, seen, strict=True):
             ratio = np.divide(
                 _spread(found), _spread(goal), out=np.ones_like(goal[0]), where=_spread(found) * _spread(goal) > 0
             )
-            variables[var][...] *= jnp.asarray(ratio.clip(0.25, 4) ** 2, variables[var].dtype)
+            variables[var] *= jnp.asarray(ratio.clip(0.25, 4) ** 2, variables[var].dtype)
         for (mean, _), goal, found, (old, old_gain), (new, gain) in zip(
-            norms.values(), goals, seen, before, jax.device_get(biases(current())), strict=True
+            norms.values(), goals, seen, before, jax.device_get(biases(variables)), strict=True
         ):
             with np.errstate(all="ignore"):
                 shift = ((found[0] - old) * gain / old_gain + new - goal[0]) / gain
-            variables[mean][...] += jnp.asarray(np.where(np.isfinite(shift), shift, 0), variables[mean].dtype)
+            variables[mean] += jnp.asarray(np.where(np.isfinite(shift), shift, 0), variables[mean].dtype)
+    return plan, state._replace(variables=variables)
 
 
-def _sums(model: TrainableModel, nodes: Sequence[Node], chunks: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+def _sums(frozen: IntegerModel, nodes: Sequence[Node], chunks: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
     """The moments of these layers' accumulators, in real units."""
-    frozen, totals = model.freeze(), [np.zeros(())] * len(nodes)
+    totals = [np.zeros(())] * len(nodes)
     request = Request(frozen._graph, (), tuple(node.output for node in nodes))
     for chunk in chunks:
         feeds, _ = feed(frozen, [port.quantize(x) for port, x in zip(frozen.inputs, chunk, strict=True)])

@@ -5,24 +5,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jqsim.engine.execution import chunk_rows
 from jqsim.engine.interpreter import evaluate_float
+from jqsim.engine.ports import join_rows
 from jqsim.errors import Error
-from jqsim.ir.expressions import Path, evaluate
+from jqsim.ir.expressions import Path
 from jqsim.ir.graph import Graph, Node
 from jqsim.numerics.arrays import as_array, is_traced
+from jqsim.numerics.dtypes import IntType
 from jqsim.ops.indexing import Gather
+from jqsim.quantization.layout import layout_of
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.ranges import Observer
+from jqsim.quantization.scales import calibrated_bases
+from jqsim.quantization.state import StartingScales, real_constants
 
 Batch = list[np.ndarray]  # One array for each input of the model.
-_UNSEEN_RANGE = (
-    -1.0,
-    1.0,
-)  # For a tensor that was zero throughout, such as one after zero-initialised weights.
+_UNSEEN_RANGE = -1.0, 1.0  # For a tensor that was zero throughout, such as one after weights that start at zero.
 
 
 def read_batches(calibration: Any) -> tuple[list[jax.ShapeDtypeStruct], Iterator[Batch]]:
@@ -82,7 +83,7 @@ def _check_indices(graph: Graph, lookup: Node, indices: np.ndarray) -> None:
 
 
 def _chunks(graph: Graph, batches: Iterable[Batch], most: int) -> Iterator[tuple[Batch, int]]:
-    """Chunks of one size, so that one compilation serves, each with its count of true rows."""
+    """Chunks of one size, so that one compilation serves them all. Each comes with its count of real rows."""
     size = 0
     for batch in batches:
         size = size or max(min(most, len(batch[0])), 2)
@@ -97,6 +98,22 @@ def _chunks(graph: Graph, batches: Iterable[Batch], most: int) -> Iterator[tuple
             yield chunk, count
 
 
+@jax.jit(static_argnames=("plan", "watched"))
+def _run_in_float(
+    plan: Plan, watched: tuple[int, ...], variables: Mapping[Path, jax.Array], inputs: Batch
+) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
+    """The tensors `watched`, and each weight with its channels last, which is how the float layers read it anyway."""
+    with jax.default_matmul_precision("highest"):
+        constants = real_constants(plan, variables)
+        computed = [index for index in watched if index not in constants]
+        found = evaluate_float(plan.graph, constants, [x[:, None] for x in inputs], computed)
+    tables = {index: constants[index] for index in watched if index in constants}
+    members = {index: member for tiles in layout_of(plan).tiles for index, member in tiles.members.items()}
+    weights = {index: members[index].channels_last(constants[index]) for index in plan.channel_axes}
+    # The layers compute with the rows merged into the first axis. In that shape, returning them compiles no more loops.
+    return dict(zip(computed, map(join_rows, found), strict=True)) | tables, weights
+
+
 def calibrate(
     plan: Plan,
     variables: Mapping[Path, jax.Array],
@@ -104,26 +121,16 @@ def calibrate(
     check: Callable[[Batch, Batch], None],
     method: str,
     percentile: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's scale and zero point. `check` is called with each chunk of inputs and the graph's outputs for it."""
+) -> StartingScales:
+    """Choose every scale and zero point. `check` is called with each chunk of inputs and the graph's outputs for it."""
     graph, types = plan.graph, [plan.graph.tensors[group.members[0]].int_type for group in plan.groups]
     lookups = [node for node in graph.nodes if isinstance(node.op, Gather)]
     watched = sorted({*(i for group in plan.groups for i in group.observed), *(node.inputs[1] for node in lookups)})
-
-    @jax.jit
-    def run(variables: Any, inputs: Batch) -> dict[int, jax.Array]:
-        with jax.default_matmul_precision("highest"):
-            values = (jnp.asarray(v, jnp.float32) for v in evaluate(plan.constants.values(), variables))
-            constants = dict(zip(plan.constants, values, strict=True))
-            computed = [index for index in watched if index not in constants]
-            found = evaluate_float(graph, constants, [jnp.asarray(x)[:, None] for x in inputs], computed)
-            tables = {index: constants[index][None] for index in watched if index in constants}
-            return dict(zip(computed, found, strict=True)) | tables
-
-    # With few codes, the extremes would leave nearly all values on one of them.
+    # If a type with few codes spanned the extremes, nearly all values would fall on one code.
     observers = [Observer("mse" if dtype.bits < 8 and method == "minmax" else method) for dtype in types]
     for chunk, count in _chunks(graph, batches, chunk_rows(graph)):
-        found = jax.device_get(run(variables, chunk))
+        tensors, weights = _run_in_float(plan, tuple(watched), variables, chunk)
+        found = {i: np.asarray(y).reshape(-1, *graph.tensors[i].shape) for i, y in tensors.items()}
         for node in lookups:
             _check_indices(graph, node, found[node.inputs[1]])
         for index in watched:
@@ -137,13 +144,19 @@ def calibrate(
             for index, limit in group.observed.items():
                 observer.see(found[index][:count].clip(-limit, limit))
 
-    scales, zero_points = [], []
-    for group, observer, dtype in zip(plan.groups, observers, types, strict=True):
-        steps = dtype.max - dtype.min
-        low, high = observer.range(percentile, steps)
-        low, high = (low, high) if low < high else _UNSEEN_RANGE
-        affine = (high - low) / steps, dtype.min + round(-low / (high - low) * steps)
-        scale, zero_point = group.fixed or ((max(-low, high) / dtype.max, 0) if dtype.bits == 16 else affine)
-        scales.append(scale)
-        zero_points.append(zero_point)
-    return np.array(scales, np.float32), np.array(zero_points, np.float32)
+    quants = [
+        group.fixed or _covering(*observer.range(percentile, dtype.max - dtype.min), dtype)
+        for group, observer, dtype in zip(plan.groups, observers, types, strict=True)
+    ]
+    scales, zero_points = np.array(quants, np.float32).reshape(-1, 2).T
+    return StartingScales(scales, zero_points, calibrated_bases(plan, variables, jax.device_get(weights)))
+
+
+def _covering(low: float, high: float, dtype: IntType) -> tuple[float, int]:
+    """The scale and zero point at which the type's codes span this range. An int16's zero point must be 0."""
+    if low >= high:
+        low, high = _UNSEEN_RANGE
+    if dtype.bits == 16:
+        return max(-low, high) / dtype.max, 0
+    steps = dtype.max - dtype.min
+    return (high - low) / steps, dtype.min + round(-low / (high - low) * steps)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jqsim.engine.checks import check
-from jqsim.engine.interpreter import Value
+from jqsim.engine.clamping import Value
 from jqsim.engine.model import IntegerModel
 from jqsim.engine.program import Program, bind
 from jqsim.errors import Error
@@ -17,15 +17,16 @@ from jqsim.ir.expressions import Path, variable
 from jqsim.ir.graph import Graph
 from jqsim.ir.tensor import Quant, same_quant
 from jqsim.ops.weighted import Weighted
-from jqsim.quantization.module import TrainableModel
-from jqsim.quantization.plan import LEAST_WEIGHT_SCALE, Group, Origin, Plan, along, distinct, join, minimum_scale
-from jqsim.quantization.quantizers import INT32_FLOATS
+from jqsim.quantization.parameters import INT32_FLOATS
+from jqsim.quantization.plan import LEAST_WEIGHT_SCALE, Group, Loaded, Plan, along, distinct, join, minimum_scale
+from jqsim.quantization.quantizer import init
+from jqsim.quantization.state import QuantizerState, StartingScales
 from jqsim.targets import Target
 
 _MARGIN = 1 + 2.0**-20  # Clear of float32's rounding.
 
 
-def reopen(model: IntegerModel, target: Target, learn_scales: bool) -> TrainableModel:
+def reopen(model: IntegerModel, target: Target, learn_scales: bool) -> tuple[Plan, QuantizerState]:
     graph = model._graph
     if graph.states:
         raise Error(
@@ -47,7 +48,7 @@ def reopen(model: IntegerModel, target: Target, learn_scales: bool) -> Trainable
     plan = Plan(graph, expressions, outputs, target, groups, axes, learn_scales, origin)
     scales, zero_points = (np.array([quants[g.members[0]][i] for g in groups], np.float32) for i in (0, 1))
     bases = np.concatenate([np.zeros(0, np.float32), *(quants[index].scale.ravel() for index in axes)])
-    return TrainableModel(plan, variables, frozenset(variables), scales, zero_points, bases)
+    return plan, init(plan, variables, StartingScales(scales, zero_points, bases))
 
 
 def _roles(graph: Graph, quants: Mapping[int, Quant]) -> dict[int, Any]:
@@ -71,10 +72,10 @@ def _roles(graph: Graph, quants: Mapping[int, Quant]) -> dict[int, Any]:
 
 def _origin(
     source: bytes | None, program: Program, quants: dict[int, Any], constants: dict[int, Any], roles: Mapping[int, Any]
-) -> tuple[dict[Path, Any], Origin]:
+) -> tuple[dict[Path, Any], Loaded]:
     """The trainable constants in real units, and what the plan needs to turn those into the same integers."""
     graph = program.graph
-    origin, variables, start = Origin(source), dict[Path, Any](), dict(quants)
+    origin, variables, start = Loaded(source), dict[Path, Any](), dict(quants)
     layers = {node.inputs: node.op.channel_axis for node in graph.nodes if isinstance(node.op, Weighted)}
     axes = {inputs[1]: axis for inputs, axis in layers.items()}
     for x, weights, bias in layers:  # The runtimes ignore the scale that a bias declares.
@@ -103,14 +104,19 @@ def _origin(
             origin.types[index] = dataclasses.replace(dtype, symmetric=bool(symmetric))
     origin.quants.update(quants)
     for node in graph.nodes:
-        if graph.tensors[node.output].scaled:
-            least = float(minimum_scale(program, node, [quants[i].scale for i in node.inputs]))
+        if graph.tensors[node.output].scaled and (minimum := minimum_scale(program, node)):
+            first, second = (
+                [quants[node.inputs[i]].scale.max() for i in side] for side in (minimum.first, minimum.second)
+            )
+            if minimum.at_least_one or not second:
+                second.append(np.float32(1))
+            least = float(max(first) * max(second) * np.float32(minimum.factor))
             if least * _MARGIN > quants[node.output].scale:
                 origin.slack[node.output] = float(quants[node.output].scale) / (least * _MARGIN)
     return variables, origin
 
 
-def _groups(program: Program, quants: Mapping[int, Quant], origin: Origin) -> list[Group]:
+def _groups(program: Program, quants: Mapping[int, Quant], origin: Loaded) -> list[Group]:
     """As for a captured model. The ports keep their scales, which the code around a model relies on."""
     graph = program.graph
     group_of = {index: Group([index]) for index in graph.activations if graph.tensors[index].scaled}

@@ -3,20 +3,21 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from jqsim.engine.interpreter import Value
+from jqsim.engine.clamping import Value
 from jqsim.engine.program import Program, bind
 from jqsim.ir.composite import Bound
-from jqsim.ir.expressions import Expr
+from jqsim.ir.expressions import Expr, Path
 from jqsim.ir.float_model import FloatModel
 from jqsim.ir.graph import Graph, Node
 from jqsim.ir.tensor import Quant
+from jqsim.kernels.base import MinimumScale
 from jqsim.numerics.dtypes import IntType
+from jqsim.numerics.wide import Wide
 from jqsim.ops.indexing import Gather
 from jqsim.ops.weighted import Weighted
 from jqsim.targets import Target
@@ -24,6 +25,8 @@ from jqsim.targets import Target
 # With scales in these bounds, every product and ratio of them is a normal float32.
 ACTIVATION_SCALES = (2.0**-40, 2.0**40)
 LEAST_WEIGHT_SCALE = 2.0**-60
+# This stands in for infinite padding and bounds. It saturates as they would, and keeps gradients free of NaN.
+HUGE = np.float32(2.0**80)
 
 
 @dataclasses.dataclass
@@ -36,6 +39,10 @@ class Group:
     follows: Bound | None = None  # If it is set, the scale is not learned, and follows that of another group.
     # The members whose values matter, each with the magnitude past which they stop mattering.
     observed: dict[int, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def learns(self) -> bool:
+        return not self.fixed and not self.follows
 
     def narrow(self, bounds: tuple[float, float]) -> None:
         self.bounds = max(self.bounds[0], bounds[0]), min(self.bounds[1], bounds[1])
@@ -52,19 +59,45 @@ def distinct(group_of: dict[int, Group]) -> list[Group]:
     return [group for index, group in sorted(group_of.items()) if index == group.members[0]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Origin:
-    """For a model that was quantized already: what it takes to start from its very integers. Keys are tensors."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Loaded:
+    """What it takes to start training from the very integers of a model that was quantized already.
+
+    Each dictionary is keyed by tensor. For a model that comes from float, all are empty.
+
+    Attributes:
+        source: The bytes of the file.
+        quants: Every scale and zero point, as it was.
+        kept: The constants that do not train.
+        types: The range of each constant that trains, biases aside.
+        offsets: What must be added to a constant's codes because float32 cannot hold its real values exactly.
+        dead: The channels whose scale is 0. They stay as they are.
+        bias_sizes: The magnitude of each bias's codes. A bias may stay that large, even above training's limit.
+        slack: A loaded scale may be below training's minimum, so these factors lower the minimum to it.
+    """
 
     source: bytes | None = None
-    quants: dict[int, Quant] = dataclasses.field(default_factory=dict)  # As they were.
-    kept: dict[int, Value] = dataclasses.field(default_factory=dict)  # Constants that do not train.
-    types: dict[int, IntType] = dataclasses.field(default_factory=dict)  # The ranges of the others, biases aside.
-    offsets: dict[int, Any] = dataclasses.field(default_factory=dict)  # What float32 loses of their codes.
-    dead: dict[int, Any] = dataclasses.field(default_factory=dict)  # Channels with a scale of 0, which stay so.
-    # A floor under a scale never starts above it. These are the sizes of the biases, and factors on other floors.
+    quants: dict[int, Quant] = dataclasses.field(default_factory=dict)
+    kept: dict[int, Value] = dataclasses.field(default_factory=dict)
+    types: dict[int, IntType] = dataclasses.field(default_factory=dict)
+    offsets: dict[int, Any] = dataclasses.field(default_factory=dict)
+    dead: dict[int, Any] = dataclasses.field(default_factory=dict)
     bias_sizes: dict[int, Any] = dataclasses.field(default_factory=dict)
     slack: dict[int, float] = dataclasses.field(default_factory=dict)
+
+
+def _hashable(value: Any) -> Hashable:
+    """A value that is equal for two parts of a plan only if they hold the same, in the same order."""
+    if isinstance(value, Group | Loaded):
+        return _hashable(vars(value))
+    if isinstance(value, dict):
+        return tuple((key, _hashable(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    if isinstance(value, np.ndarray | Wide):
+        array = np.asarray(value)
+        return array.dtype, array.shape, array.tobytes()
+    return value
 
 
 def along(x: Any, rank: int, axis: int | None) -> Any:
@@ -74,19 +107,45 @@ def along(x: Any, rank: int, axis: int | None) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
+    """All of a trainable model that is not an array. It compares by value, so equal structures share compiled code.
+
+    Attributes:
+        constants: The expression for each constant that trains.
+        output_tree: How the user's function nests its outputs.
+        channel_axes: For each constant with scales of its own, the axis of its channels, or None if it has one scale.
+        powers_of_two: The tensors whose scales must be powers of two.
+        statistics: For each BatchNorm, the variables that hold its running mean and its running variance.
+        bounded: For each layer whose accumulator must not overflow, the width of that accumulator.
+    """
+
     graph: Graph
     constants: dict[int, Expr]
     output_tree: Any
     target: Target
     groups: list[Group]
-    channel_axes: dict[int, int | None]  # For each constant that has scales of its own.
+    channel_axes: dict[int, int | None]
     learn_scales: bool
-    origin: Origin = dataclasses.field(default_factory=Origin)  # Empty for a captured model.
-    powers_of_two: frozenset[int] = frozenset()  # The tensors whose scales are.
-    bounded: dict[int, int] = dataclasses.field(default_factory=dict)  # The widths that layers' sums must fit.
+    loaded: Loaded = dataclasses.field(default_factory=Loaded)
+    powers_of_two: frozenset[int] = frozenset()
+    statistics: tuple[tuple[Path, Path], ...] = ()
+    bounded: dict[int, int] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def _content(self) -> Hashable:
+        return _hashable([getattr(self, field.name) for field in dataclasses.fields(self)])
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._content)
+
+    def __hash__(self) -> int:
+        return self._hash  # It is cached because `jit` asks for it on every call.
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Plan) and self._content == other._content)
 
     def __deepcopy__(self, _: Any) -> "Plan":
-        return self  # It never changes, and copies that share it share compiled code too.
+        return self  # It never changes.
 
     @property
     def program(self) -> Program:
@@ -94,8 +153,8 @@ class Plan:
 
     def int_type(self, index: int) -> IntType:
         """The codes that a constant may take. As the runtimes ask, weights of 8 bits or more leave out the lowest."""
-        found = self.origin.types.get(index, self.graph.tensors[index].int_type)
-        symmetric = index in self.channel_axes and index not in self.origin.types and found.bits >= 8
+        found = self.loaded.types.get(index, self.graph.tensors[index].int_type)
+        symmetric = index in self.channel_axes and index not in self.loaded.types and found.bits >= 8
         return dataclasses.replace(found, symmetric=True) if symmetric else found
 
     def channels(self, index: int) -> int:
@@ -103,13 +162,10 @@ class Plan:
         return 1 if axis is None else self.graph.tensors[index].shape[axis]
 
 
-def minimum_scale(program: Program, node: Node, scales: list[Any]) -> Any:
-    site = program.graph.site(node, dict.fromkeys((*node.inputs, node.output), Quant(None, None)))  # type: ignore[arg-type]
-    if (least := program.kernel(node).minimum_scale(site)) is None:
-        return 0.0
-    first, second = ([scales[i].max() for i in side] for side in (least.first, least.second))
-    second = [*second, np.float32(1)] if least.at_least_one or not second else second
-    return functools.reduce(jnp.maximum, first) * functools.reduce(jnp.maximum, second) * least.factor
+def minimum_scale(program: Program, node: Node) -> MinimumScale | None:
+    """What the node's kernel needs of its output's scale. That depends on its tensors, and on none of their scales."""
+    unknown: Any = dict.fromkeys((*node.inputs, node.output))
+    return program.kernel(node).minimum_scale(program.graph.site(node, unknown))
 
 
 def make_plan(model: FloatModel, target: Target, learn_scales: bool) -> Plan:
@@ -146,4 +202,4 @@ def make_plan(model: FloatModel, target: Target, learn_scales: bool) -> Plan:
     for index in graph.outputs:
         group_of[index].observed[index] = math.inf
     parts = graph, dict(model.weights), model.output_tree, target, distinct(group_of), channel_axes, learn_scales
-    return Plan(*parts, powers_of_two=model.powers_of_two)
+    return Plan(*parts, powers_of_two=model.powers_of_two, statistics=model.statistics)

@@ -11,7 +11,7 @@ from flax import nnx
 from oracles import assert_same, train_and_compare
 
 import jqsim as jq
-from jqsim.quantization import quantizers
+from jqsim.quantization import parameters
 from jqsim.quantization.ranges import Observer
 from jqsim.training.models.networks import ConvNorm, DsCnn, ResNet
 
@@ -123,8 +123,8 @@ def test_folding_rounds_alike_in_training_and_in_the_file():
     )
 
     def loss(state):
-        settled = quantizers.settle(qat._plan, state)
-        _, constants = quantizers.with_gradients(qat._plan, state, settled)
+        exact = parameters.quantize_parameters(qat._plan, state)
+        _, constants = parameters.with_gradients(qat._plan, state, exact, parameters.quants_by_tensor(qat._plan, exact))
         return sum((value.real**2).sum() for value in constants.values()), {i: v.codes for i, v in constants.items()}
 
     state, gradient = qat._state(), jax.grad(loss, has_aux=True, allow_int=True)

@@ -14,8 +14,8 @@ from jqsim.engine.interpreter import evaluate_float
 from jqsim.engine.model import IntegerModel, contents, find_accumulators, numbers
 from jqsim.kernels.base import Sums
 from jqsim.numerics.dtypes import IntType
-from jqsim.quantization import quantizers
 from jqsim.quantization.module import TrainableModel
+from jqsim.quantization.state import real_constants
 from jqsim.training.data.rows import Rows
 
 MAX_MEASURED_ROWS = 256
@@ -25,8 +25,8 @@ _KEYS_FROM_INSPECT = ("name", "operator", "macs", "weight_bytes", "accumulator_b
 def in_float(qat: TrainableModel, x: jax.Array, wanted: Sequence[int]) -> list[jax.Array]:
     """The tensors `wanted`, each as [rows, *shape], from the model's graph and weights with nothing rounded."""
     plan = qat._plan
-    kept = {index: value.codes if value.real is None else value.real for index, value in plan.origin.kept.items()}
-    constants = kept | quantizers.real_constants(plan, qat._state().variables)
+    kept = {index: value.codes if value.real is None else value.real for index, value in plan.loaded.kept.items()}
+    constants = kept | real_constants(plan, qat._state().variables)
     return evaluate_float(plan.graph, constants, [x[:, None]], wanted)
 
 

@@ -1,0 +1,101 @@
+"""The last stage of every operator: the activation and the saturating cast, and their gradient."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jqsim.engine.setup import Bounds
+from jqsim.ir.tensor import Quant
+from jqsim.kernels.base import Result
+from jqsim.numerics.dtypes import IntType
+from jqsim.numerics.fusion import once
+from jqsim.numerics.ste import ste
+
+
+class Value(NamedTuple):
+    """A tensor's codes. In training, `real` holds the same values dequantized and carries the gradient."""
+
+    codes: Any
+    real: Array | None = None
+
+
+def clamp(result: Result, bounds: Bounds, quant: Quant, dtype: IntType, surrogate: Array | None) -> Value:
+    """Clamp a kernel's codes to the activation's bounds and to the type. A `surrogate` supplies the gradient.
+
+    With y the real value and q its code, the output (q - zero point) * scale has slope 1 in y where the exact code
+    needed no clamping. Its slope in the scale is that of LSQ (arXiv 1902.08153): the rounding error there,
+    q - zero point where the type saturates, and 0 where the activation does.
+    """
+    if surrogate is None:
+        return Value(_codes(result.codes, bounds, dtype))
+    exact = Result(result.codes, result.real, saturated=result.saturated)
+    return _clamp_with_gradient(dtype, exact, bounds, quant, surrogate)
+
+
+def _limit(codes: Array, bounds: Bounds, dtype: IntType) -> tuple[Array, Array]:
+    """The int32 codes after the activation, and after the cast as well."""
+    # A bound past the type's range is held one step past it, so that the type binds first.
+    activated = jnp.clip(codes, *(b if b is None else b.clip(dtype.min - 1, dtype.max + 1) for b in bounds))
+    return activated, lax.clamp(np.int32(dtype.min), activated, np.int32(dtype.max))
+
+
+def _codes(codes: Array, bounds: Bounds, dtype: IntType) -> Array:
+    return once(_limit(codes.astype(jnp.int32), bounds, dtype)[1].astype(dtype.storage))
+
+
+def _centred(codes: Array, quant: Quant) -> Array:
+    return (codes.astype(jnp.int32) - quant.zero_point).astype(jnp.float32)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _clamp_with_gradient(dtype: IntType, result: Result, bounds: Bounds, quant: Quant, surrogate: Array) -> Value:
+    codes = _codes(result.codes, bounds, dtype)
+    return Value(codes, _centred(codes, quant) * quant.scale)
+
+
+@jax.jit(static_argnames=("dtype", "learns"))
+def _slopes(
+    dtype: IntType, learns: bool, result: Result, bounds: Bounds, quant: Quant, surrogate: Array
+) -> tuple[Value, Array, Array]:
+    """The clamped value, where its slope in the surrogate is 1, and its slope in the scale if that `learns`."""
+    wanted = result.codes.astype(jnp.int32)
+    if dtype.bits == 16:  # A code two steps outside the range still tells which bound was passed.
+        wanted = once(lax.clamp(np.int32(dtype.min - 2), wanted, np.int32(dtype.max + 2)))
+    activated, codes = _limit(wanted, bounds, dtype)
+    centred, inside = _centred(codes, quant), codes == wanted
+    slope = jnp.zeros_like(centred)
+    if learns:
+        unrounded = surrogate if result.real is None else result.real
+        slope = jnp.where(inside, centred - unrounded * (1 / quant.scale), jnp.where(codes == activated, 0, centred))
+    if result.saturated is not None:
+        inside &= ~result.saturated
+    if dtype.bits <= 8:
+        # The code and the flag replace the lowest 9 bits of the slope, which keeps 15 bits of precision. So one loop
+        # makes all three, where XLA would compile and run the kernel's arithmetic again for each.
+        bits = lax.bitcast_convert_type(slope, jnp.int32) & -512 | inside.astype(jnp.int32) << 8 | codes & 255
+        slope = once(lax.bitcast_convert_type(bits, jnp.float32))
+        codes = lax.bitcast_convert_type(slope, jnp.int32)
+        inside = codes & 256 != 0
+    codes = codes.astype(dtype.storage)
+    return Value(codes, _centred(codes, quant) * quant.scale), inside, slope
+
+
+@functools.partial(_clamp_with_gradient.defjvp, symbolic_zeros=True)
+def _clamp_jvp(dtype: IntType, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Value, Value]:
+    (*_, quant, surrogate), (*_, quant_change, surrogate_change) = primals, tangents
+    learns = not isinstance(quant_change.scale, SymbolicZero)
+    value, inside, slope = _slopes(dtype, learns, *lax.stop_gradient(primals))
+
+    def linear(surrogate: Any, scale: Array) -> Array:
+        zeros = jnp.zeros_like(slope)
+        through = zeros if isinstance(surrogate, SymbolicZero) else jnp.where(inside, surrogate, zeros)
+        return through + slope * scale if learns else through
+
+    real = ste(value.real, linear(surrogate, quant.scale))  # This gives second derivatives the same slopes.
+    no_change = SymbolicZero(jax.typeof(value.codes).to_tangent_aval())
+    return Value(value.codes, real), Value(no_change, linear(surrogate_change, quant_change.scale))
