@@ -44,16 +44,19 @@ Shape = Sequence[int]
 
 
 class Operands(NamedTuple):
-    """An operator's operands by name: those that a model would be given when it runs, and those that it would hold."""
+    """An operator's operands by name. A model is given the `inputs` when it runs, and stores the `constants`."""
 
     inputs: dict[str, np.ndarray]
     constants: dict[str, np.ndarray]
 
 
 def random(shape: Shape, dtype: Any = "float32", *, sign: str = "any", seed: int = 0) -> np.ndarray:
-    """Uniform values. Integers span their type, and from four elements on include both ends. Floats lie in [-2, 2].
+    """Draw uniform values.
 
-    `sign` is "any", "positive" or "negative"; the last two leave out 0. It holds for both parts of a complex number.
+    Floats lie in [-2, 2]. Integers span their type, and include both of its extremes if there are four elements or
+    more.
+
+    `sign` is "any", "positive" or "negative"; the last two leave out 0. It applies to both parts of a complex number.
     An int4 is stored as int8, and an int48 as int64.
 
     >>> random((4,), "int8", sign="negative").tolist()
@@ -65,14 +68,17 @@ def random(shape: Shape, dtype: Any = "float32", *, sign: str = "any", seed: int
 def elementwise(
     shape: Shape, dtype: Any = "float32", *, inputs: int = 2, constants: int = 0, sign: str = "any", seed: int = 0
 ) -> Operands:
-    """Inputs `input0`, `input1`... and constants `constant0`..., all of one shape."""
+    """Draw the inputs `input0`, `input1`... and the constants `constant0`..., all of one shape."""
     return _several(_Draw("elementwise", seed, dtype, sign), _shape(shape), inputs, constants, cut=False)
 
 
 def broadcast(
     shape: Shape, dtype: Any = "float32", *, inputs: int = 2, constants: int = 0, sign: str = "any", seed: int = 0
 ) -> Operands:
-    """As `elementwise`, with a random axis of a random operand cut to 1: one that is longer, if any is."""
+    """Draw as `elementwise` does, but set a random axis of a random operand to length 1.
+
+    The axis is chosen among those longer than 1, if there are any.
+    """
     shape = _shape(shape, "broadcast", "at least 1 axis", range(1, 65))
     return _several(_Draw("broadcast", seed, dtype, sign), shape, inputs, constants, cut=True)
 
@@ -87,7 +93,7 @@ def conv2d(
     sign: str = "any",
     seed: int = 0,
 ) -> Operands:
-    """An NHWC `input`, HWIO `weights` with O = C * `channel_multiplier`, and a `bias` if asked for.
+    """Draw an NHWC `input`, HWIO `weights` with O = C * `channel_multiplier`, and optionally a `bias`.
 
     >>> {name: x.shape for name, x in conv2d((1, 8, 8, 3), "int8", bias=True).constants.items()}
     {'weights': (3, 3, 3, 6), 'bias': (6,)}
@@ -105,7 +111,7 @@ def depthwise_conv2d(
     sign: str = "any",
     seed: int = 0,
 ) -> Operands:
-    """As `conv2d`, with weights of shape (height, width, C, `channel_multiplier`)."""
+    """Draw as `conv2d` does, with weights of shape (height, width, C, `channel_multiplier`)."""
     return _convolution(_Draw("depthwise_conv2d", seed, dtype, sign), shape, kernel, channel_multiplier, bias, "im")
 
 
@@ -119,7 +125,7 @@ def transpose_conv2d(
     sign: str = "any",
     seed: int = 0,
 ) -> Operands:
-    """As `conv2d`, with HWOI weights."""
+    """Draw as `conv2d` does, with HWOI weights."""
     return _convolution(_Draw("transpose_conv2d", seed, dtype, sign), shape, kernel, channel_multiplier, bias, "oi")
 
 
@@ -133,12 +139,12 @@ def conv3d(
     sign: str = "any",
     seed: int = 0,
 ) -> Operands:
-    """As `conv2d`, with an NDHWC input and DHWIO weights."""
+    """Draw as `conv2d` does, with an NDHWC input and DHWIO weights."""
     return _convolution(_Draw("conv3d", seed, dtype, sign), shape, kernel, channel_multiplier, bias, "io")
 
 
 def pooling(shape: Shape, dtype: Any = "float32", *, sign: str = "any", seed: int = 0) -> Operands:
-    """An NHWC `input`."""
+    """Draw an NHWC `input`."""
     shape = _shape(shape, "pooling", "4 axes (batch, height, width, channels)", [4])
     return Operands({"input": _Draw("pooling", seed, dtype, sign)("input", shape)}, {})
 
@@ -146,7 +152,7 @@ def pooling(shape: Shape, dtype: Any = "float32", *, sign: str = "any", seed: in
 def matmul(
     shape: Shape, dtype: Any = "float32", *, channel_multiplier: int = 2, sign: str = "any", seed: int = 0
 ) -> Operands:
-    """Inputs `lhs` of shape (..., m, k) and `rhs` of shape (..., k, m * `channel_multiplier`)."""
+    """Draw the inputs `lhs` of shape (..., m, k) and `rhs` of shape (..., k, m * `channel_multiplier`)."""
     *batch, rows, depth = shape = _shape(shape, "matmul", "at least 2 axes (..., rows, depth)", range(2, 65))
     draw, columns = _Draw("matmul", seed, dtype, sign), rows * _count(channel_multiplier, "channel_multiplier")
     return Operands({"lhs": draw("lhs", shape), "rhs": draw("rhs", (*batch, depth, columns))}, {})
@@ -155,7 +161,10 @@ def matmul(
 def one_hot(
     shape: Shape, dtype: Any = "float32", *, depth: int | None = None, sign: str = "any", seed: int = 0
 ) -> Operands:
-    """Inputs `indices`, and `on_value` and `off_value`, which differ. The constant `depth` is by default 2 to 32."""
+    """Draw the inputs `indices`, `on_value` and `off_value`, and the constant `depth`.
+
+    The two values differ. If `depth` is not given, it is drawn from 2 to 32.
+    """
     draw, shape = _Draw("one_hot", seed, dtype, sign), _shape(shape)
     depth = int(draw.stream("depth").randint(2, 33)) if depth is None else _count(depth, "depth")
     values = draw("values", (64,))
@@ -165,7 +174,7 @@ def one_hot(
 
 
 def select(shape: Shape, dtype: Any = "float32", *, sign: str = "any", seed: int = 0) -> Operands:
-    """Inputs `condition`, `on_true` and `on_false`, of one shape."""
+    """Draw the inputs `condition`, `on_true` and `on_false`, all of one shape."""
     draw, shape = _Draw("select", seed, dtype, sign), _shape(shape)
     condition = _Draw("select", seed, "bool", "any")("condition", shape)
     return Operands({"condition": condition, **{name: draw(name, shape) for name in ("on_true", "on_false")}}, {})
@@ -180,9 +189,10 @@ def recurrent(
     sign: str = "any",
     seed: int = 0,
 ) -> Operands:
-    """An `input` of (batch, time, features), and constants `input_weights`, `recurrent_weights` and `bias`.
+    """Draw an `input` of (batch, time, features), and the constants `input_weights`, `recurrent_weights` and `bias`.
 
-    `cell` is "rnn", "gru" or "lstm". The constants' last axis has `units`, by default the features, for each gate.
+    `cell` is "rnn", "gru" or "lstm". The last axis of each constant has `units` elements for each gate. By default
+    `units` is the number of features.
     """
     shape = _shape(shape, "recurrent", "3 axes (batch, time, features)", [3])
     draw, units = _Draw("recurrent", seed, dtype, sign), shape[2] if units is None else _count(units, "units")
@@ -192,7 +202,7 @@ def recurrent(
 
 
 def rfft2d(shape: Shape, dtype: Any = "float32", *, sign: str = "any", seed: int = 0) -> Operands:
-    """A real `input` of (batch, height, width), and the constant `fft_length`, its last two sizes."""
+    """Draw a real `input` of (batch, height, width). The constant `fft_length` holds its last two sizes."""
     draw, shape = _Draw("rfft2d", seed, dtype, sign), _shape(shape, "rfft2d", "3 axes (batch, height, width)", [3])
     if not draw.dtype.startswith("float"):
         raise Error(f"rfft2d takes float32 or float16, not {draw.dtype}.")
@@ -200,7 +210,7 @@ def rfft2d(shape: Shape, dtype: Any = "float32", *, sign: str = "any", seed: int
 
 
 def complex_components(shape: Shape, dtype: Any = "complex64", *, sign: str = "any", seed: int = 0) -> Operands:
-    """A complex `input` of at most 3 axes, whose real and imaginary parts are to be taken."""
+    """Draw a complex `input` of at most 3 axes, for an operator that takes its real or imaginary part."""
     draw = _Draw("complex_components", seed, dtype, sign)
     if draw.dtype != "complex64":
         raise Error(f"complex_components takes complex64, not {draw.dtype}.")
@@ -208,14 +218,12 @@ def complex_components(shape: Shape, dtype: Any = "complex64", *, sign: str = "a
 
 
 def broadcast_to(shape: Shape, dtype: Any = "float32", *, sign: str = "any", seed: int = 0) -> Operands:
-    """The constant `shape`, and an `input` with a random choice of its axes cut to 1.
+    """Draw an `input` to broadcast to the constant `shape`, by cutting randomly chosen axes to length 1.
 
     Of the axes longer than 1, at least one is cut. If there are several, at least one is kept.
     """
-    draw, shape = (
-        _Draw("broadcast_to", seed, dtype, sign),
-        _shape(shape, "broadcast_to", "at least 1 axis", range(1, 65)),
-    )
+    draw = _Draw("broadcast_to", seed, dtype, sign)
+    shape = _shape(shape, "broadcast_to", "at least 1 axis", range(1, 65))
     stream = draw.stream("axes")
     long = stream.permutation([axis for axis, size in enumerate(shape) if size > 1])
     cut = long[: stream.randint(1, max(len(long), 2))]
@@ -224,12 +232,12 @@ def broadcast_to(shape: Shape, dtype: Any = "float32", *, sign: str = "any", see
 
 
 class _Draw:
+    """Draws the operands of one family. Each operand has a random stream of its own, seeded by its name."""
+
     def __init__(self, family: str, seed: int, dtype: Any, sign: str) -> None:
         self.family, self.seed = family, _count(seed, "seed", least=0, most=2**64 - 1)
-        self.dtype, self.sign = (
-            choose("dtype", type_name(dtype), _TYPES),
-            choose("sign", sign, ("any", "positive", "negative")),
-        )
+        self.dtype = choose("dtype", type_name(dtype), _TYPES)
+        self.sign = choose("sign", sign, ("any", "positive", "negative"))
         if (self.dtype == "bool" and sign != "any") or (self.dtype.startswith("u") and sign == "negative"):
             raise Error(f"{self.dtype} has no {sign} values. Leave `sign` out, or choose a signed type.")
 
@@ -242,21 +250,23 @@ class _Draw:
         stream, size = self.stream(name), math.prod(shape)
         if self.dtype == "complex64":
             return self._floats(stream, 2 * size, "float32").view(np.complex64).reshape(shape)
-        return (self._floats if self.dtype.startswith("float") else self._integers)(stream, size, self.dtype).reshape(
-            shape
-        )
+        draw = self._floats if self.dtype.startswith("float") else self._integers
+        return draw(stream, size, self.dtype).reshape(shape)
 
     def _floats(self, stream: np.random.RandomState, size: int, dtype: str) -> np.ndarray:
         if self.sign == "any":
             return stream.uniform(-2, 2, size).astype(dtype)
-        return (stream.uniform(float(np.finfo(dtype).tiny), 2, size) * (1 if self.sign == "positive" else -1)).astype(
-            dtype
-        )
+        magnitudes = stream.uniform(float(np.finfo(dtype).tiny), 2, size)
+        return (magnitudes if self.sign == "positive" else -magnitudes).astype(dtype)
 
     def _integers(self, stream: np.random.RandomState, size: int, dtype: str) -> np.ndarray:
         bits = 1 if dtype == "bool" else int(dtype.partition("int")[2])
         low = -(1 << (bits - 1)) if dtype.startswith("int") else 0
-        low, high = {"positive": (1, low + 2**bits - 1), "negative": (low, -1)}.get(self.sign, (low, low + 2**bits - 1))
+        high = low + 2**bits - 1
+        if self.sign == "positive":
+            low = 1
+        elif self.sign == "negative":
+            high = -1
         widest: Any = np.uint64 if dtype == "uint64" else np.int64
         storage: Any = {"int4": "int8", "int48": "int64"}.get(dtype, dtype)
         values = stream.randint(low, high + 1, size, widest).astype(storage)
@@ -287,8 +297,9 @@ def _shape(shape: Any, family: str = "", need: str = "", ranks: Sequence[int] = 
 def _several(draw: _Draw, shape: tuple[int, ...], inputs: int, constants: int, cut: bool) -> Operands:
     counts = {"input": _count(inputs, "inputs", 0, 64), "constant": _count(constants, "constants", 0, 64)}
     shapes = {f"{role}{i}": shape for role, count in counts.items() for i in range(count)}
-    if len(shapes) < 1 + cut:
-        raise Error(f"{draw.family} needs at least {1 + cut} operand(s). Raise `inputs` or `constants`.")
+    needed = 2 if cut else 1
+    if len(shapes) < needed:
+        raise Error(f"{draw.family} needs at least {needed} operand(s). Raise `inputs` or `constants`.")
     if cut:
         stream = draw.stream("axis")
         axis = stream.choice([axis for axis, size in enumerate(shape) if size > 1] or [0])
@@ -305,5 +316,7 @@ def _convolution(draw: _Draw, shape: Shape, kernel: Shape, multiplier: int, bias
     kernel = _shape(kernel, draw.family, f"a kernel of {rank} axes ({axes})", [rank])
     multiplier = _count(multiplier, "channel_multiplier")
     sizes = {"i": shape[-1], "m": multiplier, "o": shape[-1] * multiplier}
-    shapes = {"weights": (*kernel, *(sizes[axis] for axis in layout))} | ({"bias": (sizes["o"],)} if bias else {})
+    shapes = {"weights": (*kernel, *(sizes[axis] for axis in layout))}
+    if bias:
+        shapes["bias"] = (sizes["o"],)
     return Operands({"input": draw("input", shape)}, {name: draw(name, size) for name, size in shapes.items()})

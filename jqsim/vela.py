@@ -1,7 +1,7 @@
 """The scaling functions of Arm's Vela compiler, under the names, arguments and results of `ethosu.vela.scaling`.
 
 Numbers give Python numbers. Arrays give arrays, elementwise, and float32 ones also work under `jit`.
-A scale is quantised to `multiplier * 2**-shift`. Where no shift from 0 to 63 will do, the multiplier is 0.
+A scale is quantised to `multiplier * 2**-shift`. If that needs a shift outside 0 to 63, the multiplier is 0.
 
 Two of Vela's faults are left out: a multiplier never reaches 2**31, and a reduced shift is never negative.
 """
@@ -39,7 +39,7 @@ class OperandToScale(enum.IntEnum):
 
 
 def quantise_scale(scale: Any) -> tuple[Any, Any]:
-    """A 31-bit multiplier and its shift.
+    """Quantise a scale to a 31-bit multiplier and a shift.
 
     >>> quantise_scale(0.0123)
     (1690499128, 37)
@@ -48,7 +48,7 @@ def quantise_scale(scale: Any) -> tuple[Any, Any]:
 
 
 def reduced_quantise_scale(scale: Any) -> tuple[Any, Any]:
-    """A 15-bit multiplier and its shift, for the wide accumulators of 16-bit inputs.
+    """Quantise a scale to a 15-bit multiplier and a shift, for the wide accumulators of 16-bit inputs.
 
     >>> reduced_quantise_scale(0.0123)
     (25795, 21)
@@ -61,7 +61,9 @@ def reduced_quantise_scale(scale: Any) -> tuple[Any, Any]:
 
 
 def quantise_pooling_scale(nr_kernel_elements: Any, rescale_bits: Any = 0) -> tuple[Any, Any]:
-    """A multiplier just above `2**shift / nr_kernel_elements`, of `32 - rescale_bits` bits. An array of them is uint32.
+    """Return a multiplier just above `2**shift / nr_kernel_elements`, and the shift.
+
+    The multiplier has `32 - rescale_bits` bits, and an array of multipliers is uint32.
 
     >>> quantise_pooling_scale(9)
     (3817748709, 35)
@@ -81,7 +83,9 @@ def quantise_pooling_scale(nr_kernel_elements: Any, rescale_bits: Any = 0) -> tu
 def elementwise_mul_scale(
     input_scale: Any, input2_scale: Any, output_scale: Any, use_double: bool = False
 ) -> tuple[Any, Any]:
-    """The multiplier and the shift for a product. Their ratio is derived in float32, or with `use_double` in float64.
+    """Return the multiplier and the shift for an elementwise product.
+
+    The ratio of the scales is computed in float32, or in float64 with `use_double`.
 
     >>> elementwise_mul_scale(0.5, 0.25, 2.0)
     (1073741824, 34)
@@ -94,9 +98,9 @@ def elementwise_mul_scale(
 def simplified_elementwise_add_sub_scale(
     input1_scale: Any, input2_scale: Any, output_scale: Any, input_shift: int = 16
 ) -> tuple[Any, Any, Any, Any]:
-    """The two real factors that take the operands to a common scale, and the multiplier and the shift of their sum.
+    """Return two real factors that bring the operands to a common scale, and the multiplier and the shift of the sum.
 
-    The common scale is `input_shift` bits finer than twice the larger of theirs. Under `jit` the factors are float32.
+    The common scale is twice the larger input scale, divided by `2**input_shift`. Under `jit` the factors are float32.
 
     >>> simplified_elementwise_add_sub_scale(0.5, 0.25, 2.0)
     (32768.0, 16384.0, 1073741824, 47)
@@ -113,7 +117,9 @@ def simplified_elementwise_add_sub_scale(
 def advanced_elementwise_add_sub_scale(
     input1_scale: Any, input2_scale: Any, output_scale: Any, bitdepth: int
 ) -> tuple[Any, Any, Any, Any, Any]:
-    """The multiplier and the shift of the operand with the smaller scale, those of the sum, and which operand that is.
+    """Return the multipliers and shifts for an addition in which only the operand with the smaller scale is rescaled.
+
+    The results are that operand's multiplier and shift, the sum's multiplier and shift, and which operand it is.
 
     The other operand only shifts left: by 19 bits where `bitdepth` is 8, and otherwise by 14.
 
@@ -146,7 +152,7 @@ def _results(given: list[Any], *results: AnyArray) -> Any:
 
 
 def _real(x: Any, what: str) -> AnyArray:
-    """On the host, float64 holds any float whole."""
+    """Convert to a float array. On the host this is float64, which holds any float exactly."""
     x = as_array(x, what)
     if is_traced(x):
         return x if x.dtype == np.float64 else x.astype(np.float32)
@@ -171,10 +177,11 @@ def _whole(x: Any, what: str, low: int, high: int) -> AnyArray:
     return x.astype(np.int32) if is_traced(x) else np.asarray(x, np.int32)
 
 
-Split = tuple[AnyArray, AnyArray, AnyArray]  # A sign, a uint32 of up to 2**31, and a shift.
+# A scale is split into a sign, a uint32 magnitude of up to 2**31, and a shift.
+_ScaleParts = tuple[AnyArray, AnyArray, AnyArray]
 
 
-def _split(x: AnyArray) -> Split:
+def _split(x: AnyArray) -> _ScaleParts:
     if is_traced(x):
         sign, size, shift = _split_soft(softfloat.unpack(x), jnp.isfinite(x))
         return jnp.where(jnp.signbit(x), -sign, sign), size, shift
@@ -183,13 +190,13 @@ def _split(x: AnyArray) -> Split:
     return np.where(fraction < 0, -1, 1).astype(np.int32), size, 31 - exponent
 
 
-def _split_soft(x: softfloat.Real, valid: Array) -> Split:
+def _split_soft(x: softfloat.Real, valid: Array) -> _ScaleParts:
     shift = jnp.where(valid, 31 - jnp.where(x.high == 0, 0, x.exponent), -1)
     return jnp.int32(1), (x.high >> 1) + (x.high & 1), shift
 
 
-def _quotient(a: AnyArray, b: AnyArray, c: AnyArray, dtype: str = "float64") -> Split:
-    """a * b / c, with each step rounded to `dtype`."""
+def _quotient(a: AnyArray, b: AnyArray, c: AnyArray, dtype: str = "float64") -> _ScaleParts:
+    """Compute a * b / c, rounding each step to `dtype`."""
     if is_traced([a, b, c]):
         terms = [x if is_traced(x) and dtype == "float64" else _cast(x, dtype) for x in (a, b, c)]
         valid = jnp.isfinite(a) & jnp.isfinite(b) & (a >= 0) & (b >= 0) & (c > 0)
@@ -208,6 +215,7 @@ def _divide(a: softfloat.Real, b: softfloat.Real, c: softfloat.Real, dtype: str)
 
 
 def _full(sign: AnyArray, size: AnyArray, shift: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Return the 31-bit multiplier and its shift. A magnitude that was rounded up to 2**31 is halved."""
     carry = (size >> 31) * (sign > 0).astype(np.uint32)
     xp, lower = _module(size), shift - carry.astype(np.int32)
     usable = (lower >= 0) & (shift < 64)
@@ -216,7 +224,7 @@ def _full(sign: AnyArray, size: AnyArray, shift: AnyArray) -> tuple[AnyArray, An
 
 @jax.jit
 def _pooling_scale(count: Array, bits: Array) -> tuple[Array, Array]:
-    """floor((2**bits + 1) * 2**extra / count), a bit at a time."""
+    """Compute floor((2**bits + 1) * 2**extra / count), one bit at a time."""
     count, bits = (x.astype(jnp.uint32) for x in jnp.broadcast_arrays(count, bits))
     extra = 32 - lax.clz(count - 1)
 

@@ -30,7 +30,7 @@ _INT32 = INT_TYPES["int32"]
 
 
 def steps(x: Array, scale: Array, rounding: str = "half_away") -> Array:
-    """round(x / scale) as a float with no gradient. The division is IEEE's, in the type of `x`."""
+    """Return round(x / scale) as a float with no gradient, using IEEE division in the type of `x`."""
     x, scale = lax.stop_gradient((x, scale))
     if x.dtype == jnp.float32:
         return round_float(quotient32(x, scale), rounding)
@@ -43,7 +43,8 @@ def _quantize(x: Array, scale: Array, zero_point: Array, dtype: IntType, roundin
     exact, inside = clamp_float(steps(x, scale, rounding) + lax.stop_gradient(zero_point), dtype)
     exact = jnp.where(jnp.isfinite(scale) & ~jnp.signbit(scale), exact, jnp.nan)
     divisor = jnp.where(scale > 0, scale, 1)
-    # x / scale, written so that no gradient squares the scale: that underflows below 1e-19.
+    # The surrogate has the gradient of x / scale. It is written so that the gradient never squares the scale, because
+    # the square underflows for scales below 1e-19.
     fixed = lax.stop_gradient(divisor)
     ratio = jnp.where(inside, x, 0) / fixed
     surrogate = ratio - lax.stop_gradient(ratio) * (divisor / fixed) + jnp.where(inside, zero_point, 0)
@@ -51,7 +52,7 @@ def _quantize(x: Array, scale: Array, zero_point: Array, dtype: IntType, roundin
 
 
 def quantize(x: Any, scale: Any, zero_point: Any = 0, dtype: Any = "int8", rounding: str = "half_away") -> Any:
-    """`clamp(round(x / scale) + zero_point)`, as whole-numbered floats.
+    """Compute `clamp(round(x / scale) + zero_point)`, and return the codes as whole-numbered floats.
 
     The division is correctly rounded in the type of `x`; float32 matches the runtimes' QUANTIZE.
     The gradient is that of `x / scale` inside the range of `dtype`, bounds included, and zero outside.
@@ -82,7 +83,7 @@ def _dequantize(codes: Array | Wide, scale: Array, zero_point: Array) -> Array:
 
 
 def dequantize(codes: Any, scale: Any, zero_point: Any = 0) -> Array:
-    """`(codes - zero_point) * scale` in float32.
+    """Compute `(codes - zero_point) * scale` in float32.
 
     >>> import jqsim as jq
     >>> print(jq.dequantize([2, 0, 127], 0.5, 1))

@@ -1,4 +1,4 @@
-"""Take in a caller's numbers without losing a bit.
+"""Convert and check a caller's numbers without losing precision.
 
 Python numbers and NumPy arrays stay on the host here, because JAX would cut them to 32 bits.
 """
@@ -19,7 +19,7 @@ def is_traced(tree: Any) -> bool:
 
 
 def as_array(x: Any, what: str) -> AnyArray:
-    """`x` as an array of its own type; Python numbers become float64 or int64."""
+    """Return `x` as an array of its own type. Python numbers become float64 or int64."""
     if hasattr(x, "__jax_array__") or is_traced(x):
         x = jnp.asarray(x[...] if hasattr(x, "__jax_array__") else x)
     elif not isinstance(x, jax.Array):
@@ -41,7 +41,7 @@ def is_host_float64(x: Any) -> bool:
 
 
 def as_float(x: AnyArray) -> jax.Array:
-    """A JAX float32 array, or float64 where `x` is a JAX array of that type."""
+    """Convert `x` to a JAX float32 array. A JAX float64 array keeps its type."""
     keep = isinstance(x, jax.Array) and x.dtype == np.float64
     return jnp.asarray(x) if keep else jnp.asarray(x.astype(np.float32))
 
@@ -58,7 +58,7 @@ def check_channels(what: str, shape: tuple[int, ...], data_shape: tuple[int, ...
 
 
 def as_scale(x: Any, what: str, allow_zero: bool = False) -> AnyArray:
-    """A scale as a float array. Values can be checked only where they are not traced."""
+    """Check a scale and return it as a float array. The values of a traced scale cannot be checked."""
     x = as_array(x, what)
     if not is_float(x):
         x = x.astype(np.float32) if is_traced(x) else np.asarray(x, np.float64)
@@ -72,7 +72,10 @@ def as_scale(x: Any, what: str, allow_zero: bool = False) -> AnyArray:
 
 
 def as_zero_point(x: Any, what: str, data_shape: tuple[int, ...], low: int, high: int) -> AnyArray:
-    """A zero point: whole numbers in [low, high], as int32 unless they are traced floats."""
+    """Check that a zero point holds whole numbers in [low, high], and return it as int32.
+
+    Traced floats are returned unchanged.
+    """
     x = as_array(x, what)
     check_channels(what, x.shape, data_shape)
     if is_traced(x):

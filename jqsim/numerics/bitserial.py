@@ -18,14 +18,16 @@ _WORDS = {"uint8": 8, "uint16": 16, "uint32": 32, "uint64": 64}
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["low", "high"], meta_fields=[])
 class UnsignedWide(Wide):
-    """uint64 words under `jit`, where JAX has no such type. `np.asarray` gives them as uint64."""
+    """A uint64 array under `jit`, where JAX has no such type. `np.asarray` converts it to uint64."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(super().__array__().view(np.uint64), dtype)
 
 
 def bitpack(x: Any, bits: int, pack_axis: int = -1, bit_axis: int = 0, pack_type: Any = "uint32") -> Any:
-    """The low bits of integers as planes of words. Plane b holds bit b, and a word's first element is its top bit.
+    """Pack the low bits of integers into bit planes.
+
+    Plane b holds bit b of every element, and the first element of a word goes into its top bit.
 
     `pack_axis` is the axis of `x` that shrinks by the word's width, and `bit_axis` the result's axis of planes.
 
@@ -52,7 +54,7 @@ def bitpack(x: Any, bits: int, pack_axis: int = -1, bit_axis: int = 0, pack_type
 def bitunpack(
     planes: Any, bits: int | None = None, pack_axis: int = -1, bit_axis: int = 0, pack_type: Any = None
 ) -> Array:
-    """The uint8 codes that `bitpack` made these planes from, given the same arguments.
+    """Recover the uint8 codes that `bitpack` made these planes from, given the same arguments.
 
     `bits` and `pack_type` follow from the planes. If they are given, they must agree.
     """
@@ -79,9 +81,10 @@ def bitunpack(
 
 
 def bitserial_dense(x: Any, w: Any, data_bits: int, weight_bits: int, weight_encoding: str = "unsigned") -> Array:
-    """The int32 product of [..., in] codes with [out, in] ones, of which the low bits count.
+    """Multiply [..., in] codes by [out, in] codes into int32, reading only the low bits of each code.
 
-    `x` is unsigned. So is `w`, or as "bipolar" each of its bits stands for -1 or +1: a B-bit code for 2w - (2**B - 1).
+    `x` is unsigned, and so is `w` by default. With the "bipolar" encoding each bit of `w` stands for -1 or +1, so a
+    code of B bits stands for 2w - (2**B - 1).
 
     >>> import jqsim as jq
     >>> jq.bitserial_dense([[3, 1]], [[1, 0]], data_bits=2, weight_bits=1, weight_encoding="bipolar").tolist()
@@ -104,7 +107,9 @@ def bitserial_conv2d(
     padding: Any = 0,
     layout: str = "NHWC",
 ) -> Array:
-    """As `bitserial_dense`, for an NHWC image and HWIO weights, or with the layout "NCHW" OIHW ones.
+    """Convolve codes in the way that `bitserial_dense` multiplies them.
+
+    The layout "NHWC" takes HWIO weights, and the layout "NCHW" takes OIHW weights.
 
     `padding` adds zeros: one number, (height, width), (top, left, bottom, right), "same" or "valid".
     """
@@ -149,7 +154,7 @@ def _axis(axis: Any, count: int, what: str) -> int:
 
 
 def _sizes(given: Any, what: str, lengths: tuple[int, ...], least: int) -> tuple[int, ...]:
-    """The numbers, repeated to make four."""
+    """Check the sizes, and repeat them until there are four."""
     sizes = list(given) if isinstance(given, tuple | list | np.ndarray) else [given]
     if len(sizes) not in lengths or not all(isinstance(n, int | np.integer) and n >= least for n in sizes):
         raise Error(
@@ -170,17 +175,15 @@ def _check_depth(depth: int, data_bits: int, weight_bits: int) -> None:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _planes(codes: Array, bits: int, width: int) -> Array:
-    """[..., n] as uint32 [bits, ..., words], each with `width` elements. Zeros fill the last word."""
+    """Pack [..., n] codes into uint32 [bits, ..., words], with `width` elements in a word. Zeros fill the last word."""
     codes = jnp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % width)]).astype(jnp.uint32)
-    grouped, places = (
-        codes.reshape(*codes.shape[:-1], codes.shape[-1] // width, width),
-        jnp.arange(width, dtype=jnp.uint32)[::-1],
-    )
+    grouped = codes.reshape(*codes.shape[:-1], codes.shape[-1] // width, width)
+    places = jnp.arange(width, dtype=jnp.uint32)[::-1]
     return jnp.stack([((grouped >> bit & 1) << places).sum(-1, dtype=jnp.uint32) for bit in range(bits)])
 
 
 def _product(x: Array, w: Array, bipolar: bool) -> Array:
-    """Planes of [..., words] by planes of [out, words]. Each pair of planes counts 2**(the sum of their bits) times."""
+    """Multiply planes of [..., words] by planes of [out, words]. Planes i and j contribute with weight 2**(i + j)."""
 
     def ones(words: Array) -> Array:
         return lax.population_count(words).astype(jnp.int32).sum(-1, dtype=jnp.int32)
@@ -199,7 +202,7 @@ def _dense(x: Array, w: Array, data_bits: int, weight_bits: int, bipolar: bool) 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
 def _conv(x: Array, w: Array, stride: Any, pads: Any, data_bits: int, weight_bits: int, bipolar: bool) -> Array:
-    """The channels are packed once, and each window is then a row of words."""
+    """Pack the channels once, and multiply each window as one row of words."""
     image = jnp.pad(_planes(x, data_bits, 32), [(0, 0), (0, 0), *pads, (0, 0)])
     height, width = (size - taps + 1 for size, taps in zip(image.shape[2:4], w.shape[:2], strict=True))
     slices = [image[:, :, i : i + height : stride[0], j : j + width : stride[1]] for i, j in np.ndindex(w.shape[:2])]

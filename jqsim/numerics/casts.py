@@ -20,7 +20,7 @@ FLOAT_TYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 
 
 def round_float(x: AnyArray, rounding: str) -> AnyArray:
-    """The nearest whole number, in the type of `x`. Adding 1/2 and truncating would round twice."""
+    """Round to the nearest whole number, in the type of `x`. Adding 1/2 and truncating would round twice."""
     if isinstance(x, jax.Array):
         return lax.round(x, TIES[rounding])
     if rounding == "half_even":
@@ -30,13 +30,13 @@ def round_float(x: AnyArray, rounding: str) -> AnyArray:
 
 
 def whole_floats(dtype: IntType, float_type: Any) -> tuple[float, float]:
-    """The least and the greatest value of `dtype` that `float_type` can hold."""
+    """Return the least and the greatest value of `dtype` that `float_type` can hold."""
     dropped = max(dtype.max.bit_length() - np.finfo(float_type).nmant - 1, 0)
     return float(dtype.min), float(dtype.max >> dropped << dropped)
 
 
 def clamp_float(whole: AnyArray, dtype: IntType) -> tuple[AnyArray, AnyArray]:
-    """Whole floats limited to `dtype`, and whether each was inside it."""
+    """Clamp whole-numbered floats to the range of `dtype`. Also return whether each was inside that range."""
     low, high = whole_floats(dtype, whole.dtype)
     clamped = whole.clip(low, high)
     if not isinstance(whole, jax.Array) and dtype.bits <= 24:
@@ -97,9 +97,11 @@ def _wrap(x: Wide, dtype: IntType) -> Array | Wide:
 
 
 def cast(x: Any, dtype: Any = "int8", rounding: str = "half_even") -> Any:
-    """TOSA's CAST. The result has the real type (int4 is stored as int8), so integers have no gradient.
+    """Convert as TOSA's CAST does.
 
-    Narrowing an integer wraps. A float is rounded and saturated, and NaN gives 0. To bool is `x != 0`.
+    The result has the type `dtype` (int4 is stored as int8), so an integer result has no gradient.
+
+    Narrowing an integer wraps. A float is rounded and saturated, and NaN gives 0. A cast to bool computes `x != 0`.
 
     >>> import jqsim as jq
     >>> print(jq.cast([130, -1], "int8"), jq.cast([130.0, 2.5], "int8"))
@@ -125,4 +127,5 @@ def cast(x: Any, dtype: Any = "int8", rounding: str = "half_even") -> Any:
 def _is_nonzero(x: AnyArray) -> Array:
     if x.dtype == np.float64:
         return jnp.asarray(x != 0)
-    return lax.bitcast_convert_type(as_float(x), jnp.uint32) << 1 != 0  # A comparison flushes denormals.
+    # The test is on the bits, because a float comparison treats denormals as zero.
+    return lax.bitcast_convert_type(as_float(x), jnp.uint32) << 1 != 0

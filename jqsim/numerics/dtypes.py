@@ -16,20 +16,27 @@ class IntType:
     bits: int
     signed: bool
     storage: type
-    symmetric: bool = False  # Leaves out the lowest value, as the runtimes ask of weights.
-    odd: bool = False  # Leaves out the even values, as binary weights do.
+    symmetric: bool = False  # The lowest value is left out, as the runtimes require of weights.
+    odd: bool = False  # Only the odd values are used, as in binary weights.
 
     @property
     def min(self) -> int:
-        return self.symmetric - (1 << (self.bits - 1)) if self.signed else 0
+        if not self.signed:
+            return 0
+        lowest = -(1 << (self.bits - 1))
+        return lowest + 1 if self.symmetric else lowest
 
     @property
     def max(self) -> int:
-        return (1 << (self.bits - self.signed)) - 1
+        magnitude_bits = self.bits - 1 if self.signed else self.bits
+        return (1 << magnitude_bits) - 1
 
     def holds(self, values: Any) -> bool:
         values = np.asarray(values)
-        return bool(((values >= self.min) & (values <= self.max) & ((values % 2 == 1) | (not self.odd))).all())
+        valid = (values >= self.min) & (values <= self.max)
+        if self.odd:
+            valid &= values % 2 == 1
+        return bool(valid.all())
 
 
 INT_TYPES = {
@@ -46,7 +53,7 @@ INT_TYPES = {
     )
 }
 
-# Types that a layer may have, whose codes are kept in one of the above.
+# A layer may also have one of these narrow types. Their codes are stored as int8.
 NARROW_TYPES = {
     **{f"int{bits}": IntType(f"int{bits}", bits, True, np.int8) for bits in range(1, 8)},
     "ternary": IntType("ternary", 2, True, np.int8, symmetric=True),
@@ -55,7 +62,7 @@ NARROW_TYPES = {
 
 
 def type_name(dtype: Any) -> str:
-    """The name of a type given as a string or as a NumPy or JAX type."""
+    """Return the name of a type that is given as a string, or as a NumPy or JAX type."""
     if isinstance(dtype, str):
         return dtype
     try:

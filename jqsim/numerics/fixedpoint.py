@@ -1,7 +1,7 @@
 """exp, logistic, tanh and 1 / sqrt in fixed point, with the roundings of the gemmlowp scheme.
 
-Qm is a signed word with m integer bits; the rest, less the sign, are fractional. `product` of a Qm and a Qn is a
-Q(m+n). Words have 32 bits unless `bits` says 16. Either way they are held in int32.
+Qm is a signed fixed-point format with m integer bits; the other bits, apart from the sign, are fractional. The
+`product` of a Qm and a Qn is a Q(m+n). Values have 32 bits, or 16 if `bits` says so, and are always stored as int32.
 """
 
 import math
@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jqsim.numerics.words import mulhi, signed, unsigned
 
-ONE = 2**31 - 1  # The nearest that Q0 has.
+ONE = 2**31 - 1  # This is the closest value to 1 in Q0.
 
 
 def _constant(value: float, integer_bits: int = 0, bits: int = 32) -> Array:
@@ -19,14 +19,17 @@ def _constant(value: float, integer_bits: int = 0, bits: int = 32) -> Array:
 
 
 def product(a: Array, b: Array, bits: int = 32) -> Array:
-    """a * b / 2**(bits - 1), ties up: Arm's SQRDMULH, for operands that are not both the lowest value."""
+    """Compute a * b / 2**(bits - 1) with ties rounded up.
+
+    This is Arm's SQRDMULH, unless both operands are the lowest value.
+    """
     if bits == 16:
         return (a * b + (1 << 14)) >> 15
     return (mulhi(a, b) << 1) + signed(((unsigned(a * b) >> 30) + 1) >> 1)
 
 
 def shift_round(x: Array, count: Array | int) -> Array:
-    """x / 2**count, ties away from zero, for counts from 0 to 31."""
+    """Compute x / 2**count with ties rounded away from zero, for counts from 0 to 31."""
     mask = (jnp.int32(1) << count) - 1
     return (x >> count) + signed((x & mask) > (mask >> 1) + signed(x < 0))
 
@@ -38,7 +41,7 @@ def _shift_saturate(x: Array, count: int, bits: int = 32) -> Array:
 
 
 def exp_negative(x: Array, integer_bits: int, bits: int = 32) -> Array:
-    """exp(x) in Q0, for x <= 0.
+    """Compute exp(x) in Q0, for x <= 0.
 
     x splits into a part in [-1/4, 0), which takes a fourth-order Taylor series around -1/8, and a
     whole number of quarters, each bit of which multiplies the result by a constant.
@@ -57,7 +60,7 @@ def exp_negative(x: Array, integer_bits: int, bits: int = 32) -> Array:
 
 
 def _two_over_one_plus(x: Array, bits: int) -> Array:
-    """2 / (1 + x) in Q2, for x in [0, 1] in Q0: three Newton steps from the best straight line."""
+    """Compute 2 / (1 + x) in Q2, for x in [0, 1] in Q0, by three Newton steps from the best linear estimate."""
     half = (x >> 1) + (1 << (bits - 2))
     estimate = _constant(48 / 17, 2, bits) + product(half, _constant(-32 / 17, 2, bits), bits)
     for _ in range(3):
@@ -67,25 +70,25 @@ def _two_over_one_plus(x: Array, bits: int) -> Array:
 
 
 def one_over_one_plus(x: Array, bits: int = 32) -> Array:
-    """1 / (1 + x), for x in [0, 1], both in Q0."""
+    """Compute 1 / (1 + x) for x in [0, 1]. The input and the result are in Q0."""
     return _shift_saturate(_two_over_one_plus(x, bits), 1, bits)
 
 
 def logistic(x: Array, integer_bits: int, bits: int = 32) -> Array:
-    """1 / (1 + exp(-x)), in Q0."""
+    """Compute 1 / (1 + exp(-x)) in Q0."""
     upper = one_over_one_plus(exp_negative(-jnp.abs(x), integer_bits, bits), bits)
     return jnp.where(x == 0, 1 << (bits - 2), jnp.where(x > 0, upper, (ONE >> (32 - bits)) - upper))
 
 
 def tanh(x: Array, integer_bits: int, bits: int = 32) -> Array:
-    """2 / (1 + exp(-2x)) - 1, in Q0. Reading the same word with one more integer bit doubles x."""
+    """Compute 2 / (1 + exp(-2x)) - 1 in Q0. x is doubled by reading it with one more integer bit."""
     twice = _two_over_one_plus(exp_negative(-jnp.abs(x), integer_bits + 1, bits), bits)
     return jnp.sign(x) * _shift_saturate(twice - _constant(1, 2, bits), 2, bits)
 
 
 def inverse_root(n: Array) -> Array:
-    """2**20 / sqrt(n), for whole numbers from 1 to 2**16: five Newton steps in Q3, from 1."""
-    pairs = (lax.clz(n) - 1) // 2 - 1  # Moves n into [2**27, 2**29), by a power of four.
+    """Compute 2**20 / sqrt(n) for whole numbers from 1 to 2**16, by five Newton steps in Q3 that start at 1."""
+    pairs = (lax.clz(n) - 1) // 2 - 1  # Multiplying by 4**pairs moves n into [2**27, 2**29).
     half, x = shift_round(n << (2 * pairs - 1), 1), _constant(1, 3)
     for _ in range(5):
         cube = _shift_saturate(product(product(x, x), x), 6)

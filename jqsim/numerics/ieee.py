@@ -1,6 +1,7 @@
 """Correctly rounded float32 division and square root on any back end.
 
-A GPU's instructions are approximate, so there these work on the bits. Denormals count as zero, as in XLA on a CPU.
+A GPU's instructions are approximate, so on a GPU these functions compute with integers. Denormals count as zero, as
+they do in XLA on a CPU.
 """
 
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ def divide(a: Array, b: Array) -> Array:
 
 
 def sqrt(x: Array) -> Array:
-    """Its slope at 0 is 1, not infinity."""
+    """Compute the square root. Its gradient at 0 is defined as 1 rather than infinity."""
     surrogate = jnp.where(x == 0, x, jnp.sqrt(jnp.where(x == 0, 1, x)))
     return ste(by_backend(lax.stop_gradient(x), cpu=jnp.sqrt, other=_sqrt), surrogate)
 
@@ -35,7 +36,7 @@ def _sign_and_size(x: Array) -> tuple[Array, Array]:
 
 
 def _size(mantissa: Array, exponent: Array) -> Array:
-    """The bits of `mantissa * 2**(exponent - 24)`, for a mantissa from 2**23 to 2**24."""
+    """Return the float32 bits of `mantissa * 2**(exponent - 24)`, for a mantissa from 2**23 to 2**24."""
     bits = (unsigned(exponent + 125) << 23) + mantissa
     return jnp.where(exponent > 128, _INFINITY, jnp.where(exponent < -125, np.uint32(0), bits))
 
@@ -51,9 +52,11 @@ def _divide(a: Array, b: Array) -> Array:
 
 
 def _sqrt(x: Array) -> Array:
-    """One bit at a time, to one more than float32 has. A root is never a tie."""
-    (sign, size), real = _sign_and_size(x), softfloat.unpack(x)
-    digits, remainder, root = real.high >> unsigned(real.exponent & 1), jnp.zeros_like(size), jnp.zeros_like(size)
+    """Compute the root one bit at a time, with one extra bit for rounding. A square root is never a rounding tie."""
+    sign, size = _sign_and_size(x)
+    real = softfloat.unpack(x)
+    digits = real.high >> unsigned(real.exponent & 1)
+    remainder, root = jnp.zeros_like(size), jnp.zeros_like(size)
     for _ in range(25):
         digits, remainder, trial = digits << 2, (remainder << 2) | (digits >> 30), (root << 2) | 1
         fits = remainder >= trial

@@ -1,4 +1,4 @@
-"""float32 functions on the host, from the C library: the runtimes build their tables with the same ones.
+"""The C library's float32 functions, called on the host. The runtimes build their tables with the same functions.
 
 They are not always correctly rounded, and NumPy's and XLA's differ from them in the last bit.
 """
@@ -14,7 +14,7 @@ import numpy as np
 def _function(name: str) -> Callable[[float], float]:
     try:
         function = getattr(ctypes.CDLL("libm.so.6"), f"{name}f")
-    except OSError:  # Not Linux. The correctly rounded result is the best guess.
+    except OSError:  # This is not Linux, so the correctly rounded result is the best guess.
         return getattr(np, name)
     function.argtypes, function.restype = [ctypes.c_float], ctypes.c_float
     return function

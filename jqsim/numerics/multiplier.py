@@ -1,6 +1,7 @@
-"""A ratio of scales, as a runtime applies it to an accumulator.
+"""A ratio of scales in the form in which a runtime applies it to an accumulator.
 
-Beside the rules of `rescale.py`, with up(v, n) = floor(v / 2**n + 1/2), a multiplier M and a shift s:
+These rounding rules add to those of `rescale.py`. M is the multiplier, s is the shift, and up(v, n) = floor(v / 2**n +
+1/2):
 
     reduced     up(x * min(up(M, 16), 32767), s - 16), for accumulators of up to 48 bits
     float64     x * ratio in float64, ties away from zero
@@ -29,14 +30,16 @@ from jqsim.numerics.words import signed, unsigned
 )
 @dataclasses.dataclass(frozen=True)
 class Multiplier:
+    """The ratio `multiplier * 2**-shift` with its rounding rule. Call it to rescale an accumulator."""
+
     multiplier: Array
     shift: Array
     rule: str
-    ratio: Real | None = None  # Before it was fixed, for the rules that use it so.
-    wraps: bool = True  # It has the 32-bit registers of a runtime's kernel.
+    ratio: Real | None = None  # This is the ratio before conversion to fixed point, which the float64 rule uses.
+    wraps: bool = True  # If true, overflow wraps as it does in the 32-bit registers of a runtime's kernel.
 
     def __call__(self, x: Array | Wide) -> Array:
-        """The int32 result. A 32-bit rule reads only the low word of a wide `x`."""
+        """Rescale `x` to int32. A 32-bit rule reads only the low word of a wide `x`."""
         if not self.wraps:
             return without_overflow(x, self.multiplier, self.shift, self.rule)
         if self.rule == "reduced":
@@ -50,17 +53,19 @@ class Multiplier:
         if self.rule == "short":
             return (x * self.multiplier + (1 << self.shift >> 1)) >> self.shift
         result = multiply32(x, self.multiplier, self.shift, self.rule)
-        if self.rule == "single":  # It takes the whole 64-bit product, so no left shift wraps before the multiply.
+        # This rule uses the whole 64-bit product, so a left shift cannot wrap before the multiplication.
+        if self.rule == "single":
             return jnp.where(self.shift < 31, _shifted_product(x, self.multiplier, self.shift), result)
         return result
 
     def by(self, rule: str) -> "Multiplier":
+        """Return the same ratio with another rounding rule."""
         return dataclasses.replace(self, rule=rule)
 
     @property
     def programmed(self) -> tuple[np.ndarray, np.ndarray]:
-        """The multiplier and the right shift that the accumulator meets, on the host."""
-        if self.ratio:  # All 53 bits of the float64.
+        """The multiplier and the right shift that are actually applied to the accumulator, as NumPy arrays."""
+        if self.ratio:  # The multiplier is then the whole 53-bit mantissa of the float64.
             high, low = (np.asarray(word, np.int64) for word in (self.ratio.high, self.ratio.low))
             return high << 21 | low >> 11, 53 - np.asarray(self.ratio.exponent)
         multiplier, shift = np.asarray(self.multiplier), np.asarray(self.shift)
@@ -68,25 +73,30 @@ class Multiplier:
 
     @property
     def float32(self) -> Array:
-        """A ratio that was derived in float32. All its bits are in the multiplier."""
+        """The ratio as a float32.
+
+        This is exact for a ratio that was derived in float32, whose bits all fit the multiplier.
+        """
         return self.multiplier.astype(jnp.float32) * softfloat.power_of_two(-self.shift.clip(-90, 90))
 
 
 def short(ratio: Array | float, shift: Array | int) -> Multiplier:
-    """A float32 ratio rounded to `shift` fractional bits, ties to even."""
+    """Round a float32 ratio to `shift` fractional bits, with ties to even."""
     shift = jnp.int32(shift)
     return Multiplier(signed(jnp.rint(ratio * softfloat.power_of_two(shift))), shift, "short")
 
 
 def shorten(multiplier: AnyArray) -> AnyArray:
-    """A 31-bit multiplier rounded to 15 bits."""
+    """Round a 31-bit multiplier to 15 bits."""
     return (((multiplier >> 15) + 1) >> 1).clip(max=32767)
 
 
 def _shifted_product(x: Array, multiplier: Array, shift: Array) -> Array:
-    """The low word of up(x * multiplier, shift), for shifts from 1 to 31."""
-    low, count = unsigned(x * multiplier), unsigned(shift)
-    return signed((unsigned(words.mulhi(x, multiplier)) << (32 - count) | low >> count) + (low >> (count - 1) & 1))
+    """Return the low word of up(x * multiplier, shift), for shifts from 1 to 31."""
+    count = unsigned(shift)
+    low, high = unsigned(x * multiplier), unsigned(words.mulhi(x, multiplier))
+    floor = high << (32 - count) | low >> count
+    return signed(floor + (low >> (count - 1) & 1))
 
 
 def _reduced(x: Wide, multiplier: Array, shift: Array) -> Array:

@@ -6,7 +6,8 @@ With up(v, n) = floor(v / 2**n + 1/2), a multiplier M and a shift s:
     double      up(x * M + d, s), where for s > 31 d is 2**30 if x >= 0 and -2**30 if not; else 0
     double_up   the same with d = 2**30 for either sign, which is up(up(x * M, 31), s - 31)
 
-The others round x * M / 2**s once: `floor` down, `truncate` toward zero, and `half_even` and `half_away` to nearest.
+The other rules round x * M / 2**s once: `floor` rounds down, `truncate` toward zero, and `half_even` and `half_away` to
+the nearest integer.
 """
 
 import functools
@@ -38,7 +39,10 @@ def _trailing_zeros(word: Array) -> Array:
 
 
 def _increment(rounding: str, odd: Array, half: Array, more: Array, negative: Array) -> Array:
-    """Whether to round up from the floor, given the first bit below it, and whether there are `more` below that."""
+    """Decide whether to add 1 to the floor.
+
+    `half` is the first bit that was shifted out, and `more` says whether any later bit was set.
+    """
     up = {
         "truncate": negative & (half | more),
         "half_even": half & (more | odd),
@@ -48,7 +52,7 @@ def _increment(rounding: str, odd: Array, half: Array, more: Array, negative: Ar
 
 
 def multiply32(x: Array, multiplier: Array, shift: Array, rounding: str) -> Array:
-    """The rule in 32-bit registers, as the runtimes compute it: a left shift that overflows wraps.
+    """Apply the rounding rule in 32-bit registers, as the runtimes do. A left shift that overflows wraps.
 
     For "double" this is a rounding doubling high multiply (Arm's SQRDMULH) and then a right shift
     whose ties go away from zero.
@@ -66,9 +70,12 @@ def multiply32(x: Array, multiplier: Array, shift: Array, rounding: str) -> Arra
 
 
 def _in_64_bits(x: Array, multiplier: Array, shift: Array, rounding: str, saturate: bool) -> Array:
-    """One of the runtimes' rules, for a shift of 1 or more. It is half the work of the same on 32-bit words."""
+    """Apply one of the runtimes' rules, for a shift of 1 or more.
+
+    Using int64 takes half the work of using 32-bit words.
+    """
     shift, nudge = jnp.minimum(shift, 63), signed((shift > 31) & (rounding != "single")) << 30
-    with jax.enable_x64():  # For these lines only: no 64-bit value leaves them.
+    with jax.enable_x64():  # No 64-bit value leaves this block.
         x, multiplier, shift, nudge = (jnp.asarray(v).astype(jnp.int64) for v in (x, multiplier, shift, nudge))
         half = 1 << (shift - 1)
         offset = jnp.where(x < 0, half - nudge, half + nudge) if rounding == "double" else half + nudge
@@ -77,7 +84,10 @@ def _in_64_bits(x: Array, multiplier: Array, shift: Array, rounding: str, satura
 
 
 def _narrow(x: Array, scale: FixedScale, rounding: str) -> Array:
-    """The rule for an int32, exact up to 2**28 in magnitude and at least that large beyond."""
+    """Apply the rule to an int32.
+
+    The result is exact up to a magnitude of 2**28, and larger results stay at least that large.
+    """
     spare = jnp.clip(31 - scale.shift, 0, jnp.maximum(lax.clz(scale.multiplier) - 1, 0))
     shift = jnp.maximum(scale.shift + spare, 1)
     if rounding in RUNTIME_ROUNDINGS:
@@ -90,28 +100,29 @@ def _narrow(x: Array, scale: FixedScale, rounding: str) -> Array:
 
 
 def _general(x: Words, scale: FixedScale, rounding: str) -> Words:
-    """The rule on three words, with no overflow anywhere."""
+    """Apply the rule to a three-word integer, so that nothing can overflow."""
     product = words.multiply(x, unsigned(scale.multiplier))
     if rounding.startswith("double"):
         down = words.is_negative(x) & (rounding == "double")
         nudge = jnp.where(down, jnp.int32(-(2**30)), jnp.int32(2**30)) * signed(scale.shift > 31)
         product = words.add(product, words.extend([unsigned(nudge)], 3))
-    # Two zero words below turn a left shift into a right shift. Past 63 bits, every type saturates.
+    # Adding two low zero words turns a left shift into a right shift. A left shift past 63 bits saturates every type.
     doubled = words.shift_right(words.constant(0, 2) + product, jnp.maximum(scale.shift, -63) + 63)
     up = jnp.uint32(1)
     if rounding not in RUNTIME_ROUNDINGS:
-        zeros = jnp.where(x[0] == 0, 32 + _trailing_zeros(x[1]), _trailing_zeros(x[0])) + _trailing_zeros(
-            scale.multiplier
-        )
+        x_zeros = jnp.where(x[0] == 0, 32 + _trailing_zeros(x[1]), _trailing_zeros(x[0]))
+        zeros = x_zeros + _trailing_zeros(scale.multiplier)
         more = ((x[0] | x[1]) != 0) & (scale.multiplier != 0) & (zeros < scale.shift - 1)
-        up = 2 * unsigned(
-            _increment(rounding, doubled[0] & 2 == 2, doubled[0] & 1 == 1, more, words.is_negative(doubled))
-        )
+        odd, half = doubled[0] & 2 == 2, doubled[0] & 1 == 1
+        up = 2 * unsigned(_increment(rounding, odd, half, more, words.is_negative(doubled)))
     return words.shift_right(words.add(doubled, [up, *words.constant(0, 4)]), 1)
 
 
 def without_overflow(x: Array | Wide, multiplier: Array, shift: Array, rounding: str) -> Array:
-    """The rule as int32: exact up to 2**28 in magnitude, and at least that large beyond."""
+    """Apply the rule and return int32.
+
+    The result is exact up to a magnitude of 2**28, and larger results stay at least that large.
+    """
     scale = FixedScale.tree_unflatten(None, (multiplier, shift, multiplier))
     if isinstance(x, Wide):
         return signed(words.clamp(_general(to_words(x), scale, rounding), -(2**30), 2**30)[0][0])
@@ -160,7 +171,7 @@ def rescale(
     output_zero_point: Any = 0,
     dtype: Any = "int8",
 ) -> Any:
-    """`clamp(rule((acc - input_zero_point) * scale) + output_zero_point)`: TOSA's RESCALE.
+    """Compute `clamp(rule((acc - input_zero_point) * scale) + output_zero_point)`, as TOSA's RESCALE does.
 
     Integers give integers. Floats give floats that hold the same whole numbers, with the slope
     `scale.value` inside the range of `dtype`, bounds included, and zero outside.

@@ -78,14 +78,14 @@ def fix(scale: Real, bits: int) -> tuple[Array, Array]:
 
 
 def fix_as_runtime(scale: Real) -> tuple[Array, Array]:
-    """`fix` to 31 bits. As in the runtimes, a scale that would need a shift of more than 62 becomes 0."""
+    """Apply `fix` with 31 bits. As in the runtimes, a scale that would need a shift of more than 62 becomes 0."""
     multiplier, shift = fix(scale, 31)
     tiny = shift > 62
     return jnp.where(tiny, 0, multiplier), jnp.where(tiny, 31, shift)
 
 
 def fix_on_host(scale: float) -> tuple[int, int]:
-    """`fix_as_runtime` for a Python float."""
+    """Compute `fix_as_runtime` for a Python float."""
     fraction, exponent = math.frexp(scale)
     multiplier = math.floor(fraction * 2**31 + 0.5)
     multiplier, shift = (multiplier >> 1, 30 - exponent) if multiplier >> 31 else (multiplier, 31 - exponent)
@@ -93,13 +93,13 @@ def fix_on_host(scale: float) -> tuple[int, int]:
 
 
 def log2_if_whole(scale: Any) -> int | None:
-    """The logarithm of a scale, if it is so near a whole number that the runtimes take it for a power of two."""
+    """Return log2(scale) if the runtimes treat the scale as a power of two, and otherwise None."""
     log = math.log2(scale)
     return round(log) if abs(log - round(log)) < 1e-3 else None
 
 
 def ratio(a: Real, b: Real, c: Real, product: str = "float64", quotient: str = "float64") -> Real:
-    """a * b / c, with the product and the quotient each rounded to the type named."""
+    """Compute a * b / c, rounding the product and the quotient to the float types that are named."""
     return softfloat.divide(softfloat.multiply(a, b, PRECISION[product]), c, PRECISION[quotient])
 
 
@@ -111,7 +111,7 @@ def _attach(scale: Real, real: Array, valid: Array, bits: int) -> FixedScale:
 
 
 def _valid(x: AnyArray) -> Array:
-    """Whether a traced scale is usable. One that is not traced has been checked already."""
+    """Return whether a traced scale is usable. A scale that is not traced has been checked already."""
     return jnp.isfinite(x) & (x >= 0) if is_traced(x) else jnp.asarray(True)
 
 
@@ -127,9 +127,9 @@ _quantize_scale = jax.jit(_attach, static_argnames="bits")
 
 
 def quantize_scale(scale: Any, bits: int = 31) -> FixedScale:
-    """The nearest `FixedScale` whose multiplier has `bits` bits, ties away from zero.
+    """Return the nearest `FixedScale` whose multiplier has `bits` bits, with ties rounded away from zero.
 
-    A Python float is taken as float64, an array in its own type.
+    A Python float is read as float64, and an array is read in its own type.
 
     >>> import jqsim as jq
     >>> jq.quantize_scale(0.0123)
@@ -148,7 +148,7 @@ def _effective_scale(exact: list[Real], reals: list[Array], valid: Array, bits: 
 
 
 def effective_scale(s_in: Any, s_w: Any, s_out: Any, bits: int = 31) -> FixedScale:
-    """`quantize_scale(s_in * s_w / s_out)`, with the float64 roundings that the runtimes make.
+    """Compute `quantize_scale(s_in * s_w / s_out)`, with the float64 roundings that the runtimes make.
 
     >>> import jqsim as jq
     >>> jq.effective_scale(0.5, 0.25, 2.0)

@@ -1,7 +1,7 @@
 """IEEE multiplication, division and square roots, rebuilt from integer operations.
 
-XLA's own cannot be trusted to the last bit: it turns division by a constant into a multiplication,
-divides approximately on a GPU, flushes denormals, and has float64 only under a global flag.
+XLA's float operations are not exact to the last bit. It turns division by a constant into a multiplication, divides
+approximately on a GPU, flushes denormals, and has float64 only under a global flag.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ _TOP_BIT = np.uint32(1 << 31)
 
 
 class Real(NamedTuple):
-    """The magnitude `(high * 2**32 + low) * 2**(exponent - 64)`; `high` has its top bit set, or is 0."""
+    """The magnitude `(high * 2**32 + low) * 2**(exponent - 64)`. The top bit of `high` is set, unless it is 0."""
 
     low: Array
     high: Array
@@ -28,7 +28,7 @@ class Real(NamedTuple):
 
 
 def unpack(x: AnyArray) -> Real:
-    """The magnitude of finite floats, read from their bits."""
+    """Read the magnitudes of finite floats from their bits."""
     if x.dtype != np.float64:
         bits = lax.bitcast_convert_type(lax.stop_gradient(jnp.asarray(x, jnp.float32)), jnp.uint32)
         biased = signed((bits >> 23) & 0xFF)
@@ -43,7 +43,7 @@ def unpack(x: AnyArray) -> Real:
 
 
 def from_integer(low: Array, high: Array) -> Real:
-    """The magnitude of the integers `high * 2**32 + low`."""
+    """Return the magnitudes of the integers `high * 2**32 + low`."""
     value = [low, unsigned(high)]
     low, high = words.select(high < 0, words.subtract(words.constant(0, 2), value), value)
     short = high == 0
@@ -76,7 +76,7 @@ def multiply(a: Real, b: Real, precision: int) -> Real:
 
 
 def divide(a: Real, b: Real, precision: int) -> Real:
-    """Long division to 56 bits: float64's 53, one to normalise, and two to round."""
+    """Divide by long division to 56 bits: the 53 of a float64, one to normalise, and two to round."""
     low, high, _ = jnp.broadcast_arrays(a.low, a.high, b.high)
     zero = jnp.zeros_like(high)
     remainder = words.shift_right([low, high, zero], 2)[:2]
@@ -95,9 +95,10 @@ def divide(a: Real, b: Real, precision: int) -> Real:
 
 
 def square_root(a: Real, precision: int) -> Real:
-    """The root to 56 bits, one bit at a time. The lowest bit of `a` must be 0, as it is for any float64."""
+    """Compute the root to 56 bits, one bit at a time. The lowest bit of `a` must be 0, as it is for any float64."""
     odd, zero = a.exponent & 1, jnp.zeros_like(a.high)
-    radicand = words.shift_right([a.low, a.high, zero], odd)[:2]  # With an even exponent, it is from 1/4 to 1.
+    # Once the exponent is even, the radicand is from 1/4 to 1.
+    radicand = words.shift_right([a.low, a.high, zero], odd)[:2]
 
     def step(_: int, state: tuple[Words, Words, Words]) -> tuple[Words, Words, Words]:
         unread, remainder, root = state
@@ -113,25 +114,25 @@ def square_root(a: Real, precision: int) -> Real:
 
 
 def nearest_integer(x: Real) -> Array:
-    """Ties away from zero, for magnitudes below 2**31."""
+    """Round a magnitude below 2**31 to the nearest integer, with ties away from zero."""
     twice = x.high >> unsigned((31 - x.exponent).clip(0, 32))
     return signed((twice >> 1) + (twice & 1))
 
 
 def power_of_two(exponent: Array) -> Array:
-    """2**exponent in float32, for exponents from -126 to 127."""
+    """Return 2**exponent in float32, for exponents from -126 to 127."""
     return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
 
 
 def quotient32(x: Array, scale: Array) -> Array:
-    """The correctly rounded float32 `x / scale` for a positive scale, fast enough for whole tensors.
+    """Compute the correctly rounded float32 `x / scale` for a positive scale, quickly enough for whole tensors.
 
-    It is meant to be rounded to an integer, so magnitudes are held between about 2**-64 and 2**64.
+    The result is meant to be rounded to an integer, so its magnitude is clamped between about 2**-64 and 2**64.
     """
     a, b = unpack(x), unpack(scale)
     dividend, divisor = a.high >> 8, jnp.maximum(b.high >> 8, 1 << 23)
     remainder, reciprocal = jnp.full_like(divisor, 1 << 22), jnp.zeros_like(divisor)
-    for _ in range(4):  # floor(2**54 / divisor), a byte at a time
+    for _ in range(4):  # This computes floor(2**54 / divisor), one byte at a time.
         reciprocal = (reciprocal << 8) | lax.div(remainder << 8, divisor)
         remainder = lax.rem(remainder << 8, divisor)
     reciprocal = once(reciprocal)

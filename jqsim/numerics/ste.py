@@ -1,4 +1,4 @@
-"""The one straight-through estimator."""
+"""The straight-through estimator (STE), which gives exact integer results a gradient."""
 
 import jax
 from jax import Array
@@ -6,7 +6,7 @@ from jax import Array
 
 @jax.custom_jvp
 def ste(exact: Array, surrogate: Array) -> Array:
-    """The value of `exact` with the derivative of `surrogate`.
+    """Return the value of `exact`, with the derivative of `surrogate`.
 
     The usual `s + stop_gradient(e - s)` rounds twice and is not always `e`. Here the surrogate's
     value is never read, so XLA also drops the work of computing it.

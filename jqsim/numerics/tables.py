@@ -17,9 +17,9 @@ def look_up(table: Array | np.ndarray, index: Array) -> Array:
 def sample(
     function: Callable[[np.ndarray], np.ndarray], input_scale: np.floating, zero_point: int, output_scale: np.floating
 ) -> np.ndarray:
-    """513 knots of `function`, worked out in the float type of the scales.
+    """Sample `function` at the 513 knots of an interpolation table, computing in the float type of the scales.
 
-    Each knot moves by half the error that the straight line from it makes at the middle of its segment.
+    Each knot is corrected by half of the interpolation error at the middle of the segment that it starts.
     """
     real = type(input_scale)
     first, last = (input_scale * real(code - zero_point) for code in (-32768, 32767))
@@ -36,15 +36,15 @@ def sample(
 
 
 def interpolate(table: Array | np.ndarray, x: Array) -> Array:
-    """A table from `sample`, at int16 codes held in int32."""
+    """Interpolate a table made by `sample` at int16 codes, which are stored as int32."""
     index = (x >> 7) + 256
     base = look_up(table, index)
-    slope = (look_up(table, index + 1) - base) << 16 >> 16  # The runtimes keep it in an int16.
+    slope = (look_up(table, index + 1) - base) << 16 >> 16  # The runtimes store the slope in an int16, so it wraps.
     return (base + ((slope * (x & 127) + 64) >> 7)) << 16 >> 16
 
 
-# The runtimes' knots of 65536 * logistic(i / 24) are the nearest integers, but for 44 that are one more.
-# Their int16 tanh gives each knot away, and these were read from its outputs.
+# The runtimes' table holds 65536 * logistic(i / 24) rounded to the nearest integer, except that 44 entries are larger
+# by one. Every entry can be deduced from the outputs of their int16 tanh, which is how these indices were found.
 _ONE_MORE = (
     "4 8 12 14 15 16 17 19 20 21 22 25 27 28 29 30 31 33 34 35 37 39 40 41 43 44 45 46 49 50 54 62 63 64 66 82 86 93 "
     "100 103 112 116 135 255"
@@ -54,7 +54,7 @@ _LOGISTIC[[*map(int, _ONE_MORE.split())]] += 1
 
 
 def _upper_logistic(size: Array, bits: int, limit: int) -> Array:
-    """The knots interpolated at `size / 2**bits`, times 2**bits."""
+    """Interpolate the logistic table at `size / 2**bits`, and return the result times 2**bits."""
     index = jnp.minimum(size >> bits, 254)
     base = look_up(_LOGISTIC, index)
     line = (base << bits) + (size & ((1 << bits) - 1)) * (look_up(_LOGISTIC, index + 1) - base)
@@ -62,12 +62,12 @@ def _upper_logistic(size: Array, bits: int, limit: int) -> Array:
 
 
 def logistic16(x: Array) -> Array:
-    """From steps of 1 / (3 * 4096) to Q0.15."""
+    """Compute the logistic function in Q0.15, for an input in steps of 1 / (3 * 4096)."""
     upper = _upper_logistic(jnp.abs(x), 9, 32767 << 10)
     return jnp.where(x >= 0, upper + 512, (1 << 25) - upper + 511) >> 10
 
 
 def tanh16(x: Array) -> Array:
-    """From steps of 1 / (3 * 4096) to Q0.15, as 2 * logistic(2x) - 1."""
+    """Compute tanh in Q0.15 as 2 * logistic(2x) - 1, for an input in steps of 1 / (3 * 4096)."""
     size = _upper_logistic(jnp.abs(x), 8, 65535 << 8) - (1 << 23)
     return jnp.where(x >= 0, size + 128, 127 - size) >> 8

@@ -61,25 +61,25 @@ def wide(x: Any) -> Wide:
 
 
 def to_words(x: Wide) -> Words:
-    """Three words: one spare, so that a difference or a 31-bit product cannot overflow."""
+    """Convert to three words. The spare word keeps a difference or a product with 31 bits from overflowing."""
     return words.extend([x.low, words.unsigned(x.high)], 3)
 
 
 def from_words(a: Words, dtype: IntType) -> Array | Wide:
-    """Words that hold a value of `dtype`, in that type's storage."""
+    """Convert words that hold a value of `dtype` to that type's storage."""
     low, high = jnp.broadcast_arrays(a[0], words.signed(a[1]))
     return Wide(low, high) if dtype.bits > 32 else words.signed(low).astype(dtype.storage)
 
 
 def shifted_sum(terms: Iterable[tuple[Array | Wide, int]]) -> Wide:
-    """The sum of `x * 2**n` over the pairs (x, n), modulo 2**64."""
+    """Sum `x * 2**n` over the pairs (x, n), modulo 2**64."""
     parts = (words.shift_left(to_words(wide(x))[:2], n) for x, n in terms)
     low, high = jnp.broadcast_arrays(*functools.reduce(words.add, parts))
     return Wide(low, words.signed(high))
 
 
 def from_float(x: Array) -> Wide:
-    """Whole-numbered floats, exactly; magnitudes stop at 2**62."""
+    """Convert whole-numbered floats exactly. Magnitudes saturate at 2**62."""
     size = jnp.minimum(jnp.abs(x), 2.0**62)
     high = jnp.floor(size * 2.0**-32)
     parts = [words.unsigned(size - high * 2.0**32), words.unsigned(high)]
@@ -88,7 +88,7 @@ def from_float(x: Array) -> Wide:
 
 
 def to_float(x: Wide) -> Array:
-    """The nearest float32, with one rounding."""
+    """Convert to the nearest float32, rounding only once."""
     parts = to_words(x)
     low, high, _ = words.select(x.high < 0, words.subtract(words.constant(0, 3), parts), parts)
     # Keep the top 32 bits, and let the last one say whether any bit below it was set.
@@ -99,7 +99,7 @@ def to_float(x: Wide) -> Array:
 
 
 def deliver(result: Any, given: Any) -> Any:
-    """A 48-bit result as NumPy int64, unless it is being traced or the caller works with `Wide`."""
+    """Convert a 48-bit result to NumPy int64, unless it is being traced or the caller passed a `Wide`."""
     if isinstance(result, Wide) and not isinstance(given, Wide) and not is_traced(result):
         return np.asarray(result)
     return result

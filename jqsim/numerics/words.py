@@ -21,10 +21,11 @@ def signed(x: Array) -> Array:
 
 
 def mulhi(a: Array, b: Array) -> Array:
-    """The high 32 bits of the 64-bit product, for two int32s or two uint32s."""
-    if jax.__version_info__ >= (0, 12):  # Before that, it is missing or fails to compile for several devices.
+    """Return the high 32 bits of the 64-bit product of two int32s or two uint32s."""
+    # In older versions, lax.mulhi is missing or fails to compile for several devices.
+    if jax.__version_info__ >= (0, 12):
         return lax.mulhi(*jnp.broadcast_arrays(a, b))
-    # JAX cuts a 64-bit constant short once this context has ended, so the shift's count is computed from an operand.
+    # JAX truncates a 64-bit constant after the x64 context has ended, so the shift count is computed from an operand.
     a, b, count = jnp.broadcast_arrays(a, b, (a & 0) + 32)
     with jax.enable_x64():
         x, y, count = (lax.convert_element_type(v, np.dtype(f"{a.dtype.kind}8")) for v in (a, b, count))
@@ -62,7 +63,7 @@ def subtract(a: Words, b: Words) -> Words:
 
 
 def multiply(a: Words, factor: Array) -> Words:
-    """`a` times an unsigned word, modulo the width of `a`."""
+    """Multiply `a` by an unsigned word, modulo the width of `a`."""
     highs = constant(0, 1) + [mulhi(word, factor) for word in a[:-1]]
     return add([word * factor for word in a], highs)
 
@@ -74,7 +75,7 @@ def shift_left(a: Words, count: Array | int) -> Words:
 
 
 def shift_right(a: Words, count: Array | int) -> Words:
-    """floor(a / 2**count), for any count >= 0."""
+    """Compute floor(a / 2**count), for any count >= 0."""
     size = len(a)
     n = unsigned(jnp.minimum(count, 32 * size - 1))
     padded = extend(a, 2 * size)
@@ -85,7 +86,7 @@ def shift_right(a: Words, count: Array | int) -> Words:
 
 
 def clamp(a: Words, low: int, high: int) -> tuple[Words, Array]:
-    """`a` limited to [low, high], and whether it was inside. `a` needs a spare top bit."""
+    """Clamp `a` to [low, high], and also return whether it was inside that range. `a` needs a spare top bit."""
     floor, ceiling = constant(low, len(a)), constant(high, len(a))
     under, over = is_negative(subtract(a, floor)), is_negative(subtract(ceiling, a))
     return select(under, floor, select(over, ceiling, a)), ~(under | over)
