@@ -26,7 +26,7 @@ from jqsim import targets
 from jqsim.analysis import selftest
 from jqsim.engine.model import contents, numbers
 from jqsim.formats import native, tosa
-from jqsim.formats.tosa.block import Block, Value
+from jqsim.formats.tosa.block import Block, TosaValue
 from jqsim.formats.tosa.encoding import encode
 from jqsim.kernels.base import Kernel
 
@@ -59,7 +59,7 @@ def primitive(function: str, oracle: str, inputs: Any, outputs: Any, **options: 
 
 
 def on_tosa(x: np.ndarray, build: Callable[..., Any], dtype: str) -> np.ndarray:
-    block, fed = Block(), Value(x.shape, x.dtype.name, name="x")
+    block, fed = Block(), TosaValue(x.shape, x.dtype.name, name="x")
     y = build(block, fed)
     y.name = "y"
     return runtimes.run("tosa", encode(block.finish([fed], [y]), [fed], [y]), [[x]])[0].view(dtype).reshape(x.shape)

@@ -1,1 +1,1 @@
-"""What a model computes, layer by layer, and where two runtimes part."""
+"""Describe a model layer by layer, and find where two runtimes give different results."""

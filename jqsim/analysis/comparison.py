@@ -1,4 +1,4 @@
-"""Where two targets part on one model, and which target explains a device's outputs."""
+"""Find where two targets disagree on a model, and which target explains a device's outputs."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,13 +20,14 @@ Advance = Callable[[int], Any]
 
 def retarget(model: IntegerModel, target: str | targets.Target) -> IntegerModel:
     model = dataclasses.replace(model, target=targets.target(target))
-    check(contents(model).program, model._quants, model._constants)
+    parts = contents(model)
+    check(parts.program, parts.quants, parts.constants)
     return model
 
 
 def _traces(model: IntegerModel, feeds: Feeds, sequence: bool) -> Iterator[dict[int, np.ndarray]]:
-    """Every tensor and state, for a chunk of rows at a time."""
-    graph = model._graph
+    """Yield the values of every tensor and state, for one chunk of rows at a time."""
+    graph = contents(model).graph
     wanted = (*graph.activations, *(now for now, _ in graph.states))
     size, state = chunk_rows(graph), reset_state(model) if sequence else None
     for start in range(0, len(feeds[graph.inputs[0]]), size):
@@ -36,12 +37,12 @@ def _traces(model: IntegerModel, feeds: Feeds, sequence: bool) -> Iterator[dict[
 
 
 class _Spot(NamedTuple):
-    """An element that differs."""
+    """The location of an element that differs."""
 
     tensor: int
     row: int
     place: tuple[int, ...]
-    trace: Feeds  # That row's tensors.
+    trace: Feeds  # These are all the tensors of that row.
 
     @classmethod
     def at(cls, tensor: int, position: tuple[int, ...], trace: Feeds, first_row: int) -> "_Spot":
@@ -55,8 +56,8 @@ class _Tally:
     largest: float = 0
 
     def add(self, a: np.ndarray, b: np.ndarray) -> tuple[int, ...] | None:
-        """Count the differences, and give the position of the first."""
-        unequal = (a != b) & ((a == a) | (b == b))  # Two NaNs agree.
+        """Count the differences, and return the position of the first one."""
+        unequal = (a != b) & ((a == a) | (b == b))  # Two NaNs count as equal.
         if not unequal.any():
             return None
         gap = np.nan_to_num(np.abs(a[unequal].astype(np.float64) - b[unequal]), nan=np.inf).max()
@@ -66,8 +67,11 @@ class _Tally:
 
 
 def compare(a: IntegerModel, b: IntegerModel, feeds: Feeds, sequence: bool, advance: Advance) -> dict[str, Any]:
-    """A layer's own difference is what remains when `b` computes it from the operands that it had under `a`."""
-    graph, rows = a._graph, 0
+    """Compare two models layer by layer.
+
+    A layer's "own" differences are those that remain when `b` computes it from the operands that it had under `a`.
+    """
+    graph, rows = contents(a).graph, 0
     outputs = graph.layers
     total, own = ({index: _Tally() for index in outputs} for _ in range(2))
     inherited, spot = dict.fromkeys(outputs, 0), None
@@ -110,8 +114,10 @@ def _is_earlier(order: Sequence[int], index: int, spot: _Spot | None) -> bool:
 
 
 def _worked(models: Sequence[IntegerModel], spot: _Spot) -> dict[str, Any]:
-    """One element of a layer's output, from the same operands under each model."""
-    graph, (index, row, place, trace), results = models[0]._graph, spot, []
+    """Work out one element of a layer's output under each model, from the same operands."""
+    graph, quants = contents(models[0]).graph, contents(models[0]).quants
+    index, row, place, trace = spot
+    results = []
     node = graph.producer(index)
     if node is None:
         name = graph.tensors[index].name
@@ -119,7 +125,7 @@ def _worked(models: Sequence[IntegerModel], spot: _Spot) -> dict[str, Any]:
     summed = (node.output,) if node.output in find_accumulators(graph, None) else ()
     for model in models:
         (codes, *sums), _ = execute(Request(graph, (index,), summed), numbers(model), trace)
-        (setup,) = set_up(contents(model).program, model._quants, [node])[node.output]
+        (setup,) = set_up(contents(model).program, contents(model).quants, [node])[node.output]
         result = {"target": model.target.name, **arithmetic(setup), "result": codes[0][place].item()}
         result |= dict.fromkeys(("accumulator", "multiplier", "shift", "unrounded"))
         if sums:
@@ -131,16 +137,18 @@ def _worked(models: Sequence[IntegerModel], spot: _Spot) -> dict[str, Any]:
             result |= {"multiplier": multiplier, "shift": shift, "unrounded": unrounded}
         results.append(result)
     tensor = graph.tensors[index]
-    alike = [i for i in node.inputs if i in trace and graph.tensors[i].shape == tensor.shape]
+    inputs = []
+    if not node.op.macs(graph.site(node, quants)):
+        inputs = [
+            trace[i][0][place].item() for i in node.inputs if i in trace and graph.tensors[i].shape == tensor.shape
+        ]
     return {
         "layer": tensor.name,
         "operator": node.op.kind,
         "row": row,
         "index": list(place),
-        "inputs": []
-        if node.op.macs(graph.site(node, models[0]._quants))
-        else [trace[i][0][place].item() for i in alike],
-        "zero_point": int(models[0]._quants[index].zero_point),
+        "inputs": inputs,
+        "zero_point": int(quants[index].zero_point),
         "results": results,
     }
 
@@ -149,7 +157,7 @@ def explain(
     model: IntegerModel, feeds: Feeds, observed: Mapping[int, np.ndarray], sequence: bool, advance: Advance
 ) -> dict[str, Any]:
     """Try every target on tensors that were dumped from a device."""
-    graph, candidates, refused, departures = model._graph, [], {}, {}
+    graph, candidates, refused, departures = contents(model).graph, [], {}, {}
     order = [index for index in dict.fromkeys((*graph.activations, *graph.outputs)) if index in observed]
     for name in dict.fromkeys([model.target.name, *targets.TARGETS]):
         try:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jqsim.engine.execution import Feeds
-from jqsim.engine.model import IntegerModel, feed
+from jqsim.engine.model import IntegerModel, contents, feed
 from jqsim.engine.ports import Port
 from jqsim.errors import Error, suggestion
 from jqsim.formats.arrays import blocks, read_arrays, spool
@@ -18,7 +18,7 @@ _NOT_INPUTS = re.compile(r"labels?|y|outputs?\d*|golden", re.IGNORECASE)
 
 class Inputs(NamedTuple):
     feeds: Feeds
-    join: Callable[[np.ndarray], np.ndarray]  # From [rows, *a tensor's shape] to the user's layout.
+    join: Callable[[np.ndarray], np.ndarray]  # This converts [rows, *a tensor's shape] to the user's layout.
     notes: list[str]
 
     @property
@@ -27,7 +27,7 @@ class Inputs(NamedTuple):
 
 
 def read_inputs(model: IntegerModel, paths: Sequence[Path]) -> Inputs:
-    """One file for each input of the model, or one `.npz` that has them all."""
+    """Read one file for each input of the model, or one `.npz` that holds all of them."""
     ports, files, notes = model.inputs, [read_arrays(path) for path in paths], list[str]()
     if len(files) == len(ports):
         chosen = [
@@ -50,9 +50,15 @@ def read_inputs(model: IntegerModel, paths: Sequence[Path]) -> Inputs:
 
 
 def _pick(path: Path, arrays: dict[str, np.ndarray], ports: Sequence[Port], index: int, alone: bool) -> np.ndarray:
-    names = [ports[index].name, f"input{index}", *(("inputs", "input", "x") if len(ports) == 1 else ())]
+    """Find the array for input `index` in a file. `alone` says that the file was given for this input only."""
+    names = [ports[index].name, f"input{index}"]
+    if len(ports) == 1:
+        names += ["inputs", "input", "x"]
     others = [name for name in arrays if not _NOT_INPUTS.fullmatch(name)]
-    names += [*arrays] if alone and len(arrays) == 1 else others if alone and len(others) == 1 else []
+    if alone and len(arrays) == 1:
+        names += list(arrays)
+    elif alone and len(others) == 1:
+        names += others
     if not alone and len(arrays) == len(ports):
         names.append(f"arr_{index}")
     for name in names:
@@ -64,11 +70,11 @@ def _pick(path: Path, arrays: dict[str, np.ndarray], ports: Sequence[Port], inde
 
 
 def _shaped(port: Port, x: np.ndarray) -> np.ndarray:
-    """Axes of length 1 may be left out or added. No other reshaping is guessed at."""
+    """Reshape `x` for the port by adding or removing axes of length 1. Any other mismatch is refused."""
     if x.dtype.kind not in "biuf" or not x.size:
         raise Error(f"It holds {x.dtype} of shape {x.shape}. Give at least one row of numbers.")
-    batched = port.shape[:1] == (1,)
-    row, core = port.shape[batched:], [n for n in port.shape if n != 1]
+    row = port.shape[1:] if port.shape[:1] == (1,) else port.shape
+    core = [n for n in port.shape if n != 1]
     if x.shape == port.shape or (x.ndim and x.shape[1:] == row):
         return x
     if [n for n in x.shape if n != 1] == core:
@@ -80,7 +86,7 @@ def _shaped(port: Port, x: np.ndarray) -> np.ndarray:
 
 
 def _codes(port: Port, x: np.ndarray, notes: list[str]) -> np.ndarray:
-    """A block at a time, so that memory does not grow with the rows."""
+    """Convert `x` to the port's codes, one block at a time, so that memory does not grow with the rows."""
     if x.dtype == port.dtype:
         return x
     rows, saturated = np.atleast_1d(x), 0
@@ -90,9 +96,8 @@ def _codes(port: Port, x: np.ndarray, notes: list[str]) -> np.ndarray:
             block = np.asarray(rows[part], np.float32 if port.scale else np.float64) if quantizes else rows[part]
             codes[part] = np.asarray(port.quantize(block)) if quantizes else block
             if quantizes and port.scale:
-                saturated += int(
-                    (np.abs(block / np.float32(port.scale) + port.zero_point - codes[part]) > 0.5001).sum()
-                )
+                error = np.abs(block / np.float32(port.scale) + port.zero_point - codes[part])
+                saturated += int((error > 0.5001).sum())
         other_bytes = {x.dtype.name, port.dtype} == {"int8", "uint8"}
         if not quantizes and port.dtype != "float32" and (other_bytes or not np.array_equal(codes[part], block)):
             raise Error(
@@ -108,9 +113,10 @@ def _codes(port: Port, x: np.ndarray, notes: list[str]) -> np.ndarray:
 
 
 def read_labels(path: Path, port: Port, rows: int) -> Callable[[np.ndarray], tuple[int, int]]:
-    """A function that counts how many of the first output's predictions are right, and of how many."""
+    """Read labels, and return a function that counts the first output's correct predictions and all its predictions."""
     arrays = read_arrays(path)
-    name = next((name for name in ("labels", "y", *list(arrays) * (len(arrays) == 1)) if name in arrays), None)
+    names = list(arrays) if len(arrays) == 1 else ["labels", "y"]
+    name = next((name for name in names if name in arrays), None)
     if name is None:
         raise Error(f"{path} has the arrays {list(arrays)}. Name the labels 'labels' or 'y'.")
     labels, indices = np.asarray(arrays[name]), port.scale is None and port.dtype != "float32"
@@ -128,7 +134,7 @@ def read_labels(path: Path, port: Port, rows: int) -> Callable[[np.ndarray], tup
         )
 
     def score(outputs: np.ndarray) -> tuple[int, int]:
-        if not indices:  # A single score is a probability, or where it can be negative a logit.
+        if not indices:  # A single score is read as a logit if it can be negative, and otherwise as a probability.
             threshold = 0 if port.scale and port.zero_point > np.iinfo(port.dtype).min else 0.5
             outputs = outputs.argmax(-1) if width > 1 else np.asarray(port.dequantize(outputs)) > threshold
         return int((outputs.ravel() == labels).sum()), count
@@ -137,18 +143,19 @@ def read_labels(path: Path, port: Port, rows: int) -> Callable[[np.ndarray], tup
 
 
 def read_observed(model: IntegerModel, path: Path, rows: int) -> dict[int, np.ndarray]:
-    """Dumped tensors by index, each as [rows, *shape]. They go by `output0` and so on, or by their own names."""
-    graph, arrays = model._graph, read_arrays(path)
-    known = {graph.tensors[i].name: i for i in graph.activations} | {
-        f"output{n}": i for n, i in enumerate(graph.outputs)
-    }
+    """Read tensors that were dumped from a device, and return them by tensor index as [rows, *shape].
+
+    An array is named after its tensor, or `output0` and so on.
+    """
+    graph, arrays = contents(model).graph, read_arrays(path)
+    known = {graph.tensors[i].name: i for i in graph.activations}
+    known |= {f"output{n}": i for n, i in enumerate(graph.outputs)}
     if len(graph.outputs) == 1:
-        known |= (
-            dict.fromkeys(
-                ["outputs", "output", "golden", *(list(arrays) if len(arrays) == 1 else [])], graph.outputs[0]
-            )
-            | known
-        )
+        aliases = ["outputs", "output", "golden"]
+        if len(arrays) == 1:
+            aliases += list(arrays)
+        for alias in aliases:
+            known.setdefault(alias, graph.outputs[0])
     observed = {}
     for name, y in arrays.items():
         if name not in known:

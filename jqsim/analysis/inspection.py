@@ -10,12 +10,13 @@ from jqsim.engine.setup import Setup
 from jqsim.ir.tensor import Quant, Tensor
 from jqsim.kernels.base import lanes_of
 
-FORMAT_VERSION = 1  # Of the JSON that `inspect` and `diff` print.
+FORMAT_VERSION = 1  # This is the version of the JSON that `inspect` and `diff` print.
 
 
 def inspect(model: IntegerModel) -> dict[str, Any]:
-    graph = model._graph
-    layers, findings = examine(contents(model).program, model._quants, model._constants)
+    parts = contents(model)
+    graph = parts.graph
+    layers, findings = examine(parts.program, parts.quants, parts.constants)
     described = [*map(_layer, layers)]
     weights = {
         node.inputs[position] for node, _, _, constants, *_ in layers for position in _stored(node.op, constants)
@@ -23,8 +24,8 @@ def inspect(model: IntegerModel) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "target": model.target.name,
-        "inputs": [_tensor(graph.tensors[i], model._quants[i]) for i in graph.inputs],
-        "outputs": [_tensor(graph.tensors[i], model._quants[i]) for i in graph.outputs],
+        "inputs": [_tensor(graph.tensors[i], parts.quants[i]) for i in graph.inputs],
+        "outputs": [_tensor(graph.tensors[i], parts.quants[i]) for i in graph.outputs],
         "layers": described,
         "macs": sum(layer["macs"] for layer in described),
         "weight_bytes": sum(graph.tensors[i].bytes for i in weights),
@@ -34,7 +35,7 @@ def inspect(model: IntegerModel) -> dict[str, Any]:
 
 
 def _stored(op: Any, constants: Any) -> list[int]:
-    """The positions of the constants that the file holds: not the zeros that stand in for a bias."""
+    """Return the positions of the constants that the file stores, which excludes zeros in place of a missing bias."""
     return [position for position in constants if position not in op.biases or getattr(op, "biased", True)]
 
 
@@ -52,7 +53,7 @@ def _tensor(tensor: Tensor, quant: Quant) -> dict[str, Any]:
 
 
 def arithmetic(setup: Setup) -> dict[str, Any]:
-    """The kernel, and the rounding and the derivation of its last multiplier."""
+    """Describe a layer's kernel, and how its last multiplier is derived and rounded."""
     rule, lanes, last = setup.arithmetic, lanes_of(setup.kernel), setup.multipliers[-1] if setup.multipliers else None
     derivation = rule.quotient if rule.product == rule.quotient else f"{rule.product} product"
     return {

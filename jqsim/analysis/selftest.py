@@ -1,4 +1,4 @@
-"""Known answers from the oracles, computed again on JAX's default device. `tools/record_selftest.py` records them."""
+"""Recompute the runtimes' recorded answers on JAX's default device. `tools/record_selftest.py` records them."""
 
 import functools
 import json
@@ -11,7 +11,7 @@ import numpy as np
 
 from jqsim import formats, targets, vela
 from jqsim.engine.execution import Request, execute
-from jqsim.engine.model import numbers, reset_state
+from jqsim.engine.model import contents, numbers, reset_state
 from jqsim.numerics import affine, bitserial, casts, scales
 from jqsim.numerics.rescale import rescale
 from jqsim.numerics.wide import wide
@@ -25,7 +25,7 @@ def _fixed(scale: scales.FixedScale) -> Any:
     return scale.multiplier, scale.shift
 
 
-# Each runs under `jit`, so on the device. The keywords are fixed options.
+# Each function is called under `jit`, so that it runs on the device. Its keyword arguments are static options.
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "quantize_scale": lambda x: _fixed(scales.quantize_scale(x)),
     "effective_scale": lambda a, b, c: _fixed(scales.effective_scale(a, b, c)),
@@ -40,7 +40,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 
 
 class Check(NamedTuple):
-    group: str  # A target's name, "primitives" or "training".
+    group: str  # This is a target's name, "primitives" or "training".
     name: str
     oracle: str
     compute: Callable[[], list[Any]]
@@ -56,17 +56,17 @@ def _primitive(name: str, options: dict[str, Any], inputs: list[np.ndarray]) -> 
 
 def _frozen(file: bytes, target: str, inputs: list[np.ndarray]) -> list[Any]:
     model = formats.read(file, targets.target(target))
-    graph, state = model._graph, reset_state(model) or None
-    return execute(Request(graph, graph.outputs), numbers(model), dict(zip(graph.inputs, inputs, strict=True)), state)[
-        0
-    ]
+    graph, state = contents(model).graph, reset_state(model) or None
+    feeds = dict(zip(graph.inputs, inputs, strict=True))
+    outputs, _ = execute(Request(graph, graph.outputs), numbers(model), feeds, state)
+    return outputs
 
 
 def _training(file: bytes, target: str, inputs: list[np.ndarray]) -> list[Any]:
-    """The forward pass of training, which quantizes the weights and derives the multipliers on the device."""
+    """Run the forward pass of training, which quantizes the weights and derives the multipliers on the device."""
     model = formats.read(file, targets.target(target))
     reals = [port.dequantize(x[:, 0]) for port, x in zip(model.inputs, inputs, strict=True)]
-    return [value.codes for value in module.run(prepare(model), reals, model._graph.outputs)]
+    return [value.codes for value in module.run(prepare(model), reals, contents(model).graph.outputs)]
 
 
 def checks() -> Iterator[Check]:
@@ -83,6 +83,6 @@ def checks() -> Iterator[Check]:
 
 
 def differences(check: Check) -> int:
-    """How many values are not the expected ones."""
+    """Run a check, and count the values that differ from the expected ones."""
     pairs = zip(map(np.asarray, check.compute()), check.expected, strict=True)
     return sum(int((a.ravel() != b.ravel()).sum()) if a.size == b.size else b.size for a, b in pairs)

@@ -1,4 +1,4 @@
-"""Test vectors: the cases of a plan, or the layers of a model, each in a folder of its own."""
+"""Write test vectors for the cases of a plan or for the layers of a model, each in a folder of its own."""
 
 import itertools
 import json
@@ -24,17 +24,17 @@ from jqsim.vectors.plan import FORMAT_VERSION
 REPORT = "report.json"
 _DRAWS = 8
 _MAKERS: dict[type, Callable[..., Case]] = {
-    specs.TransposeConv: products.convolution,
-    specs.FullyConnected: products.fully_connected,
-    specs.BatchMatmul: products.batch_matmul,
-    specs.Elementwise: elementwise.arithmetic,
-    specs.Softmax: elementwise.softmax,
-    specs.Pool: layout.pool,
-    specs.Pad: layout.pad,
-    specs.Transpose: layout.transpose,
-    specs.MaximumMinimum: layout.maximum_minimum,
-    specs.Lstm: lstm.lstm,
-    specs.Family: families.family,
+    specs.TransposeConvSpec: products.convolution,
+    specs.FullyConnectedSpec: products.fully_connected,
+    specs.BatchMatmulSpec: products.batch_matmul,
+    specs.ElementwiseSpec: elementwise.arithmetic,
+    specs.SoftmaxSpec: elementwise.softmax,
+    specs.PoolSpec: layout.pool,
+    specs.PadSpec: layout.pad,
+    specs.TransposeSpec: layout.transpose,
+    specs.MaximumMinimumSpec: layout.maximum_minimum,
+    specs.LstmSpec: lstm.lstm,
+    specs.FamilySpec: families.family,
 }
 
 
@@ -42,7 +42,7 @@ def make_case(spec: specs.Spec, target: Target, seed: int) -> Case:
     make = next(make for kind, make in _MAKERS.items() if isinstance(spec, kind))
     random = stream(seed, spec.name)
     try:
-        # A tiny case may have no tie within reach of one draw of its inputs and scales.
+        # In a tiny case, one draw of inputs and scales may offer no rounding tie, so several draws are tried.
         cases = (make(spec, target, random) for _ in range(_DRAWS))
         first = next(cases)
         return next((case for case in itertools.chain([first], cases) if not case.misses_tie), first)
@@ -53,10 +53,11 @@ def make_case(spec: specs.Spec, target: Target, seed: int) -> Case:
 def write_plan(
     plan: Sequence[specs.Spec], out: Path, target: Target, seed: int, advance: Callable[[int], Any]
 ) -> dict[str, Any]:
-    """Write every case, or none if one is refused, and give the report."""
+    """Write every case and return the report. If any case is refused, nothing is written."""
     _check_folders(out, [spec.name for spec in plan])
     cases = []
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:  # Most of the time is XLA's compiler.
+    # Most of the time is spent in XLA's compiler, which runs in parallel.
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
         try:
             for case in threads.map(lambda spec: make_case(spec, target, seed), plan):
                 cases.append(case)
@@ -65,7 +66,7 @@ def write_plan(
             threads.shutdown(cancel_futures=True)
     entries = []
     for spec, case in zip(plan, cases, strict=True):
-        flat = isinstance(spec, specs.Kernel)
+        flat = isinstance(spec, specs.KernelSpec)
         _write(out / spec.name, _files(spec.name, case, flat) | {f"{spec.name}.tflite": case.tflite})
         facts = {"tflite": case.tflite is not None, "wrong_rules": case.wrong_rules, "note": case.note}
         entries.append({"name": spec.name, "op_type": spec.op_type, **facts})
@@ -73,7 +74,7 @@ def write_plan(
 
 
 def write_layers(model: IntegerModel, feeds: Feeds, out: Path) -> dict[str, Any]:
-    """Write every layer, and give the report."""
+    """Write every layer and return the report."""
     layers, entries = list(layer_cases(model, feeds)), []
     _check_folders(out, [name for name, *_ in layers])
     for name, layer, case in layers:
@@ -93,7 +94,7 @@ def _files(name: str, case: Case, flat: bool) -> dict[str, Any]:
 
 
 def _check_folders(out: Path, names: Sequence[str]) -> None:
-    """Before the work, so that none is lost."""
+    """Check the output folders before the work starts, so that no work is lost."""
     if out.exists() and not out.is_dir():
         raise Error(f"{out} is not a folder. Choose another --out.")
     for folder in (out / name for name in names):
@@ -102,7 +103,10 @@ def _check_folders(out: Path, names: Sequence[str]) -> None:
 
 
 def _write(folder: Path, files: Mapping[str, bytes | None]) -> None:
-    """Files of the same names are replaced, one that is None is removed as out of date, and others are left alone."""
+    """Write or replace these files, and leave other files alone.
+
+    A file whose data is None is out of date, and is removed.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, data in files.items():

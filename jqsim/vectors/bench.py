@@ -1,4 +1,4 @@
-"""One operator with its numbers, run by jqsim's own kernels under the target's rule and under wrong ones."""
+"""Run one operator on jqsim's own kernels, under the target's rounding rule and under wrong ones."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ _BY_MULTIPLIER = ("single", "double", "double_up", "reduced")
 
 
 class Operand(NamedTuple):
-    """An input, or with `values` a constant."""
+    """An operand of the operator: a constant if it has `values`, and otherwise an input."""
 
     name: str
     shape: Shape
@@ -41,12 +41,13 @@ class Operand(NamedTuple):
 
 
 class Bench:
-    """The last `states` operands are the operator's state. The output's shape follows from the operands'."""
+    """A model of one operator. The last `states` operands are its state, and the output's shape is inferred."""
 
     def __init__(
         self, op: Op, operands: Sequence[Operand], dtype: str, quant: tuple[Any, int], target: Target, states: int = 0
     ) -> None:
-        count, shape = len(operands), check_size(op.shapes(*(check_size(operand.shape) for operand in operands))[0])
+        count = len(operands)
+        shape = check_size(op.shapes(*(check_size(operand.shape) for operand in operands))[0])
         parts = [*operands, Operand("output", shape, dtype, *quant)]
         parts += [state._replace(name=f"next_{state.name}", values=None) for state in operands[count - states :]]
         self.node = Node(op, tuple(range(count)), tuple(range(count, len(parts))))
@@ -79,27 +80,29 @@ class Bench:
         require(stated, f"{target.name} does not compute it with the multipliers and shifts that the headers hold")
 
     def check(self) -> None:
-        """Refuse numbers that the target rejects."""
-        model, output = self.model, self.node.output
-        # CMSIS-NN's plan has an output offset of 128, which its kernels and TFLite Micro both take.
-        quants = model._quants | {
-            output: Quant(model._quants[output].scale, model._quants[output].zero_point.clip(max=127))
-        }
-        if findings := refusals(contents(model).program, quants, model._constants)[0]:
+        """Raise an error if the target rejects these scales, zero points or constants."""
+        model = contents(self.model)
+        output = model.quants[self.node.output]
+        # CMSIS-NN's plan has an output offset of 128, which both its kernels and TFLite Micro accept.
+        quants = {**model.quants, self.node.output: Quant(output.scale, output.zero_point.clip(max=127))}
+        if findings := refusals(model.program, quants, model.constants)[0]:
             raise Error(findings[0].message.partition("cannot run: ")[2])
 
     def run(self, inputs: Sequence[np.ndarray], rule: Kernel | None = None, sums: bool = False) -> list[np.ndarray]:
-        """The output for each row of `inputs`, and with `sums` the accumulators. `rule` replaces the target's."""
-        graph, key = self.model._graph, repr(rule or "")
+        """Return the output for each row of `inputs`, and with `sums` also the accumulators.
+
+        If `rule` is given, that kernel replaces the target's.
+        """
+        graph, key = contents(self.model).graph, repr(rule or "")
         if rule and key not in self._models:
             row = Row(self.node.op.kind, self.site.types, (), rule)
             self._models[key] = dataclasses.replace(self.model, target=Target("wrong", (row,)))
         feeds: Any = {i: x.astype(graph.tensors[i].storage) for i, x in zip(graph.inputs, inputs, strict=True)}
-        request = Request(graph, graph.outputs, graph.outputs * sums)
+        request = Request(graph, graph.outputs, graph.outputs if sums else ())
         return [y.astype(np.int64) for y in execute(request, numbers(self._models[key if rule else ""]), feeds)[0]]
 
     def other_roundings(self) -> dict[str, Kernel]:
-        """The kernel with each other way to round its 32-bit products."""
+        """Return, by name, copies of the kernel that round its 32-bit products in each of the other ways."""
         kernel, rounding, found = self.setup.kernel, self.setup.arithmetic.rounding, {}
         own = kernel.cell_rounding if isinstance(kernel, StandardLstm) and rounding == "reduced" else rounding
         for name in ("single", "double", "double_up"):
@@ -109,7 +112,7 @@ class Bench:
         return found
 
     def finish(self, case: Case, clamp: Bounds | None = None) -> Case:
-        """Check the numbers, and give the case its `.tflite` if one operator can clamp so."""
+        """Check the numbers, and give the case a `.tflite` file if a fused activation can express `clamp`."""
         self.check()
         whole = bounds(self.model.outputs[0].dtype)
         fused = [
@@ -125,9 +128,15 @@ class Bench:
 def fusing(
     clamp: Bounds, dtype: str, zero_point: int | None, scale: float | None
 ) -> tuple[str, int | None, float | None]:
-    """An activation that clamps so, if there is one, and the output's zero point and scale where it needs them."""
+    """Find a fused activation that clamps to `clamp`, or "none" if there is no such activation.
+
+    Also return the output's zero point and scale, filled in where the activation needs particular values.
+    """
     require(dtype != "int16" or not zero_point, "output_zp must be 0 for int16")
-    (low, high), whole, zero_point = clamp, bounds(dtype), 0 if dtype == "int16" else zero_point
+    low, high = clamp
+    whole = bounds(dtype)
+    if dtype == "int16":
+        zero_point = 0
     if clamp != whole and low < high:
         if zero_point in (None, low) and high == whole[1]:
             return "relu", low, scale

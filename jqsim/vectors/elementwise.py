@@ -15,14 +15,17 @@ from jqsim.targets import Target
 from jqsim.vectors import specs
 from jqsim.vectors.bench import Bench, Operand, fusing
 from jqsim.vectors.case import Case, Random, bounds, check_size, codes, stored, zero_point
-from jqsim.vectors.picking import Pool, best_of, pick
-from jqsim.vectors.rules import Output
+from jqsim.vectors.picking import Candidates, best_of, pick
+from jqsim.vectors.rules import OutputStage
 
 _POOL = 2**16
 
 
-def _scales(spec: specs.Elementwise, output: float | None, span: int, random: Random) -> tuple[float, float, float]:
-    """Those that the plan leaves open. For a sum, the output's is a simple fraction of the finer input's, for ties."""
+def _scales(spec: specs.ElementwiseSpec, output: float | None, span: int, random: Random) -> tuple[float, float, float]:
+    """Choose the scales that the plan leaves open.
+
+    For an addition, the output's scale is a simple fraction of the finer input's scale, which makes ties likely.
+    """
     a, b = spec.input1_scale, spec.input2_scale
     if spec.op_type == "add":
         odd = 2 * random.randint(2, 6) + 1
@@ -36,7 +39,7 @@ def _scales(spec: specs.Elementwise, output: float | None, span: int, random: Ra
     return a, b, output or a * b / ratio
 
 
-def arithmetic(spec: specs.Elementwise, target: Target, random: Random) -> Case:
+def arithmetic(spec: specs.ElementwiseSpec, target: Target, random: Random) -> Case:
     dtype, size, case = spec.dtype, spec.dst_size, Case()
     clamp = bounds(dtype, spec.out_activation_min, spec.out_activation_max, "out_activation")
     activation, y_zero, y_scale = fusing(clamp, dtype, spec.output_zp, spec.output_scale)
@@ -47,18 +50,17 @@ def arithmetic(spec: specs.Elementwise, target: Target, random: Random) -> Case:
         operands = [*map(Operand, ("input1", "input2"), [shape] * 2, [dtype] * 2, scales, zeros)]
         return Bench(op(activation=activation), operands, dtype, (scales[2], y_zero), target)
 
-    def draw() -> tuple[Pool, Any]:
+    def draw() -> tuple[Candidates, Any]:
         scales, rows = _scales(spec, y_scale, max(clamp[1] - clamp[0], 16), random), -(-size // _POOL)
         trial, operands = bench((_POOL,), scales, "none"), [codes(random, (rows, _POOL), bounds(dtype)) for _ in zeros]
         trial.check()
         operands[1][:, : _POOL // 64] = zeros[1]
         y, totals = trial.run(operands, sums=True)
-        wrong = Output(trial.setup.multipliers[-1], y_zero, clamp).results(totals)[1]
-        if op is binary.Add:  # Its operands are rescaled too.
+        wrong = OutputStage(trial.setup.multipliers[-1], y_zero, clamp).results(totals)[1]
+        if op is binary.Add:  # An addition rescales its operands too, so the whole kernel is run under each wrong rule.
             wrong |= {name: trial.run(operands, rule)[0].clip(*clamp) for name, rule in trial.other_roundings().items()}
-        return Pool(
-            [x.ravel() for x in operands], y.clip(*clamp).ravel(), {k: v.ravel() for k, v in wrong.items()}
-        ), scales
+        wrong = {name: result.ravel() for name, result in wrong.items()}
+        return Candidates([x.ravel() for x in operands], y.clip(*clamp).ravel(), wrong), scales
 
     pool, scales = best_of(64, draw, settle=8)
     pool, final = pick(pool, size, random), bench((1, size), scales, activation)
@@ -76,10 +78,11 @@ def arithmetic(spec: specs.Elementwise, target: Target, random: Random) -> Case:
     return final.finish(case, clamp)
 
 
-def softmax(spec: specs.Softmax, target: Target, random: Random) -> Case:
+def softmax(spec: specs.SoftmaxSpec, target: Target, random: Random) -> Case:
     dtype, y_type, case = spec.dtype, (spec.output_data_type or spec.input_data_type).removesuffix("_t"), Case()
     (low, high), shape = bounds(dtype), check_size((spec.num_rows, spec.row_size))
-    # An int8's largest gaps pass the least difference that counts. An int16's multiplier is below one half.
+    # At this scale, the largest differences in an int8 row are beyond `diff_min`, and the multiplier of an int16
+    # softmax is below one half.
     scale = np.float32(spec.input_scale or random.uniform(0.07, 0.12) / (1 if dtype == "int8" else 1600))
     quant = (2.0**-15, 0) if dtype == "int16" else (1 / (2 * bounds(y_type)[1] + 2), bounds(y_type)[0])
 
@@ -90,14 +93,14 @@ def softmax(spec: specs.Softmax, target: Target, random: Random) -> Case:
     trial.check()
     rules: dict[str, Kernel] = trial.other_roundings() if dtype == "int16" else {"float32": FloatTableSoftmax()}
 
-    def draw() -> tuple[Pool, None]:
+    def draw() -> tuple[Candidates, None]:
         x = codes(random, trial.shape, (low, high)) >> random.randint(0, 4, (trial.shape[0], 1))
         wrong = {name: trial.run([x[None]], rule)[0][0] for name, rule in rules.items()}
-        return Pool([x], trial.run([x[None]])[0][0], wrong), None
+        return Candidates([x], trial.run([x[None]])[0][0], wrong), None
 
     pool = pick(best_of(8, draw, settle=1)[0], spec.num_rows, random)
     (x,), final = pool.operands, bench(spec.num_rows)
-    if spec.num_rows > 3:  # One row that saturates, in place of one that exposes least.
+    if spec.num_rows > 3:  # Replace the row that exposes the fewest wrong rules with one that saturates.
         spare = np.argmin(sum(hit.astype(int) for hit in pool.hits().values()))
         x[spare] = np.where(np.arange(spec.row_size) == random.randint(spec.row_size), high, low)
     padded = np.resize(x, trial.shape)[None]

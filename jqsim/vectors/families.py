@@ -1,7 +1,7 @@
-"""Cases for the families of `jqsim.tensors`: their operands, and the results of plain arithmetic on them.
+"""Cases for the families of `jqsim.tensors`, whose expected results come from plain arithmetic.
 
-Integer results are exact, in int32 or else int64, whichever holds the worst case. Float ones are worked out in
-float64 and rounded once. `tolerance` bounds how far each may be off when worked out in the operands' own type.
+Integer results are exact. They are int32 if that holds the worst case, and otherwise int64. Float results are computed
+in float64 and rounded once. `tolerance` bounds their error when they are computed in the operands' own type.
 """
 
 import functools
@@ -21,14 +21,14 @@ from jqsim.vectors.case import Case, Random, check_size
 from jqsim.vectors.steering import windows
 
 Arrays = dict[str, np.ndarray]
-Expected = tuple[Arrays, float]  # And the tolerance.
+Expected = tuple[Arrays, float]  # These are the expected arrays and their tolerance.
 
 
-def family(spec: specs.Family, target: Target, random: Random) -> Case:
-    """Plain arithmetic is the same on every target."""
+def family(spec: specs.FamilySpec, target: Target, random: Random) -> Case:
+    """Make the case. `target` is not used, because plain arithmetic is the same on every target."""
     generate, case = getattr(tensors, spec.op_type), Case()
     options = spec.model_dump(exclude={"name", "op_type", "suite_name"}, exclude_none=True)
-    if isinstance(spec, specs.Sliding):
+    if isinstance(spec, specs.SlidingSpec):
         options |= {key: _per_axis(spec, key) for key in ("kernel", "stride", "dilation") if key in options}
     check_size(spec.shape)
     arguments = {key: value for key, value in options.items() if key in inspect.signature(generate).parameters}
@@ -49,7 +49,7 @@ def family(spec: specs.Family, target: Target, random: Random) -> Case:
     return case
 
 
-def _per_axis(spec: specs.Sliding, key: str) -> list[int]:
+def _per_axis(spec: specs.SlidingSpec, key: str) -> list[int]:
     values, count = getattr(spec, key), 3 if spec.op_type == "conv3d" else 2
     require(len(values) in (1, count), f"{key} must have 1 or {count} entries")
     return values * (count // len(values))
@@ -58,7 +58,11 @@ def _per_axis(spec: specs.Sliding, key: str) -> list[int]:
 def _computed(
     function: Callable[..., np.ndarray], operands: list[np.ndarray], steps: int, bound: Callable[..., Any]
 ) -> Expected:
-    """`function` takes at most `steps` roundings for a result, and `bound` of the magnitudes is its largest."""
+    """Compute the expected output of `function`, and its tolerance.
+
+    `function` rounds at most `steps` times for one result. `bound`, applied to the operands' magnitudes, gives the
+    largest magnitude that a result can have.
+    """
     dtype = operands[0].dtype
     require(dtype.kind != "b", "bool has no arithmetic")
     if dtype.kind in "fc":
@@ -69,12 +73,11 @@ def _computed(
     limits = np.iinfo(dtype)
     worst = float(np.max(bound(*(np.full(x.shape, float(max(-limits.min, limits.max))) for x in operands))))
     require(worst < 2.0**63, "its result may not fit int64, so it needs a narrower dtype")
-    return {
-        "output": np.asarray(function(*(x.astype(np.int64) for x in operands)), "int32" if worst < 2**31 else "int64")
-    }, 0
+    exact = function(*(x.astype(np.int64) for x in operands))
+    return {"output": np.asarray(exact, "int32" if worst < 2**31 else "int64")}, 0
 
 
-def _combined(spec: specs.Combined, given: Arrays) -> Expected:
+def _combined(spec: specs.CombinedSpec, given: Arrays) -> Expected:
     def fold(name: str) -> Callable[..., np.ndarray]:
         return lambda *operands: functools.reduce(getattr(np, name), operands)
 
@@ -85,19 +88,20 @@ def _combined(spec: specs.Combined, given: Arrays) -> Expected:
     return _computed(fold(name), operands, 2 * len(operands), fold("multiply" if name == "multiply" else "add"))
 
 
-def _windows(spec: specs.Sliding, x: np.ndarray, fill: Any = 0) -> np.ndarray:
-    """As [batch, *positions, taps, channels]."""
+def _windows(spec: specs.SlidingSpec, x: np.ndarray, fill: Any = 0) -> np.ndarray:
+    """Return the windows of `x` as [batch, *positions, taps, channels]."""
     kernel, stride = _per_axis(spec, "kernel"), _per_axis(spec, "stride")
-    dilation = _per_axis(spec, "dilation") if isinstance(spec, specs.Convolution) else [1, 1]
-    extents, same = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation, strict=True)], spec.padding == "SAME"
+    dilation = _per_axis(spec, "dilation") if isinstance(spec, specs.ConvolutionSpec) else [1, 1]
+    extents = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation, strict=True)]
+    same = spec.padding == "SAME"
     axes = list(zip(x.shape[1:-1], extents, stride, strict=True))
-    if spec.op_type == "transpose_conv2d":  # As TensorFlow sizes it. The kernel is flipped.
-        sizes = [n * step if same else n * step + max(extent - step, 0) for n, extent, step in axes]
-        crops = [same_pads(size, extent, step)[0] * same for size, (_, extent, step) in zip(sizes, axes, strict=True)]
-        pads = [
-            (e - 1 - crop, size - 1 + crop - (n - 1) * s)
-            for size, crop, (n, e, s) in zip(sizes, crops, axes, strict=True)
-        ]
+    # The output has the size that TensorFlow gives it, and the kernel is flipped.
+    if spec.op_type == "transpose_conv2d":
+        pads = []
+        for length, extent, step in axes:
+            size = length * step if same else length * step + max(extent - step, 0)
+            crop = same_pads(size, extent, step)[0] if same else 0
+            pads.append((extent - 1 - crop, size - 1 + crop - (length - 1) * step))
         found = np.flip(windows(x, kernel, [1, 1], dilation, pads, stride), (3, 4))
     else:
         require(same or all(size >= extent for size, extent, _ in axes), "its kernel does not fit its shape")
@@ -105,10 +109,9 @@ def _windows(spec: specs.Sliding, x: np.ndarray, fill: Any = 0) -> np.ndarray:
     return found.reshape(*found.shape[: x.ndim - 1], -1, x.shape[-1])
 
 
-def _convolution(spec: specs.Convolution, given: Arrays) -> Expected:
-    formula = {"depthwise_conv2d": "...tc,tcm->...cm", "transpose_conv2d": "...tc,toc->...o"}.get(
-        spec.op_type, "...tc,tco->...o"
-    )
+def _convolution(spec: specs.ConvolutionSpec, given: Arrays) -> Expected:
+    formulas = {"depthwise_conv2d": "...tc,tcm->...cm", "transpose_conv2d": "...tc,toc->...o"}
+    formula = formulas.get(spec.op_type, "...tc,tco->...o")
 
     def convolve(x: np.ndarray, w: np.ndarray, bias: Any = 0) -> np.ndarray:
         patches = _windows(spec, x)
@@ -119,7 +122,7 @@ def _convolution(spec: specs.Convolution, given: Arrays) -> Expected:
     return _computed(convolve, list(given.values()), terms + 1, convolve)
 
 
-def _pooling(spec: specs.Pooling, given: Arrays) -> Expected:
+def _pooling(spec: specs.PoolingSpec, given: Arrays) -> Expected:
     x = given["input"]
     require(x.dtype.kind in "iuf", f"{x.dtype} cannot be pooled")
     if spec.operation == "max":
@@ -135,20 +138,23 @@ def _pooling(spec: specs.Pooling, given: Arrays) -> Expected:
     return {"output": (np.sign(sums) * ((np.abs(sums) + counts // 2) // counts)).astype(x.dtype)}, 0
 
 
-def _matmul(spec: specs.Family, given: Arrays) -> Expected:
+def _matmul(spec: specs.FamilySpec, given: Arrays) -> Expected:
     check_size((*given["lhs"].shape[:-1], given["rhs"].shape[-1]))
     product = functools.partial(np.einsum, "...mk,...kn->...mn")
     return _computed(product, list(given.values()), spec.shape[-1], product)
 
 
-def _one_hot(spec: specs.Family, given: Arrays) -> Expected:
+def _one_hot(spec: specs.FamilySpec, given: Arrays) -> Expected:
     check_size((*spec.shape, int(given["depth"])))
     hot = given["indices"][..., None] == np.arange(int(given["depth"]))
     return {"output": np.where(hot, given["on_value"], given["off_value"])}, 0
 
 
-def _recurrent(spec: specs.Recurrent, given: Arrays) -> Expected:
-    """Each step's hidden state, from zeros. The gates are i, f, g, o for an LSTM, and r, z, n for a GRU."""
+def _recurrent(spec: specs.RecurrentSpec, given: Arrays) -> Expected:
+    """Compute the hidden state at each step, starting from zeros.
+
+    The gates are in the order i, f, g, o for an LSTM, and r, z, n for a GRU.
+    """
     dtype = given["input"].dtype
     require(dtype.kind == "f", "a recurrent family needs a float dtype; for integers, use the op_type lstm")
     x, forward, backward, bias = (array.astype(np.float64) for array in given.values())
@@ -174,14 +180,15 @@ def _recurrent(spec: specs.Recurrent, given: Arrays) -> Expected:
             outputs.append(hidden := rounded(hidden))
         return np.stack(outputs, 1)
 
-    # Errors feed back, so no bound in closed form is of use. This is 8 times the worst of 8 noisy runs.
+    # Rounding errors feed back, so a bound in closed form would be too loose to use. The tolerance is 8 times the
+    # largest error in 8 runs with simulated rounding noise.
     check_size((len(x), max(len(forward), len(backward)), len(bias)), "its products of one step")
     exact, noise, eps = run(lambda y: y), np.random.RandomState(0), float(np.finfo(dtype).eps)
     errors = [np.abs(run(lambda y: y * (1 + noise.uniform(-eps, eps, y.shape))) - exact).max() for _ in range(8)]
     return {"output": exact.astype(dtype)}, float(f"{8 * max(*errors, eps):.2g}")
 
 
-def _rfft2d(spec: specs.Family, given: Arrays) -> Expected:
+def _rfft2d(spec: specs.FamilySpec, given: Arrays) -> Expected:
     x = given["input"]
     steps = math.log2(x[0].size) + 2
     tolerance = steps * float(np.finfo(x.dtype).eps) * float(np.abs(x.astype(np.float64)).sum((1, 2)).max())

@@ -1,4 +1,4 @@
-"""Every layer of a model on given inputs, as cases."""
+"""Turn every layer of a model, run on given inputs, into a case."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -32,8 +32,12 @@ _LSTM = [
 
 
 def layer_cases(model: IntegerModel, feeds: Feeds) -> Iterator[tuple[str, ExaminedLayer, Case]]:
-    """Each layer with a safe name of its own. What changes from row to row has the rows one after another."""
-    graph, summed = model._graph, find_accumulators(model._graph, None)
+    """Yield each layer with a unique, safe name and its case.
+
+    An array that depends on the input has a leading axis of rows.
+    """
+    parts = contents(model)
+    graph, summed = parts.graph, find_accumulators(parts.graph, None)
     if len(graph.all_nodes) > len(graph.nodes):
         raise Error(
             "jqsim cannot write vectors for the layers in a loop or a branch. Export those as a model of their own."
@@ -42,12 +46,11 @@ def layer_cases(model: IntegerModel, feeds: Feeds) -> Iterator[tuple[str, Examin
     wanted = tuple(dict.fromkeys([*graph.activations, *changing]))
     found, _ = execute(Request(graph, wanted, summed), numbers(model), feeds)
     codes, sums = dict(zip(wanted, found, strict=False)), dict(zip(summed, found[len(wanted) :], strict=True))
-    quants = jax.device_get(model._quants)
-    layers, _ = examine(contents(model).program, model._quants, model._constants)
+    quants = jax.device_get(parts.quants)
+    layers, _ = examine(parts.program, parts.quants, parts.constants)
+    digits = max(len(str(len(layers))), 3)
     for number, layer in enumerate(layers):
-        name = (
-            f"layer{number:0{max(len(str(len(layers))), 3)}}_{layer.node.op.kind}_{identifier(layer.site.result.name)}"
-        )
+        name = f"layer{number:0{digits}}_{layer.node.op.kind}_{identifier(layer.site.result.name)}"
         layer = layer._replace(site=layer_site(graph, layer.node, quants, layer.output))
         yield name.rstrip("_"), layer, _case(layer, codes, sums.get(layer.output))
 
@@ -98,7 +101,7 @@ def _case(layer: ExaminedLayer, codes: Mapping[int, np.ndarray], totals: np.ndar
 
 
 def _options(layer: ExaminedLayer) -> dict[str, Any]:
-    """The operator's numeric options, and for a window its padding as top, bottom, left and right."""
+    """Return the operator's numeric options. The padding of a window is given as top, bottom, left and right."""
     op, shapes = layer.site.op, [tensor.shape for tensor in layer.site.operands]
     found: dict[str, Any] = {}
     for key, value in dataclasses.asdict(op).items():
@@ -106,10 +109,9 @@ def _options(layer: ExaminedLayer) -> dict[str, Any]:
             found[key] = value
         elif isinstance(value, tuple) and value and not isinstance(value[0], range):
             found[key] = np.ravel(value).tolist()
-    if isinstance(op, TransposedConv):  # What is cropped from the full output.
-        found["pads"] = np.ravel(
-            slide(layer.site.result.shape, shapes[1][1:3], op.stride, (1, 1), op.padding)[0].pads
-        ).tolist()
+    if isinstance(op, TransposedConv):  # Its padding is what is cropped from the full output.
+        window, _ = slide(layer.site.result.shape, shapes[1][1:3], op.stride, (1, 1), op.padding)
+        found["pads"] = np.ravel(window.pads).tolist()
     elif isinstance(op, Convolution):
         found["pads"] = np.ravel(op.window(*shapes[:2]).pads).tolist()
     elif isinstance(op, Pool):

@@ -11,14 +11,14 @@ from jqsim.targets import Target
 from jqsim.vectors import specs
 from jqsim.vectors.bench import Bench, Operand, fusing
 from jqsim.vectors.case import Bounds, Case, Random, bounds, codes
-from jqsim.vectors.picking import Pool, best_of
+from jqsim.vectors.picking import Candidates, best_of
 from jqsim.vectors.steering import windows
 
-_SCALE = 1 / 255  # These operators have one scale throughout, so any will do.
+_SCALE = 1 / 255  # The inputs and the output of these operators share one scale, so any value will do.
 
 
 def _levels(shape: tuple[int, ...], whole: Bounds, clamp: Bounds, random: Random) -> np.ndarray:
-    """Noise about a level for each channel and each half of the image: uniform codes would all pool alike."""
+    """Draw noise around a level that differs by channel and by quadrant, since uniform codes would all pool alike."""
     coarse = (shape[0], 2, 2, shape[3])
     span = max(clamp[1] - clamp[0] + 1, 24)
     level = random.uniform(clamp[0] - span / 4, clamp[1] + span / 4, coarse)
@@ -27,7 +27,7 @@ def _levels(shape: tuple[int, ...], whole: Bounds, clamp: Bounds, random: Random
     return np.rint(level[:, rows][:, :, columns] + noise).astype(np.int64).clip(*whole)
 
 
-def pool(spec: specs.Pool, target: Target, random: Random) -> Case:
+def pool(spec: specs.PoolSpec, target: Target, random: Random) -> Case:
     dtype, shape, case = spec.dtype, (spec.batch_size, spec.input_h, spec.input_w, spec.input_c), Case()
     whole, clamp = bounds(dtype), bounds(dtype, spec.activation_min, spec.activation_max, "activation")
     activation, zero, scale = fusing(clamp, dtype, 0, None)
@@ -37,7 +37,7 @@ def pool(spec: specs.Pool, target: Target, random: Random) -> Case:
     bench, pads = Bench(op, [Operand("input", shape, dtype, *quant)], dtype, quant, target), op.pads(shape)
     counts = windows(np.ones((1, *shape[1:3], 1), np.int64), window, stride, (1, 1), pads).sum((3, 4))
 
-    def draw() -> tuple[Pool, None]:
+    def draw() -> tuple[Candidates, None]:
         x = _levels(shape, whole, clamp, random)
         zero_padded = windows(x, window, stride, (1, 1), pads)
         totals, wrong = zero_padded.sum((3, 4)), {}
@@ -58,7 +58,7 @@ def pool(spec: specs.Pool, target: Target, random: Random) -> Case:
             wrong["no_low_clamp"] = own.clip(max=clamp[1])
         if clamp[1] < whole[1]:
             wrong["no_high_clamp"] = own.clip(min=clamp[0])
-        return Pool([x[None]], bench.run([x[None]])[0].clip(*clamp), {k: y[None] for k, y in wrong.items()}), None
+        return Candidates([x[None]], bench.run([x[None]])[0].clip(*clamp), {k: y[None] for k, y in wrong.items()}), None
 
     best, _ = best_of(64, draw, settle=64)
     case.compare(best.right, best.wrong)
@@ -71,7 +71,7 @@ def pool(spec: specs.Pool, target: Target, random: Random) -> Case:
     return bench.finish(case, clamp)
 
 
-def _moved(bench: Bench, spec: specs.Kernel, shape: tuple[int, ...], random: Random) -> tuple[Case, np.ndarray]:
+def _moved(bench: Bench, spec: specs.KernelSpec, shape: tuple[int, ...], random: Random) -> tuple[Case, np.ndarray]:
     case, x = Case(), codes(random, shape, bounds(spec.dtype))
     y = bench.run([x[None]])[0][0]
     case.add("input", x, spec.dtype, "input_tensor", "input")
@@ -79,7 +79,7 @@ def _moved(bench: Bench, spec: specs.Kernel, shape: tuple[int, ...], random: Ran
     return bench.finish(case), x
 
 
-def pad(spec: specs.Pad, target: Target, random: Random) -> Case:
+def pad(spec: specs.PadSpec, target: Target, random: Random) -> Case:
     shape, (low, high) = tuple(getattr(spec, f"input_{axis}") for axis in "nhwc"), bounds(spec.dtype)
     widths = tuple((getattr(spec, f"pre_pad_{axis}"), getattr(spec, f"post_pad_{axis}")) for axis in "nhwc")
     value = low if spec.pad_value is None else spec.pad_value
@@ -96,7 +96,7 @@ def pad(spec: specs.Pad, target: Target, random: Random) -> Case:
     return case
 
 
-def transpose(spec: specs.Transpose, target: Target, random: Random) -> Case:
+def transpose(spec: specs.TransposeSpec, target: Target, random: Random) -> Case:
     shape, spare = tuple(spec.in_dim), [0] * (4 - len(spec.in_dim))
     operand = Operand("input", shape, spec.dtype, _SCALE)
     bench = Bench(movement.Transpose(tuple(spec.perm)), [operand], spec.dtype, (_SCALE, 0), target)
@@ -106,17 +106,15 @@ def transpose(spec: specs.Transpose, target: Target, random: Random) -> Case:
     return case
 
 
-def maximum_minimum(spec: specs.MaximumMinimum, target: Target, random: Random) -> Case:
+def maximum_minimum(spec: specs.MaximumMinimumSpec, target: Target, random: Random) -> Case:
     dtype, axes, case = spec.dtype, ("batch", "height", "width", "channel"), Case()
     (low, high), clamp = bounds(dtype), bounds(dtype, spec.activation_min, spec.activation_max, "activation")
     shapes = [tuple(getattr(spec, f"{axis}_{number}") for axis in axes) for number in (1, 2)]
-    quant, op = (
-        (_SCALE, low if dtype == "int8" else 0),
-        binary.Maximum if spec.layer_type == "maximum" else binary.Minimum,
-    )
+    quant = _SCALE, low if dtype == "int8" else 0
+    op = binary.Maximum if spec.layer_type == "maximum" else binary.Minimum
     operands = [Operand(f"input{number}", shape, dtype, *quant) for number, shape in enumerate(shapes, 1)]
     bench = Bench(op(), operands, dtype, quant, target)
-    # A lone value near a limit would decide every element.
+    # A tiny operand avoids the type's limits, because one broadcast value near a limit would decide every output.
     inputs = [codes(random, shape, (low, high) if math.prod(shape) > 3 else (low // 2, high // 2)) for shape in shapes]
     y = bench.run([x[None] for x in inputs])[0][0].clip(*clamp)
     as_unsigned = getattr(np, spec.layer_type)(*(x.astype(f"u{dtype}") for x in inputs)).astype(dtype)
@@ -127,9 +125,8 @@ def maximum_minimum(spec: specs.MaximumMinimum, target: Target, random: Random) 
         case.defines[f"input_{number}_offset"] = -quant[1]
     case.add("output", y, dtype, "output", "output_ref")
     case.echo(spec, "layer_type pad")
-    multiplier, shift = fix_on_host(
-        float(np.float32(_SCALE))
-    )  # CMSIS-NN's headers have one, and its kernels read none.
+    # CMSIS-NN's headers have a multiplier here, although its kernels do not read it.
+    multiplier, shift = fix_on_host(float(np.float32(_SCALE)))
     case.defines |= {"activation_min": clamp[0], "activation_max": clamp[1], "dst_size": y.size}
     case.defines |= {f"output_{axis}": size for axis, size in zip(axes, y.shape, strict=True)}
     case.defines |= {"output_offset": quant[1], "output_multiplier": multiplier, "output_shift": 31 - shift}

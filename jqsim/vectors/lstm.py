@@ -9,19 +9,18 @@ from jqsim.targets import Target
 from jqsim.vectors import specs
 from jqsim.vectors.bench import Bench, Operand
 from jqsim.vectors.case import Case, Random, bounds, codes, stored, zero_point
-from jqsim.vectors.picking import Pool, best_of, pick
+from jqsim.vectors.picking import Candidates, best_of, pick
 
 _GATES = ("input_gate", "forget_gate", "cell_gate", "output_gate")
 _CELL_POWER = -13
 
 
-def lstm(spec: specs.Lstm, target: Target, random: Random) -> Case:
+def lstm(spec: specs.LstmSpec, target: Target, random: Random) -> Case:
     dtype, units, case, (low, high) = spec.dtype, spec.hidden_size, Case(), bounds(spec.dtype)
     bias_type = (spec.bias_data_type or ("int64_t" if dtype == "int16" else "int32_t")).removesuffix("_t")
     steps = (spec.time_steps, spec.batch_size) if spec.time_major else (spec.batch_size, spec.time_steps)
-    x = Operand(
-        "input", (*steps, spec.input_size), dtype, random.uniform(1, 2) / high, zero_point(random, dtype, None, "")
-    )
+    x_scale, x_zero = random.uniform(1, 2) / high, zero_point(random, dtype, None, "")
+    x = Operand("input", (*steps, spec.input_size), dtype, x_scale, x_zero)
     # The hidden state is below 1, and rarely near it, so at this scale only a few of its codes saturate.
     y_scale, y_zero = random.uniform(0.5, 0.8) / high, zero_point(random, dtype, None, "") // 4
     states = [
@@ -32,8 +31,8 @@ def lstm(spec: specs.Lstm, target: Target, random: Random) -> Case:
     for source, role in ((x, "input"), (states[0], "hidden")):
         for gate in _GATES:
             values = codes(random, (units, source.shape[-1]), bounds("int8", what="weights"))
-            # A gate's sum has a spread of about 1.5, in Q3.12. The recurrent half never saturates by itself,
-            # which is where CMSIS-NN and TFLite Micro would part.
+            # This ratio gives a gate's sum, which is in Q3.12, a spread of about 1.5. The recurrent half of the sum
+            # must not saturate by itself, because CMSIS-NN and TFLite Micro would then disagree.
             ratio = 1.5 * 4096 / (73 * high / 2 * math.sqrt(source.shape[-1]))
             safe = 32767 / (max(np.abs(values).sum(1).max(), 1) * (high + 1 + abs(y_zero)))
             ratio = min(ratio, 0.45, safe if role == "hidden" else ratio) * random.uniform(0.7, 0.99)
@@ -49,11 +48,10 @@ def lstm(spec: specs.Lstm, target: Target, random: Random) -> Case:
     rules = {name: rule for name, rule in bench.other_roundings().items() if name != "double_up"}
     rows = 2 ** int(np.clip(np.log2(2**17 / max(math.prod(x.shape), math.prod(bench.shape))), 0, 10))
 
-    def draw() -> tuple[Pool, None]:
+    def draw() -> tuple[Candidates, None]:
         inputs = [codes(random, (rows, *x.shape), (low, high))]
-        return Pool(
-            inputs, bench.run(inputs)[0], {name: bench.run(inputs, rule)[0] for name, rule in rules.items()}
-        ), None
+        right = bench.run(inputs)[0]
+        return Candidates(inputs, right, {name: bench.run(inputs, rule)[0] for name, rule in rules.items()}), None
 
     best = pick(best_of(256, draw, settle=1)[0], 1, random)
     case.compare(best.right, best.wrong)

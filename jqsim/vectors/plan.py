@@ -10,12 +10,12 @@ from pydantic import ValidationError
 from jqsim.errors import Error, choose, suggestion
 from jqsim.vectors.specs import SPECS, Spec
 
-FORMAT_VERSION = 1  # Of a plan, and of the report beside the vectors.
+FORMAT_VERSION = 1  # This is the version of a plan, and of the report beside the vectors.
 _MAX_BYTES = 2**24
 
 
 def read_plan(path: Path) -> list[Spec]:
-    """Each case, with the keys of its suite where it has none of its own."""
+    """Read the cases of a plan. A case inherits every key of its suite that it does not set itself."""
     specs: dict[str, Spec] = {}
     for number, suite in enumerate(_suites(path, _parse(path)), 1):
         tests = suite.get("tests")
@@ -66,11 +66,14 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _suites(path: Path, plan: Any) -> list[dict[str, Any]]:
-    """TOML has no list at the top, so there the suites stand under one key, of any name."""
+    """Find the list of suites. TOML cannot have a list at the top level, so there it is under one key of any name."""
     if isinstance(plan, dict):
         if (version := plan.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise Error(f"{path} has format_version {version!r}, and this jqsim reads {FORMAT_VERSION}. Upgrade jqsim.")
-        plan = [plan] if "tests" in plan else next(iter(plan.values())) if len(plan) == 1 else None
+        if "tests" in plan:
+            plan = [plan]
+        elif len(plan) == 1:
+            (plan,) = plan.values()
     if not (isinstance(plan, list) and all(isinstance(suite, dict) for suite in plan)):
         raise Error(f"{path} must be a list of suites: in TOML, [[suites]] tables, each with its [[suites.tests]].")
     return plan

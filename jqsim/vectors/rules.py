@@ -1,4 +1,4 @@
-"""What each rule, right or wrong, makes of given accumulators."""
+"""Turn accumulators into output codes under the right rounding rule and under each wrong one."""
 
 from typing import NamedTuple
 
@@ -11,10 +11,10 @@ from jqsim.numerics.multiplier import Multiplier
 from jqsim.numerics.rescale import RUNTIME_ROUNDINGS, rescale
 from jqsim.numerics.scales import FixedScale
 from jqsim.numerics.wide import Wide, to_float, wide
-from jqsim.vectors.case import Bounds, shows
+from jqsim.vectors.case import Bounds, exposing
 
 _RULES = (*RUNTIME_ROUNDINGS, "reduced", "float32")
-_BLOCK = 2**13  # Blocks of one size need one compilation.
+_BLOCK = 2**13  # Accumulators are processed in blocks of this size, so that one compilation serves every case.
 
 
 @jax.jit
@@ -25,18 +25,21 @@ def _all_rules(total: Wide, multiplier: Array, shift: Array) -> Array:
     return jnp.stack([*exact, scale(total), in_float])
 
 
-class Output(NamedTuple):
-    """The last stage of an operator. The multiplier may have one entry for each channel of the last axis."""
+class OutputStage(NamedTuple):
+    """The rescale and clamp that end an operator.
+
+    The multiplier may have an entry for each channel of the last axis.
+    """
 
     scale: Multiplier
     zero_point: int
     clamp: Bounds
 
-    def channel(self, index: int) -> "Output":
+    def channel(self, index: int) -> "OutputStage":
         return self._replace(scale=jax.tree.map(lambda x: x[index] if np.ndim(x) else x, self.scale))
 
     def results(self, totals: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The codes by its own rule, and by name those of each wrong one."""
+        """Return the codes under the operator's own rule, and by name the codes under each wrong rule."""
         parts = np.broadcast_arrays(totals, self.scale.multiplier, self.scale.shift)
         flat = [np.pad(part.ravel(), (0, -totals.size % _BLOCK), "edge").reshape(-1, _BLOCK) for part in parts]
         blocks = [_all_rules(wide(total), multiplier, shift) for total, multiplier, shift in zip(*flat, strict=True)]
@@ -46,5 +49,6 @@ class Output(NamedTuple):
         wrong = {name: codes.clip(low, high) for name, codes in found.items()}
         return own.clip(low, high), wrong | {"no_low_clamp": own.clip(max=high), "no_high_clamp": own.clip(min=low)}
 
-    def bites(self, totals: np.ndarray) -> dict[str, np.ndarray]:
-        return shows(*self.results(totals))
+    def exposed(self, totals: np.ndarray) -> dict[str, np.ndarray]:
+        """Return a mask for the tie and for each wrong rule, of the accumulators that expose it."""
+        return exposing(*self.results(totals))

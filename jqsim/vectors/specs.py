@@ -1,4 +1,4 @@
-"""The keys of a plan's cases. Those that CMSIS-NN's own plan has keep its spelling and its defaults."""
+"""The keys of a plan's cases. A key that CMSIS-NN's own plan has keeps its spelling and its default."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -41,14 +41,14 @@ class Spec(BaseModel):
     suite_name: str = ""
 
 
-class Kernel(Spec):
+class KernelSpec(Spec):
     """A case for a CMSIS-NN kernel."""
 
     input_data_type: Literal["int8_t", "int16_t"] = "int8_t"
     weights_data_type: Literal["int4_t", "int8_t", "int16_t"] = "int8_t"
     bias_data_type: Literal["int32_t", "int64_t"] | None = None
     shift_and_mult_data_type: Literal["int32_t"] = "int32_t"
-    # These steer CMSIS-NN's own generator, and change nothing here.
+    # These keys control CMSIS-NN's own generator. They change no value here.
     interpreter: str = ""
     tflite_generator: str = ""
     json_template: str = ""
@@ -59,14 +59,14 @@ class Kernel(Spec):
         return self.input_data_type.removesuffix("_t")
 
 
-class Rescaled(Kernel):
+class RescaledSpec(KernelSpec):
     output_scale: Scale | None = None
     output_zp: Code | None = None
     out_activation_min: Code | None = None
     out_activation_max: Code | None = None
 
 
-class Weighted(Rescaled):
+class WeightedSpec(RescaledSpec):
     in_ch: Size
     out_ch: Size
     batch_size: Size = 1
@@ -77,7 +77,7 @@ class Weighted(Rescaled):
     w_scale: Scale | list[Scale] | None = None
     w_zp: Literal[0] = 0
     w_type: Literal["INT4", "INT8"] | None = None
-    bias_scale: float = 0  # It is always the input's scale times the weights'.
+    bias_scale: float = 0  # This is ignored: the bias scale is always the input's scale times the weights' scale.
     bias_zp: Literal[0] = 0
     input_min: Whole | None = None
     input_max: Whole | None = None
@@ -87,11 +87,11 @@ class Weighted(Rescaled):
     bias_max: Whole | None = None
 
 
-class FullyConnected(Weighted):
+class FullyConnectedSpec(WeightedSpec):
     per_channel_quant: Flag = False
 
 
-class TransposeConv(Weighted):
+class TransposeConvSpec(WeightedSpec):
     input_w: Size
     input_h: Size
     filter_x: Size
@@ -101,16 +101,16 @@ class TransposeConv(Weighted):
     stride_y: Size = 1
 
 
-class DepthwiseConv(TransposeConv):
+class DepthwiseConvSpec(TransposeConvSpec):
     dilation_x: Size = 1
     dilation_y: Size = 1
 
 
-class Conv(DepthwiseConv):
+class ConvSpec(DepthwiseConvSpec):
     groups: Size = 1
 
 
-class BatchMatmul(Kernel):
+class BatchMatmulSpec(KernelSpec):
     lhs_batch: Size = 1
     lhs_height: Size = 1
     lhs_rows: Size
@@ -124,9 +124,9 @@ class BatchMatmul(Kernel):
     asymmetric_quantize_inputs: Literal[0] = 0
 
 
-class Pool(Kernel):
+class PoolSpec(KernelSpec):
     batch_size: Size = 1
-    input_n: Size | None = None  # A define only.
+    input_n: Size | None = None  # This is only copied into a define.
     input_w: Size
     input_h: Size
     input_c: Size
@@ -139,7 +139,7 @@ class Pool(Kernel):
     activation_max: Code | None = None
 
 
-class Elementwise(Rescaled):
+class ElementwiseSpec(RescaledSpec):
     dst_size: Size
     input1_scale: Scale | None = None
     input2_scale: Scale | None = None
@@ -147,14 +147,14 @@ class Elementwise(Rescaled):
     input2_zp: Code | None = None
 
 
-class Softmax(Kernel):
+class SoftmaxSpec(KernelSpec):
     num_rows: Size
     row_size: Annotated[int, Field(ge=1, le=511)]  # A longer row can make the runtimes abort.
     input_scale: Scale | None = None
     output_data_type: Literal["int8_t", "int16_t"] | None = None
 
 
-class Pad(Kernel):
+class PadSpec(KernelSpec):
     input_n: Size = 1
     input_h: Size
     input_w: Size
@@ -170,12 +170,12 @@ class Pad(Kernel):
     pad_value: Code | None = None
 
 
-class Transpose(Kernel):
+class TransposeSpec(KernelSpec):
     in_dim: Annotated[list[Size], Field(min_length=2, max_length=4)]
     perm: Annotated[list[Width], Field(min_length=2, max_length=4)]
 
 
-class MaximumMinimum(Kernel):
+class MaximumMinimumSpec(KernelSpec):
     layer_type: Literal["maximum", "minimum"]
     batch_1: Size = 1
     height_1: Size = 1
@@ -185,12 +185,12 @@ class MaximumMinimum(Kernel):
     height_2: Size = 1
     width_2: Size = 1
     channel_2: Size = 1
-    pad: Padding | None = None  # A define only.
+    pad: Padding | None = None  # This is only copied into a define.
     activation_min: Code | None = None
     activation_max: Code | None = None
 
 
-class Lstm(Kernel):
+class LstmSpec(KernelSpec):
     time_major: Flag = False
     batch_size: Size = 1
     time_steps: Size
@@ -198,69 +198,69 @@ class Lstm(Kernel):
     hidden_size: Size
 
 
-class Family(Spec):
-    """A family of `jqsim.tensors`: its arguments, and those of the operator whose result is expected."""
+class FamilySpec(Spec):
+    """A case for a family of `jqsim.tensors`, with its arguments and the options of the operator to compute."""
 
     shape: Sizes
     dtype: str | None = None
     sign: str = "any"
 
 
-class Combined(Family):
+class CombinedSpec(FamilySpec):
     operation: Literal["add", "sub", "mul", "maximum", "minimum"] = "add"
     inputs: int = 2
     constants: int = 0
 
 
-class Sliding(Family):
+class SlidingSpec(FamilySpec):
     kernel: Sizes = Field(default=[3])
     stride: Sizes = Field(default=[1])
     padding: Padding = "VALID"
 
 
-class Pooling(Sliding):
+class PoolingSpec(SlidingSpec):
     operation: Literal["max", "average"] = "max"
 
 
-class Convolution(Sliding):
+class ConvolutionSpec(SlidingSpec):
     dilation: Sizes = Field(default=[1])
     channel_multiplier: Size = 2
     bias: Flag = False
 
 
-class Matmul(Family):
+class MatmulSpec(FamilySpec):
     channel_multiplier: Size = 2
 
 
-class OneHot(Family):
+class OneHotSpec(FamilySpec):
     depth: Size | None = None
 
 
-class Recurrent(Family):
+class RecurrentSpec(FamilySpec):
     cell: str = "lstm"
     units: Size | None = None
 
 
 SPECS: dict[str, type[Spec]] = {
-    "conv": Conv,
-    "depthwise_conv": DepthwiseConv,
-    "transpose_conv": TransposeConv,
-    "fully_connected": FullyConnected,
-    "batch_matmul": BatchMatmul,
-    "avgpool": Pool,
-    "maxpool": Pool,
-    "add": Elementwise,
-    "mul": Elementwise,
-    "softmax": Softmax,
-    "pad": Pad,
-    "transpose": Transpose,
-    "maximum_minimum": MaximumMinimum,
-    "lstm": Lstm,
-    **dict.fromkeys(("elementwise", "broadcast"), Combined),
-    **dict.fromkeys(("conv2d", "depthwise_conv2d", "transpose_conv2d", "conv3d"), Convolution),
-    **dict.fromkeys(("select", "rfft2d", "complex_components", "broadcast_to"), Family),
-    "pooling": Pooling,
-    "matmul": Matmul,
-    "one_hot": OneHot,
-    "recurrent": Recurrent,
+    "conv": ConvSpec,
+    "depthwise_conv": DepthwiseConvSpec,
+    "transpose_conv": TransposeConvSpec,
+    "fully_connected": FullyConnectedSpec,
+    "batch_matmul": BatchMatmulSpec,
+    "avgpool": PoolSpec,
+    "maxpool": PoolSpec,
+    "add": ElementwiseSpec,
+    "mul": ElementwiseSpec,
+    "softmax": SoftmaxSpec,
+    "pad": PadSpec,
+    "transpose": TransposeSpec,
+    "maximum_minimum": MaximumMinimumSpec,
+    "lstm": LstmSpec,
+    **dict.fromkeys(("elementwise", "broadcast"), CombinedSpec),
+    **dict.fromkeys(("conv2d", "depthwise_conv2d", "transpose_conv2d", "conv3d"), ConvolutionSpec),
+    **dict.fromkeys(("select", "rfft2d", "complex_components", "broadcast_to"), FamilySpec),
+    "pooling": PoolingSpec,
+    "matmul": MatmulSpec,
+    "one_hot": OneHotSpec,
+    "recurrent": RecurrentSpec,
 }

@@ -1,13 +1,13 @@
-"""TOSA's operators as a version 1.0.0 flatbuffer. `flatbuffers` is imported only when a file is written."""
+"""Encode TOSA operators as a version 1.0.0 flatbuffer. `flatbuffers` is imported only when a file is written."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jqsim.formats.tosa.block import Operator, Value
+from jqsim.formats.tosa.block import Operator, TosaValue
 
-# The schema's numbers. An operator's attribute table has the operator's number in their union.
+# These are the operators' numbers in the schema. The union of attribute tables uses the same numbers.
 _OPERATORS = {
     **{"ARGMAX": 1, "AVG_POOL2D": 2, "CONV2D": 3, "CONV3D": 4, "DEPTHWISE_CONV2D": 5, "MATMUL": 7, "MAX_POOL2D": 8},
     **{"TRANSPOSE_CONV2D": 10, "CLAMP": 11, "ADD": 15, "ARITHMETIC_RIGHT_SHIFT": 16, "BITWISE_XOR": 19, "INTDIV": 20},
@@ -16,7 +16,7 @@ _OPERATORS = {
     **{"RESHAPE": 57, "REVERSE": 58, "SLICE": 59, "TILE": 60, "TRANSPOSE": 61, "GATHER": 62, "RESIZE": 64, "CAST": 65},
     **{"RESCALE": 66, "CONST": 67, "IDENTITY": 68, "CONST_SHAPE": 75},
 }
-# TOSA's integers have no sign of their own: RESCALE says how to read them.
+# TOSA has no unsigned types. An attribute of RESCALE says whether to read an integer as unsigned.
 _TYPES = {"bool": 1, "int8": 3, "uint8": 3, "int16": 4, "int32": 5, "int48": 6, "float32": 7}
 _ENUMS = {**_TYPES, "NEAREST": 1, "BILINEAR": 2, "SINGLE_ROUND": 1, "DOUBLE_ROUND": 3, "PROPAGATE": 1}
 _DEFAULTS = {"nan_mode": "PROPAGATE", "local_bound": False}
@@ -37,10 +37,13 @@ _FIELDS = {
 
 
 class _Table(tuple[Any, ...]):
-    """Fields in the schema's order. None is an absent one, and a list is a vector of tables or strings."""
+    """A flatbuffer table's fields, in the schema's order.
+
+    None is an absent field, and a list is a vector of tables or strings.
+    """
 
 
-def encode(operators: Sequence[Operator], inputs: Sequence[Value], outputs: Sequence[Value]) -> bytes:
+def encode(operators: Sequence[Operator], inputs: Sequence[TosaValue], outputs: Sequence[TosaValue]) -> bytes:
     import flatbuffers
 
     values = [*inputs, *(operator.output for operator in operators)]
@@ -54,7 +57,7 @@ def encode(operators: Sequence[Operator], inputs: Sequence[Value], outputs: Sequ
     return bytes(builder.Output())
 
 
-def _names(values: Sequence[Value]) -> list[str]:
+def _names(values: Sequence[TosaValue]) -> list[str]:
     return [x.name for x in values]
 
 
@@ -65,14 +68,14 @@ def _operator(operator: Operator) -> _Table:
 
 
 def _attribute(value: Any) -> Any:
-    if isinstance(value, Value):
+    if isinstance(value, TosaValue):
         return np.pad(data := _bytes(value), (0, -data.size % 8))
     if isinstance(value, list | tuple):
         return np.array(value, np.int32).ravel()
     return _ENUMS[value] if isinstance(value, str) else value
 
 
-def _bytes(x: Value) -> Any:
+def _bytes(x: TosaValue) -> Any:
     if x.data is None:
         return None
     dtype = np.dtype("int64" if x.dtype in ("int48", "shape") else x.dtype).newbyteorder("<")

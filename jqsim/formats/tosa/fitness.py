@@ -1,10 +1,10 @@
-"""Whether TOSA's operators can give the integers of a model's own target."""
+"""Check that TOSA's operators can reproduce the integers of a model's own target."""
 
 import dataclasses
 
 from jqsim import targets
 from jqsim.engine.checks import check
-from jqsim.engine.model import IntegerModel
+from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.program import bind
 from jqsim.engine.setup import set_up
 from jqsim.errors import Error
@@ -15,7 +15,7 @@ from jqsim.ops.activations import LeakyRelu
 from jqsim.ops.curves import Curve, Rsqrt
 
 _TABLES = Curve | Rsqrt | LeakyRelu  # For int8, each of these is written as a table, whatever its kernel.
-# These kernels take the same steps as the one that TOSA has, with other multipliers or knots.
+# Each of these kernels takes the same steps as the TOSA kernel that it maps to, with other multipliers or knots.
 _SAME_STEPS: dict[type, type] = {
     VelaAdd: StandardAdd,
     SimplifiedVelaAdd: StandardAdd,
@@ -28,12 +28,16 @@ def is_tosa(target: targets.Target) -> bool:
 
 
 def under_tosa(model: IntegerModel) -> IntegerModel:
-    """The model for the target `tosa`, whose limits it must keep. Refuses one whose own integers TOSA cannot give."""
+    """Move the model to the target `tosa`.
+
+    Refuse it if it breaks that target's limits, or if TOSA cannot reproduce its integers.
+    """
     if is_tosa(model.target):
         return model
-    graph, quants, tosa = model._graph, model._quants, targets.target("tosa")
+    parts, tosa = contents(model), targets.target("tosa")
+    graph, quants = parts.graph, parts.quants
     for target in (model.target, tosa):
-        check(bind(graph, target), quants, model._constants)
+        check(bind(graph, target), quants, parts.constants)
     own, nearest = (set_up(bind(graph, target), quants, tables=False) for target in (model.target, tosa))
     for node in graph.nodes:
         is_table = isinstance(node.op, _TABLES) and graph.tensors[node.output].dtype == "int8"
@@ -46,7 +50,10 @@ def under_tosa(model: IntegerModel) -> IntegerModel:
 
 
 def _expressible(kernel: Kernel, tosa: Kernel) -> bool:
-    """In TOSA an int48 takes a 16-bit multiplier only, and an int32 is rounded once or twice."""
+    """Return whether TOSA can compute as `kernel` does.
+
+    TOSA rescales an int48 only by a 16-bit multiplier, and an int32 with single or double rounding.
+    """
     own = kernel.arithmetic
     roundings = ("reduced",) if tosa.arithmetic.rounding == "reduced" else ("single", "double")
     plain_sums = not lanes_of(kernel) and (own.accumulator_bits or 32) >= 32 and not own.overflow

@@ -6,32 +6,32 @@ from typing import NamedTuple
 import numpy as np
 
 from jqsim.errors import require
-from jqsim.formats.tosa.block import Block, Value, constant, sizes
+from jqsim.formats.tosa.block import Block, TosaValue, constant, sizes
+from jqsim.formats.tosa.layer import TosaLayer, Translator
 from jqsim.formats.tosa.products import whole_windows
-from jqsim.formats.tosa.step import Rule, Step
 from jqsim.kernels.resize import fixed_grid
 
 
-def _pool(step: Step) -> Value:
-    op, block, y = step.op, step.block, step.result.shape
-    x, pads = whole_windows(block, step.codes[0], op.window, op.stride, op.pads(step.operands[0].shape), y)
+def _pool(layer: TosaLayer) -> TosaValue:
+    op, block, y = layer.op, layer.block, layer.result.shape
+    x, pads = whole_windows(block, layer.codes[0], op.window, op.stride, op.pads(layer.operands[0].shape), y)
     sliding = {"kernel": op.window, "stride": op.stride, "pad": pads}
     if op.kind == "max_pool":
         return block.add("MAX_POOL2D", [x], y, **sliding)
-    zero_point = constant([step.inputs[0].zero_point], x.dtype)
+    zero_point = constant([layer.inputs[0].zero_point], x.dtype)
     return block.add("AVG_POOL2D", [x, zero_point, zero_point], y, acc_type="int32", **sliding)
 
 
-def _sum(step: Step) -> Value:
-    return step.to_output(step.block.reduce("REDUCE_SUM", step.widened(), step.op.axes))
+def _sum(layer: TosaLayer) -> TosaValue:
+    return layer.to_output(layer.block.reduce("REDUCE_SUM", layer.widened(), layer.op.axes))
 
 
-def _arg_max(step: Step) -> Value:
-    return step.block.add("ARGMAX", step.codes, step.result.shape, "int32", axis=step.op.axes[0])
+def _arg_max(layer: TosaLayer) -> TosaValue:
+    return layer.block.add("ARGMAX", layer.codes, layer.result.shape, "int32", axis=layer.op.axes[0])
 
 
 class _Grid(NamedTuple):
-    """Along one axis, output i lies at (start + i * step) / units of the input."""
+    """The sampling positions along one axis: output i lies at the input coordinate (start + i * step) / units."""
 
     units: int
     step: int
@@ -49,8 +49,11 @@ class _Grid(NamedTuple):
         return self.units <= 2048 and self.step < 16 * self.units and -self.units <= self.start < 16 * self.units
 
 
-def _resize(block: Block, x: Value, grids: list[_Grid], mode: str, dtype: str) -> Value:
-    """The last output must lie near the input's end, so the input is cut there, or its edge repeated."""
+def _resize(block: Block, x: TosaValue, grids: list[_Grid], mode: str, dtype: str) -> TosaValue:
+    """Append a RESIZE.
+
+    Its last output must lie near the end of the input, so the input is cropped or its edge repeated.
+    """
     borders = []
     for axis, (units, step, start, outputs) in enumerate(grids, 1):
         last, size = start + (outputs - 1) * step, x.shape[axis]
@@ -64,26 +67,28 @@ def _resize(block: Block, x: Value, grids: list[_Grid], mode: str, dtype: str) -
     return block.add("RESIZE", [x, *numbers], shape, dtype, mode=mode)
 
 
-def _bilinear(step: Step) -> Value:
-    (x,), block, grids = step.codes, step.block, []
-    for before, after in zip(x.shape[1:3], step.op.size, strict=True):
-        start, stride = fixed_grid(step.op, before, after)
+def _bilinear(layer: TosaLayer) -> TosaValue:
+    (x,), block, grids = layer.codes, layer.block, []
+    for before, after in zip(x.shape[1:3], layer.op.size, strict=True):
+        start, stride = fixed_grid(layer.op, before, after)
         grids.append(_Grid(1, 1, 0, 1) if before == 1 else _Grid.reduced(1024, stride, start, after))
         require(before == 1 or after == 1 or stride, "RESIZE cannot enlarge so much")
     require(all(grid.is_legal for grid in grids), "RESIZE cannot shrink by 16 times or more")
     total = _resize(block, x, grids, "BILINEAR", "int32" if x.dtype == "int8" else "int48")
     bits = (grids[0].units * grids[1].units).bit_length() - 1
     rule, one = ("single", 30) if x.dtype == "int8" else ("reduced", 14)
-    return block.broadcast(block.rescale(total, 1 << one, one + bits, rule, x.dtype), step.result.shape)
+    return block.broadcast(block.rescale(total, 1 << one, one + bits, rule, x.dtype), layer.result.shape)
 
 
-def _nearest(step: Step) -> Value:
-    """RESIZE where its whole-number coordinates pick the same elements as float32 ones do, and otherwise GATHER."""
-    (x,), op, block, grids = step.codes, step.op, step.block, []
+def _nearest(layer: TosaLayer) -> TosaValue:
+    """Use RESIZE if its integer coordinates pick the same elements as the float32 ones do, and otherwise GATHER."""
+    (x,), op, block, grids = layer.codes, layer.op, layer.block, []
     sources = [*map(op.sources, x.shape[1:3], op.size)]
     for before, wanted in zip(x.shape[1:3], sources, strict=True):
         source, target = op.spans(before, len(wanted))
-        start = source * op.half_pixel - target * (not op.align_corners)
+        start = source if op.half_pixel else 0
+        if not op.align_corners:
+            start -= target
         grid = _Grid.reduced(2 * target, 2 * source, start, len(wanted))
         picked = (2 * (grid.start + np.arange(grid.outputs) * grid.step) + grid.units) // (2 * grid.units)
         if grid.is_legal and x.dtype != "int32" and np.array_equal(picked.clip(0, before - 1), wanted):
@@ -93,10 +98,10 @@ def _nearest(step: Step) -> Value:
     return block.take(block.take(x, constant(sources[0]), 1), constant(sources[1]), 2)
 
 
-RULES: dict[str, Rule] = {
+TRANSLATORS: dict[str, Translator] = {
     **dict.fromkeys(("max_pool", "average_pool"), _pool),
     **dict.fromkeys(("mean", "sum"), _sum),
-    "reduce_max": lambda step: step.block.reduce("REDUCE_MAX", step.codes[0], step.op.axes),
+    "reduce_max": lambda layer: layer.block.reduce("REDUCE_MAX", layer.codes[0], layer.op.axes),
     "arg_max": _arg_max,
     "resize_bilinear": _bilinear,
     "resize_nearest_neighbor": _nearest,
