@@ -17,8 +17,8 @@ import numpy as np
 import readback
 import reference
 import runtimes
-import test_vela
 import trials
+import vela_scaling
 from cases import Trial, products
 
 import jqsim as jq
@@ -99,18 +99,21 @@ def primitives() -> None:
     reals = on_tflm("DEQUANTIZE", codes, (scale, -7), "float32", None)
     primitive("dequantize", "TFLite Micro", [codes, scale, zero_point], [reals])
 
-    a, b, c = (test_vela.scales(seed, np.float32, -9, 0)[:301] for seed in range(3))
-    quantise = test_vela.oracle("quantise_scale")
+    a, b, c = (vela_scaling.scales(seed, np.float32, -9, 0)[:301] for seed in range(3))
+    quantise = vela_scaling.oracle("quantise_scale")
     for name, inputs, ratios in (("quantize_scale", [a], a), ("effective_scale", [a, b, c], np.float64(a) * b / c)):
         primitive(
-            name, "Vela", inputs, np.array([test_vela.mended("quantise_scale", quantise(float(r))) for r in ratios]).T
+            name,
+            "Vela",
+            inputs,
+            np.array([vela_scaling.mended("quantise_scale", quantise(float(r))) for r in ratios]).T,
         )
     counts = [np.arange(1, 302, dtype=np.int32)]
     for name in filter(str.islower, jq.vela.__all__):
         inputs = counts if "pooling" in name else [a] if "quantise" in name else [a, b, c]
         options = {"bitdepth": 8} if "advanced" in name else {}
         rows = zip(*(v.tolist() for v in inputs), strict=True)
-        found = [test_vela.mended(name, test_vela.oracle(name)(*row, **options)) for row in rows]
+        found = [vela_scaling.mended(name, vela_scaling.oracle(name)(*row, **options)) for row in rows]
         columns = [np.array(column) for column in zip(*found, strict=True)]
         primitive(
             f"vela.{name}",

@@ -6,13 +6,13 @@ import shutil
 import subprocess
 import tomllib
 
+import goldens
 import jax
 import jax.numpy as jnp
 import numpy as np
 import plans
 import pytest
 import runtimes
-import test_cmsis_nn as goldens
 import tflite
 import tomli_w
 import trials
@@ -103,16 +103,15 @@ def assert_three_roundings_part(totals, c):
     assert len({tuple(y.clip(-32768, 32767)) for y in (reduced, single, double)}) == 3
 
 
-def replay(family, folder, target, monkeypatch):
+def replay(family, folder, target):
     """The case from its integers alone, as CMSIS-NN's goldens are replayed."""
     c = arrays(folder)
     for key in ("IN_DIM", "PERM"):
         c[key] = ",".join(map(str, c.get(key, ())))
-    monkeypatch.setattr(goldens, "TARGET", target)
-    return goldens.clamped(goldens.FAMILIES[family](folder.name, c), c), c["output"]
+    return goldens.replay(family, folder.name, c, target), c["output"]
 
 
-def test_cmsis_nns_own_plan(jqsim, corpus, tmp_path, runtimes_installed, monkeypatch):
+def test_cmsis_nns_own_plan(jqsim, corpus, tmp_path, runtimes_installed):
     status, out, _ = jqsim("vectors", plans.own_plan(corpus), "--out", "v")
     cases, published = json.loads((tmp_path / "v/report.json").read_text())["cases"], plans.cases(corpus)
     assert status == 0 and len(cases) == 111 and "Wrote 111 case(s)" in out
@@ -130,7 +129,7 @@ def test_cmsis_nns_own_plan(jqsim, corpus, tmp_path, runtimes_installed, monkeyp
         if case["tflite"]:
             assert_tflite_micro_agrees(folder)
         else:
-            assert_same(*replay(family, folder, "cmsis-nn", monkeypatch), case["name"])
+            assert_same(*replay(family, folder, "cmsis-nn"), case["name"])
         if family in ("conv", "depthwise_conv", "fully_connected", "batch_matmul", "lstm"):
             assert case["wrong_rules"]["single"], case["name"]
         if family == "batch_matmul" and ours["output"].dtype == np.int16:  # Its own rule is neither of the two.
@@ -144,20 +143,18 @@ def test_cmsis_nns_own_plan(jqsim, corpus, tmp_path, runtimes_installed, monkeyp
     # The report's counts, for some cases of each kind, against a replay on the single-rounding build.
     for case in cases:
         if re.search(r"dilation_int4|xint32_[12]|fully_connected_int4_[46]|matmul_[13]_s8|one_time_step", case["name"]):
-            found, expected = replay(
-                published[case["name"]][0], tmp_path / "v" / case["name"], "cmsis-nn-single", monkeypatch
-            )
+            found, expected = replay(published[case["name"]][0], tmp_path / "v" / case["name"], "cmsis-nn-single")
             assert (found != expected).sum() == case["wrong_rules"]["single"], case["name"]
 
 
-def test_the_other_operators(jqsim, tmp_path, runtimes_installed, monkeypatch):
+def test_the_other_operators(jqsim, tmp_path, runtimes_installed):
     assert jqsim("vectors", write_plan(tmp_path / "p.json", MORE), "--out", "v")[0] == 0
     assert_headers_hold_the_npz([tmp_path / "v" / name for name in MORE], tmp_path)
     for case in json.loads((tmp_path / "v/report.json").read_text())["cases"]:
         name, folder, exposed = case["name"], tmp_path / "v" / case["name"], case["wrong_rules"]
         assert_tflite_micro_agrees(folder)
         if name != "pad16":
-            assert_same(*replay(case["op_type"], folder, "cmsis-nn", monkeypatch), name)
+            assert_same(*replay(case["op_type"], folder, "cmsis-nn"), name)
         if name in (
             "grouped",
             "dw_0",
@@ -171,7 +168,7 @@ def test_the_other_operators(jqsim, tmp_path, runtimes_installed, monkeypatch):
             "add_clamped",
             "soft16",
         ):
-            found, expected = replay(case["op_type"], folder, "cmsis-nn-single", monkeypatch)
+            found, expected = replay(case["op_type"], folder, "cmsis-nn-single")
             assert (found != expected).sum() == exposed["single"] > 0, name
         if name in ("grouped", "dw_0", "dw_1", "up", "add0", "mul0", "mul1"):
             assert exposed["no_low_clamp"] and exposed["no_high_clamp"] and exposed.get("zero_padding", 1), name
@@ -197,7 +194,7 @@ def test_a_case_depends_on_its_name_keys_and_seed_alone(jqsim, tmp_path):
     assert (a != b).any() and (a != seeded).any()
 
 
-def test_given_scales_and_another_target(jqsim, tmp_path, monkeypatch):
+def test_given_scales_and_another_target(jqsim, tmp_path):
     scales = {"input_scale": 0.5, "w_scale": [0.25, 0.125, 0.001, 0.003], "output_scale": 3, "input_zp": 7}
     plan = write_plan(tmp_path / "p.json", {"a": CONV | scales})
     assert jqsim("vectors", plan, "--out", "v", "--target", "cmsis-nn-single")[0] == 0
@@ -205,7 +202,7 @@ def test_given_scales_and_another_target(jqsim, tmp_path, monkeypatch):
     assert_same(c["output_multiplier"], expected.multiplier)
     assert_same(c["output_shift"], 31 - expected.shift)
     assert c["INPUT_OFFSET"] == -7
-    assert_same(*replay("conv", tmp_path / "v/a", "cmsis-nn-single", monkeypatch))
+    assert_same(*replay("conv", tmp_path / "v/a", "cmsis-nn-single"))
     assert jq.load(tmp_path / "v/a/a.tflite").target == jq.target("cmsis-nn-single")
 
 
