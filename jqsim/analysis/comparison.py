@@ -138,7 +138,7 @@ def _worked(models: Sequence[IntegerModel], spot: _Spot) -> dict[str, Any]:
         results.append(result)
     tensor = graph.tensors[index]
     inputs = []
-    if not node.op.macs(graph.site(node, quants)):
+    if not node.bodies and not node.op.macs(graph.site(node, quants)):
         inputs = [
             trace[i][0][place].item() for i in node.inputs if i in trace and graph.tensors[i].shape == tensor.shape
         ]

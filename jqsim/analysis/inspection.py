@@ -1,5 +1,6 @@
 """A model's layers and findings, as plain data."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from jqsim.engine.hazards import ExaminedLayer, examine, width
 from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.setup import Setup
+from jqsim.ir.graph import Graph, Node
 from jqsim.ir.tensor import Quant, Tensor
 from jqsim.kernels.base import lanes_of
 
@@ -17,7 +19,8 @@ def inspect(model: IntegerModel) -> dict[str, Any]:
     parts = contents(model)
     graph = parts.graph
     layers, findings = examine(parts.program, parts.quants, parts.constants)
-    described = [*map(_layer, layers)]
+    enclosing = dict(_enclosing(graph, graph.nodes, []))
+    described = [_layer(layer) | enclosing.get(layer.node.output, {}) for layer in layers]
     weights = {
         node.inputs[position] for node, _, _, constants, *_ in layers for position in _stored(node.op, constants)
     }
@@ -32,6 +35,15 @@ def inspect(model: IntegerModel) -> dict[str, Any]:
         "state_bytes": sum(graph.tensors[i].bytes for i, _ in graph.states),
         "findings": [finding._asdict() for finding in findings],
     }
+
+
+def _enclosing(graph: Graph, nodes: Iterable[Node], outer: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """For each node inside a loop or a branch, an entry with the names of the layers around it, outermost first."""
+    for node in nodes:
+        if outer:
+            yield node.output, {"inside": outer}
+        for body in node.bodies:
+            yield from _enclosing(graph, body.nodes, [*outer, graph.name(node)])
 
 
 def _stored(op: Any, constants: Any) -> list[int]:

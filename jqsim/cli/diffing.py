@@ -52,6 +52,11 @@ def _print_example(example: dict[str, Any]) -> None:
         f"\nLayer {example['layer']!r} ({example['operator']}), row {example['row']}, "
         f"element {example['index']}{given}:\n"
     )
+    if example["operator"] in ("if", "while"):
+        for result in example["results"]:
+            print(f"{result['target']} gives {result['result']}.")
+        print("The layers inside a loop or a branch are not compared one by one. `jqsim inspect` gives their rules.")
+        return
     results = [{**result, "zero_point": example["zero_point"]} for result in example["results"]]
     labels = {
         "kernel": "kernel",

@@ -47,6 +47,8 @@ def inspect(path: Path, target: str | None, as_json: bool) -> int:
         f"\n{len(report['layers'])} layers, {report['macs']:,} MACs, "
         f"{report['weight_bytes']:,} bytes of weights{state}."
     )
+    if any("inside" in layer for layer in report["layers"]):
+        print("Indented layers are inside a loop or a branch. Each is counted once, however often it runs.")
     for finding in report["findings"]:
         print(f"{finding['level']} ({finding['code']}): Layer {finding['layer']!r} {finding['message']}")
     print(f"{len(problems) or 'No'} problem{'' if len(problems) == 1 else 's'} found.")
@@ -72,7 +74,7 @@ def _row(layer: dict[str, Any]) -> list[Any]:
     fused = layer["activation"] not in ("none", layer["operator"])
     rule = layer["rounding"] if (layer["kernel"] or "").startswith("standard") else layer["kernel"]
     return [
-        shorten(layer["name"]),
+        "  " * len(layer.get("inside", ())) + shorten(layer["name"]),
         layer["operator"] + (f"+{layer['activation']}" if fused else ""),
         _type_and_shape(output),
         None if rule == "plain" else rule,

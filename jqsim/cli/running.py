@@ -18,6 +18,7 @@ from jqsim.engine.model import (
     numbers,
     out_of_range,
     reset_state,
+    warn_of_inner_layers,
 )
 from jqsim.errors import Error
 from jqsim.formats.arrays import spool, write_npz
@@ -41,6 +42,8 @@ def run(
     score = labels and read_labels(labels, model.outputs[0], inputs.rows)
     wanted = find_tensors(graph, None if "all" in tensors else tensors)
     summed = find_accumulators(graph, None if "all" in accumulators else accumulators)
+    if "all" in (*tensors, *accumulators):
+        warn_of_inner_layers(graph)
     if output and is_leader():
         _check_output(output, [path, *files, *([labels] if labels else [])])
     state = reset_state(model) if sequence else None

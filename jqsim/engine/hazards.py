@@ -17,7 +17,7 @@ from jqsim.kernels.arithmetic import Arithmetic
 from jqsim.kernels.base import Constants, Kernel, Sums
 from jqsim.kernels.softmax import FixedPointSoftmax
 from jqsim.numerics.multiplier import Multiplier
-from jqsim.ops import activations, movement, weighted
+from jqsim.ops import activations, control, movement, weighted
 
 MENDED_ON_SAVE = "no_bias"  # This is the one fault that the writer takes away.
 NOT_REPRODUCED = ("cmsis_nn", "vela_multiplier")  # These are bugs in Arm's tools, which the targets do not copy.
@@ -62,7 +62,7 @@ def examine(
             site = graph.site(node, quants, index)
             sums = setup.kernel.sums(site, known) if setup and site.result.scaled else None
             layers.append(ExaminedLayer(node, index, site, known, setup, sums))
-            findings += faults(site)
+            findings += faults(node, site)
             if setup:
                 hazards = [*_overflows(site, setup, sums), *_faults_of_arms_tools(site, setup)]
                 hazards += [*_unsound_numbers(site, setup, known), *_notes(site, setup)]
@@ -70,9 +70,20 @@ def examine(
     return layers, findings
 
 
-def faults(site: Site) -> list[Finding]:
+def faults(node: Node, site: Site) -> list[Finding]:
     """The forms that some runtime is known to compute wrongly, whatever the target."""
-    return [Finding("fault", code, site.result.name, message) for code, message in _faults(site)]
+    found = [*_faults(site), *_faults_of_bodies(node)]
+    return [Finding("fault", code, site.result.name, message) for code, message in found]
+
+
+def _faults_of_bodies(node: Node) -> Iterator[tuple[str, str]]:
+    traits = node.op.body_traits(node) if isinstance(node.op, control.ControlFlow) else {}
+    if traits.get("repeated output"):
+        message = "has a branch that gives one tensor as two outputs, and LiteRT writes only one of them."
+        yield "repeated_output", f"{message} Export it with that output once."
+    if traits.get("moved input"):
+        message = "is a loop whose body passes an input on in a later place, which LiteRT overwrites first."
+        yield "moved_input", f"{message} Export it with a copy of that input, such as a RESHAPE."
 
 
 def _faults(site: Site) -> Iterator[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from jqsim.engine.ranges import count_outside
 from jqsim.engine.setup import for_running, set_up
 from jqsim.engine.table import layer_table
 from jqsim.errors import Error, suggestion
-from jqsim.ir.graph import Graph
+from jqsim.ir.graph import Graph, walk
 from jqsim.ir.tensor import Quant
 from jqsim.numerics.arrays import AnyArray, is_traced
 from jqsim.targets import Target
@@ -75,11 +76,15 @@ class IntegerModel:
     def tensors(self, *inputs: Any, names: Iterable[str] | str | None = None) -> dict[str, Any]:
         """The codes that the layers give, and the inputs', by name. Without `names`, all of them."""
         wanted = find_tensors(self._graph, names)
+        if names is None:
+            warn_of_inner_layers(self._graph)
         return self._by_name(wanted, run(self, inputs, wanted))
 
     def accumulators(self, *inputs: Any, names: Iterable[str] | str | None = None) -> dict[str, Any]:
         """What the layers rescale into their outputs, bias included, by name. Without `names`, all that have one."""
         summed = find_accumulators(self._graph, names)
+        if names is None:
+            warn_of_inner_layers(self._graph)
         return self._by_name(summed, run(self, inputs, (), summed))
 
     def out_of_range(self, *inputs: Any) -> dict[str, int]:
@@ -139,12 +144,29 @@ def _find(graph: Graph, among: Sequence[int], names: Iterable[str] | str | None,
         endings = [full for full in indices if str(name).startswith("...") and full.endswith(name[3:])]
         if len(endings) == 1:  # The commands' tables shorten long names in this way.
             indices.setdefault(name, indices[endings[0]])
+        if name not in indices and name in inner_layers(graph):
+            raise Error(
+                f"Layer {name!r} is inside a loop or a branch, so it has no one value for a row. "
+                "Ask for the outputs of that loop or branch."
+            )
         if name not in indices:
             hint = suggestion(str(name), indices)
             raise Error(
                 f"The model has no {what} named {name!r}.{hint} `jqsim inspect` and print(model) list the names."
             )
     return tuple(indices[name] for name in chosen)
+
+
+def inner_layers(graph: Graph) -> list[str]:
+    """The names of the layers inside loops and branches."""
+    bodies = (body for node in graph.nodes for body in node.bodies)
+    return [graph.tensors[index].name for body in bodies for node in walk(body.nodes) for index in node.results]
+
+
+def warn_of_inner_layers(graph: Graph) -> None:
+    """For a caller who asked for all the layers, and cannot have those inside loops and branches."""
+    if count := len(inner_layers(graph)):
+        warnings.warn(f"The {count} layer(s) inside the model's loops and branches are left out.", stacklevel=3)
 
 
 def find_tensors(graph: Graph, names: Iterable[str] | str | None) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jqsim import targets
 from jqsim.ir.graph import Graph, Node
@@ -10,6 +10,7 @@ from jqsim.ir.op import Op
 from jqsim.ir.tensor import Tensor
 from jqsim.kernels.base import Kernel
 from jqsim.kernels.conversions import ReciprocalQuantize
+from jqsim.ops.control import ControlFlow
 from jqsim.ops.conversions import Quantize
 from jqsim.ops.matmul import BatchMatmul
 from jqsim.ops.weighted import Weighted
@@ -43,24 +44,29 @@ class Program:
         """An operator with its types, and with the traits that chose its row, such as "int8 conv (no bias)"."""
         tensors, row = self.graph.tensors, self.rows[node.output]
         text = f"{node.op.types([tensors[i] for i in node.inputs], tensors[node.output])} {node.op.kind}"
+        text = text.removeprefix("any ")  # A loop or a branch takes operands of any type.
         return f"{text} ({', '.join(row.traits)})" if row and row.traits else text
 
 
 @functools.lru_cache(maxsize=256)
 def bind(graph: Graph, target: Target) -> Program:
-    rows = {
-        node.output: find_row(node.op, [graph.tensors[i] for i in node.inputs], graph.tensors[node.output], target)
-        for node in graph.all_nodes
-    }
+    rows = {}
+    for node in graph.all_nodes:
+        operands, result = [graph.tensors[i] for i in node.inputs], graph.tensors[node.output]
+        body_traits = node.op.body_traits(node) if isinstance(node.op, ControlFlow) else {}
+        rows[node.output] = find_row(node.op, operands, result, target, body_traits)
     return Program(graph, target, rows)
 
 
-def find_row(op: Op, operands: Sequence[Tensor], result: Tensor, target: Target) -> Row | None:
+def find_row(
+    op: Op, operands: Sequence[Tensor], result: Tensor, target: Target, body_traits: Mapping[str, bool] | None = None
+) -> Row | None:
     """The target's row for one use of an operator. `result` is its first output."""
     data = op.data(operands)
     if isinstance(op, Weighted | BatchMatmul) and data[1].dtype != "uint8":
         data = data[:1]  # XNNPACK lets such weights name any axis.
     traits = {**op.traits(operands, result), "stray axis": any(tensor.stray_axis for tensor in (*data, result))}
+    traits |= body_traits or {}
     return targets.look_up(target, op.kind, op.types(operands, result), [name for name in traits if traits[name]])
 
 

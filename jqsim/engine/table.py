@@ -24,7 +24,8 @@ def layer_table(title: str, graph: Graph, quants: Mapping[int, Quant]) -> str:
     for node in graph.nodes:
         fused = "" if node.op.activation in ("none", node.op.kind) else f" + {node.op.activation}"
         weights = sum(graph.tensors[i].size for inner in walk([node]) for i in graph.weights(inner))
-        rows += [(index, node.op.kind + fused, weights) for index in node.results]
+        # A node with several results has a row for each, and its weights are counted in the first.
+        rows += [(index, node.op.kind + fused, weights if index == node.output else 0) for index in node.results]
     kernels = {node.output: graph.tensors[node.inputs[1]] for node in graph.nodes if isinstance(node.op, Weighted)}
     widths = {index: f" {w.int_type.name}" for index, w in kernels.items() if w.int_type.bits < 8}
     for index, operator, weights in rows:

@@ -62,7 +62,7 @@ def load(path: str | os.PathLike[str], target: str | targets.Target | None = Non
     except Error as error:
         raise Error(f"{path}: {error}") from None
     for node in graph.all_nodes:
-        for finding in hazards.faults(graph.site(node, quants)):
+        for finding in hazards.faults(node, graph.site(node, quants)):
             warnings.warn(f"{path}: {finding}", stacklevel=2)
     # The full examination is slow, and only a target that stands for one of Arm's libraries can have such findings.
     if any(row.kernel and row.kernel.arithmetic.library for row in targets.all_rows(model.target)):

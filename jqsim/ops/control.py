@@ -1,7 +1,7 @@
 """Operators that run subgraphs. Values pass in and out of a subgraph unchanged, whatever their scales."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jqsim.errors import require
 from jqsim.ir.graph import Node
@@ -25,6 +25,10 @@ class ControlFlow(Op):
         """The tensor that holds the truth value which steers it."""
         raise NotImplementedError
 
+    def body_traits(self, node: Node) -> Mapping[str, bool]:
+        """The facts about its bodies on which a runtime's result may depend."""
+        raise NotImplementedError
+
     def types(self, operands: Sequence[Tensor], result: Tensor) -> str:
         return "any"
 
@@ -44,6 +48,10 @@ class If(ControlFlow):
     def condition(self, node: Node) -> int:
         return node.inputs[0]
 
+    def body_traits(self, node: Node) -> Mapping[str, bool]:
+        computed = [[index for index in body.outputs if index not in body.inputs] for body in node.bodies]
+        return {"repeated output": any(len(set(outputs)) < len(outputs) for outputs in computed)}
+
 
 @dataclasses.dataclass(frozen=True)
 class While(ControlFlow):
@@ -60,3 +68,12 @@ class While(ControlFlow):
     def condition(self, node: Node) -> int:
         require(len(node.bodies[0].outputs) == 1, "its condition must have one output")
         return node.bodies[0].outputs[0]
+
+    def body_traits(self, node: Node) -> Mapping[str, bool]:
+        """An input is "moved" if the body gives it a new value, and passes its old one on in a later place."""
+        body, replaced, moved = node.bodies[1], set(), False
+        for taken, given in zip(body.inputs, body.outputs, strict=False):
+            moved = moved or given in replaced
+            if given != taken:
+                replaced.add(taken)
+        return {"moved input": moved}

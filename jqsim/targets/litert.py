@@ -62,7 +62,9 @@ ROWS = (
     *rows("div sqrt", "float32", Plain()),
     *rows("less", "int32>bool int64>bool float32>bool", Plain()),
     *rows("if", "any", Branch()),
+    *rows("if", "any", None, "repeated output"),  # It leaves all but one of them unwritten.
     *rows("while", "any", Loop()),
+    *rows("while", "any", None, "moved input"),  # It overwrites the input before it copies it.
     *rows("floor_div shape expect_shape", "int32", Plain()),
     *rows("cast", conversions(ANY_TYPE, ANY_TYPE), Casting()),
     *rows("arg_max", conversions("int8 uint8 int32 float32 bool", "int32 int64"), Plain()),

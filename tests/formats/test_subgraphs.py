@@ -1,6 +1,7 @@
 """Files with branches and loops. test_targets.py compares their integers with the runtimes'."""
 
 import dataclasses
+import json
 
 import numpy as np
 import pytest
@@ -147,3 +148,72 @@ def test_only_the_branch_that_a_row_takes_can_fail(tmp_path):
     assert_same(model(*map(join_rows, file.rows)), join_rows(runtimes.run("litert-ref", file.bytes(), file.calls)[0]))
     with pytest.raises(jq.Error, match="row 1"):
         model(np.int32([0, -1]), np.int32([7, 0]))
+
+
+def swapping_loop():
+    file, count = File(), ((1,), "int32")
+    test, body = Body(file), Body(file)
+    test.gives(less(test, test.takes(count, FORM, FORM)[0], test.constant([1])))
+    counter, a, b = body.takes(count, FORM, FORM)
+    body.gives(apply(body, "ADD", [counter, body.constant([1])], count), b, a)
+    operands = [file.constant([0]), *(file.input([[[value] * 4]], *FORM[1:]) for value in (3, 5))]
+    outputs = [file.tensor(*form) for form in (count, FORM, FORM)]
+    file.add("WHILE", operands, outputs, CondSubgraphIndex=test.index, BodySubgraphIndex=body.index)
+    return file
+
+
+def repeating_branch():
+    file = File()
+    body = Body(file)
+    (x,) = body.takes(FORM)
+    body.gives(*[apply(body, "ADD", [x, x], FORM)] * 2)
+    operands = [file.input([[True]], "bool"), file.input([[[11, 12, 13, 14]]], *FORM[1:])]
+    file.add("IF", operands, [file.tensor(*FORM), file.tensor(*FORM)], ThenSubgraphIndex=1, ElseSubgraphIndex=1)
+    return file
+
+
+@pytest.mark.usefixtures("runtimes_installed")
+@pytest.mark.parametrize(("make", "trait"), [(swapping_loop, "moved input"), (repeating_branch, "repeated output")])
+def test_forms_that_litert_gets_wrong(tmp_path, make, trait):
+    file = make()
+    path, right = file.save(tmp_path / "m.tflite"), runtimes.run("tflm", file.bytes(), file.calls)
+    with pytest.warns(UserWarning, match="LiteRT"):
+        model = jq.load(path, "tflm")
+    for found, expected in zip(model(*file.calls[0]), right, strict=True):
+        assert_same(found, expected[0])
+    with pytest.raises(jq.Error, match="a runtime gets wrong"):
+        jq.save(model, tmp_path / "saved.tflite")
+    for target in ("litert-ref", "litert-xnnpack"):
+        assert not all(map(np.array_equal, runtimes.run(target, file.bytes(), file.calls), right))
+        with pytest.raises(jq.Error, match=trait):
+            jq.load(path, target)
+
+
+def test_inspect_says_which_layers_are_inside(jqsim, tmp_path):
+    model = jq.load(Trial("while around a branch", "any", 1).save(tmp_path / "m.tflite"))
+    layers = json.loads(jqsim("inspect", "m.tflite", "--json")[1])["layers"]
+    inside = {layer["operator"]: layer.get("inside") for layer in layers}
+    assert (inside["while"], inside["if"], inside["fully_connected"]) == (None, ["t3"], ["t3", "t5#15"])
+    assert "\n    t3#22 " in jqsim("inspect", "m.tflite")[1]
+    assert "627 weights" in repr(model)
+
+
+def test_each_use_of_a_loop_is_right_or_says_what_it_cannot_do(jqsim, tmp_path):
+    file = Trial("while", "any", 1)
+    model, inputs = jq.load(file.save(tmp_path / "m.tflite")), [join_rows(x) for x in file.rows]
+    np.savez("x.npz", input0=inputs[0], input1=inputs[1])
+    with pytest.warns(UserWarning, match=r"The 4 layer\(s\) inside .* are left out"):
+        assert list(model.tensors(*inputs)) == ["t1", "t2", "t3", "t4", "t5"]
+    with pytest.raises(jq.Error, match="cannot be fine-tuned"):
+        jq.prepare(model)
+    for command, expected_status, message in [
+        ("diff m.tflite x.npz --targets tflm litert-ref", 1, "not compared one by one"),
+        ("export m.tflite m.h", 0, "Wrote m.h"),
+        ("export m.tflite m.tosa", 2, "no exact form of: int32>bool less, while"),
+        ("vectors m.tflite x.npz --out v", 2, "a loop or a branch"),
+        ("run m.tflite x.npz --check-range", 2, "a loop or a branch"),
+        ("run m.tflite x.npz --tensor t3#9", 2, "inside a loop or a branch"),
+    ]:
+        status, out, error = jqsim(*command.split())
+        assert (status, message in out + error) == (expected_status, True), (command, out, error)
+    assert "AddAdd, AddFullyConnected, AddLess, AddWhile" in (tmp_path / "m.h").read_text()
