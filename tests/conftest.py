@@ -5,7 +5,6 @@ from pathlib import Path
 
 import jax
 import pytest
-import tiers
 from hypothesis import HealthCheck, settings
 from jax.experimental.compilation_cache import compilation_cache
 
@@ -27,16 +26,9 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def optimization(request):
-    quick = tiers.UNOPTIMIZED.fullmatch(request.path.name) and not os.environ.get("JQSIM_OPTIMIZE")
-    jax.config.update("jax_disable_most_optimizations", bool(quick))
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        for marker, pattern in (("oldest", tiers.OLDEST), ("thorough", tiers.THOROUGH)):
-            if pattern.search(item.nodeid):
-                item.add_marker(marker)
+    """Most tests run each program once, so they skip LLVM's optimizer. Those marked `optimized` compile as users do."""
+    as_users_do = request.node.get_closest_marker("optimized") or os.environ.get("JQSIM_OPTIMIZE")
+    jax.config.update("jax_disable_most_optimizations", not as_users_do)
 
 
 @pytest.fixture

@@ -74,11 +74,13 @@ def _tflm(data):
 
     interpreter = runtime.Interpreter.from_bytes(data, arena_size=2**25 if len(data) > 2**18 else 2**22)
 
+    outputs = range(tflite.Model.GetRootAs(data).Subgraphs(0).OutputsLength())
+
     def call(row):
         for i, x in enumerate(row):
             interpreter.set_input(x, i)
         interpreter.invoke()
-        return [interpreter.get_output(i) for i in range(tflite.Model.GetRootAs(data).Subgraphs(0).OutputsLength())]
+        return [np.array(interpreter.get_output(i)) for i in outputs]
 
     return call
 
@@ -110,6 +112,14 @@ def _tosa(data):
     return call
 
 
+def _has_state(data):
+    import tflite
+
+    model = tflite.Model.GetRootAs(data)
+    main = model.Subgraphs(0)
+    return model.SubgraphsLength() > 1 or any(main.Tensors(i).IsVariable() for i in range(main.TensorsLength()))
+
+
 def _answer(target, data, rows, sequence):
     def start():
         if target.startswith("tosa"):
@@ -118,7 +128,8 @@ def _answer(target, data, rows, sequence):
 
     if target.startswith("vela"):
         return _vela(data, target.split()[1])
-    kept = start() if sequence else None
+    has_state = not target.startswith("tosa") and _has_state(data)
+    kept = start() if sequence or not has_state else None
     return [np.stack(column) for column in zip(*((kept or start())(row) for row in rows), strict=True)]
 
 

@@ -7,6 +7,7 @@ import os
 import zlib
 from pathlib import Path
 
+import jax
 import numpy as np
 from cases import CASES, Trial
 
@@ -15,7 +16,7 @@ from jqsim import targets
 from jqsim.engine.checks import check
 from jqsim.engine.execution import Request, execute
 from jqsim.engine.hazards import examine
-from jqsim.engine.model import numbers, reset_state
+from jqsim.engine.model import contents, numbers, reset_state
 from jqsim.engine.program import bind
 from jqsim.formats.tflite import reader as tflite_reader
 from jqsim.kernels.base import lanes_of
@@ -49,37 +50,54 @@ def uses(kind, among=RUNTIMES):
 KINDS = sorted({kind for kind, _ in CASES.values()})
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=1024)
 def built(name, types, seed, fill=None):
+    """A trial, its file's bytes, and the model in those."""
     trial = Trial(name, types, seed, fill)
     data = trial.bytes()
-    return trial, data, tflite_reader.read(data, jq.target())
+    return trial, data, jax.device_get(tflite_reader.read(data, jq.target()))
 
 
 def row_of(target, name, types):
-    model, kind = built(name, types, 0)[2], CASES[name][0]
-    node = next(node for node in model._graph.all_nodes if node.op.kind == kind)
-    return bind(model._graph, target).rows[node.output]
+    graph, kind = contents(built(name, types, 0)[2]).graph, CASES[name][0]
+    return bind(graph, target).rows[next(node.output for node in graph.all_nodes if node.op.kind == kind)]
 
 
+def _once_for_equal_rows(function):
+    """Many targets bind a file to the same rows, and nothing else of a target can change what jqsim computes."""
+
+    @functools.lru_cache(maxsize=2048)
+    def cached(rows, use):
+        return function(jq.Target("any", rows), *use)
+
+    @functools.wraps(function)
+    def by_target(target, *use):
+        chosen = set(bind(contents(built(*use)[2]).graph, target).rows.values())
+        kinds = {row[:2] for row in chosen if row}
+        in_order = (row for key in sorted(kinds) for row in target._index[key] if row in chosen)
+        return cached(tuple(in_order), use)
+
+    return by_target
+
+
+@_once_for_equal_rows
 def compute(target, *use):
-    """jqsim's outputs as [rows, *shape], a stateful model's as one sequence. None where it refuses the scales."""
+    """jqsim's outputs as [rows, *shape], a stateful model's as one sequence. None if it refuses the scales."""
     trial, _, model = built(*use)
-    model, graph = dataclasses.replace(model, target=target), model._graph
+    model = dataclasses.replace(model, target=target)
+    own = contents(model)
     try:
-        check(bind(graph, target), model._quants, model._constants)
+        check(own.program, own.quants, own.constants)
     except jq.Error:
         return None
-    feeds, state = dict(zip(graph.inputs, trial.rows, strict=True)), reset_state(model) or None
-    return execute(Request(graph, graph.outputs), numbers(model), feeds, state)[0]
+    feeds, state = dict(zip(own.graph.inputs, trial.rows, strict=True)), reset_state(model) or None
+    return execute(Request(own.graph, own.graph.outputs), numbers(model), feeds, state)[0]
 
 
+@_once_for_equal_rows
 def findings(target, *use):
-    model = built(*use)[2]
-    return {
-        finding.code: finding.message
-        for finding in examine(bind(model._graph, target), model._quants, model._constants)[1]
-    }
+    own = contents(built(*use)[2])
+    return {finding.code: finding.message for finding in examine(bind(own.graph, target), own.quants, own.constants)[1]}
 
 
 def on_cmsis_nn(kind):

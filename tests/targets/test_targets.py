@@ -1,6 +1,5 @@
 """Every operator, type and target, on random files of one operator, against the runtime or its recorded outputs."""
 
-import contextlib
 import dataclasses
 import itertools
 import os
@@ -126,11 +125,6 @@ def test_arm_targets(kind, arm_tools_installed):
             for seed, outputs in accepted(target, name, types, trials.seeds(name, types, {}, trials.TRIALS)).items():
                 assert_tosa_agrees(target, outputs, name, types, seed)
                 compared += 1
-    for (name, types), target in itertools.product(trials.uses(kind, [jq.target("tosa")]), trials.RUNTIMES[1::3]):
-        for seed in (2, 3):  # Another target's model is exported exactly, or else refused.
-            with contextlib.suppress(jq.Error):
-                under_tosa(dataclasses.replace(trials.built(name, types, seed)[2], target=target))
-                assert_tosa_agrees(target, trials.compute(target, name, types, seed), name, types, seed)
     for target in ("ethos-u55", "ethos-u85"):
         for name, types in trials.uses(kind, [jq.target(target)]):
             row, found = trials.row_of(jq.target(target), name, types), 0
@@ -139,6 +133,19 @@ def test_arm_targets(kind, arm_tools_installed):
                 on_cpu = (target, kind) == ("ethos-u55", "transposed_conv")  # At these strides.
                 assert found or row.kernel.arithmetic.scaling != "vela" or on_cpu, (target, name, types)
     assert compared or kind in ("div", "sqrt", "read_variable", "if", "less", "while")
+
+
+def test_another_targets_model_is_exported_to_tosa_exactly_or_refused(kind, arm_tools_installed):
+    uses, exported = list(trials.uses(kind, [jq.target("tosa")])), 0
+    for (name, types), target, seed in itertools.product(uses, trials.RUNTIMES[1::3], (2, 3)):
+        try:
+            under_tosa(dataclasses.replace(trials.built(name, types, seed)[2], target=target))
+        except jq.Error:
+            continue
+        assert_tosa_agrees(target, trials.compute(target, name, types, seed), name, types, seed)
+        exported += 1
+    # TOSA's own average and resize round in ways that neither of those targets does.
+    assert bool(exported) == (bool(uses) and kind not in ("average_pool", "resize_bilinear"))
 
 
 @pytest.mark.parametrize("family", shapes.KINDS)
