@@ -79,7 +79,9 @@ def test_every_builtin_round_trips():
             revised, rebuilt = rewritten(data)
             builtins = versions(rebuilt).keys()
             written |= builtins
-            for runtime in RUNTIMES:
+            # Both LiteRTs parse a file alike, so the reference kernels run only what the default ones lack.
+            litert = "litert-xnnpack" if runs_on(model, "litert-xnnpack") else "litert-ref"
+            for runtime in ("tflm", litert):
                 if not runs_on(model, runtime):
                     continue
                 try:
