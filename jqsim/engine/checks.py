@@ -22,7 +22,7 @@ from jqsim.ops.conversions import Dequantize, Quantize
 
 
 class Finding(NamedTuple):
-    """Something wrong with a layer. Its `level` says what follows.
+    """A problem with a layer. Its `level` says how jqsim reacts.
 
     An "error" is always refused. A "fault" draws a warning on loading and is refused on saving. A "warning" is given
     on saving, and only `jqsim inspect` shows a "note".
@@ -62,7 +62,10 @@ def _lacking(program: Program) -> str:
 def refusals(
     program: Program, quants: Mapping[int, Quant], constants: Mapping[int, Any]
 ) -> tuple[list[Finding], Setups]:
-    """Each layer of a well-formed graph that cannot run, and the setups, without tables, of the nodes that can."""
+    """Return a finding for each layer that cannot run, and the setups (without tables) of the nodes that can.
+
+    The graph must already have passed `check_structure`.
+    """
     graph, quants, found = program.graph, jax.device_get(dict(quants)), dict[int, Finding]()
 
     def sound() -> list[Node]:
@@ -102,7 +105,7 @@ def _check_quant(tensor: Tensor, quant: Quant) -> None:
 
 
 def _check_tensors(site: Site, kernel: Kernel, values: list[Any]) -> None:
-    """`values` has each operand's value if it is a constant, and None if not."""
+    """Check a node's tensors. `values` holds each operand's value if it is a constant, and None if it is not."""
     op, operands = site.op, list(zip(site.operands, site.inputs, strict=True))
     for position, ((tensor, quant), value) in enumerate(zip(operands, values, strict=True)):
         role = op.role(position)
@@ -135,7 +138,10 @@ def _check_scales(graph: Graph, node: Node, site: Site, kernel: Kernel, quants: 
 
 
 def _check_estimate(graph: Graph, node: Node, quants: Mapping[int, Quant]) -> None:
-    """Between a DEQUANTIZE and a QUANTIZE, an estimated root is exact if no code comes near a rounding tie."""
+    """Accept an approximate square root only where the approximation cannot change a code.
+
+    That holds between a DEQUANTIZE and a QUANTIZE, if no input code gives a result near a rounding tie.
+    """
     why = "the target estimates float roots, in a way that depends on the processor"
     source, readers = graph.producer(node.inputs[0]), [n for n in graph.nodes if node.output in n.inputs]
     if source is None or not isinstance(source.op, Dequantize) or node not in graph.nodes:

@@ -1,4 +1,4 @@
-"""Rows spread over all of JAX's devices, in this process and in any that it has joined."""
+"""Spread rows over all of JAX's devices, in this process and in any others of its cluster."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ ROWS = "rows"
 
 
 def all_devices() -> Mesh | None:
-    """A mesh of all devices, or None if there is only one."""
+    """Return a mesh of all devices, or None if there is only one device."""
     return Mesh(np.array(jax.devices()), (ROWS,), axis_types=(AxisType.Auto,)) if jax.device_count() > 1 else None
 
 
 def _place(tree: Any, sharding: NamedSharding) -> Any:
-    """Every process holds the whole of each array, and hands its own devices their parts."""
+    """Place arrays on the mesh. Every process holds the whole of each array, and gives its own devices their parts."""
     return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), to_host(tree))
 
 

@@ -1,4 +1,4 @@
-"""What a runtime accepts, and may then get wrong without a word."""
+"""Find the layers that a runtime accepts, but may compute wrongly without reporting an error."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from jqsim.kernels.softmax import FixedPointSoftmax
 from jqsim.numerics.multiplier import Multiplier
 from jqsim.ops import activations, control, movement, weighted
 
-MENDED_ON_SAVE = "no_bias"  # This is the one fault that the writer takes away.
+MENDED_ON_SAVE = "no_bias"  # This is the only fault that the writer repairs.
 NOT_REPRODUCED = ("cmsis_nn", "vela_multiplier")  # These are bugs in Arm's tools, which the targets do not copy.
 
 _Hazard = tuple[str, str, str]  # It has a finding's level, code and message.
@@ -37,12 +37,12 @@ class ExaminedLayer(NamedTuple):
 
 
 def width(sums: Sums) -> int:
-    """How many bits, the sign included, hold every value from `low` to `high`."""
+    """Count the bits, including the sign, that are needed to hold every value from `low` to `high`."""
     return max(max(sums.high, 0).bit_length(), max(-sums.low - 1, 0).bit_length()) + 1
 
 
 def operand_bits(scale: Multiplier, arithmetic: Arithmetic) -> np.ndarray:
-    """For each channel, the widest accumulator that this multiplier surely keeps inside int32, or in TOSA's range."""
+    """Return, for each channel, the widest accumulator whose rescale is sure to fit int32, or TOSA's range."""
     spare = 1 if scale.rule == "reduced" or not arithmetic.strict else 0
     return np.where((np.asarray(scale.multiplier) == 0) | (not scale.wraps), 64, np.asarray(scale.shift) + spare)
 
@@ -50,7 +50,7 @@ def operand_bits(scale: Multiplier, arithmetic: Arithmetic) -> np.ndarray:
 def examine(
     program: Program, quants: Mapping[int, Quant], constants: Mapping[int, Any]
 ) -> tuple[list[ExaminedLayer], list[Finding]]:
-    """The layers of a well-formed graph, those inside loops and branches too, and all that is wrong with them."""
+    """Return the layers of a well-formed graph, including those inside loops and branches, and all their findings."""
     graph, quants, layers = program.graph, jax.device_get(dict(quants)), []
     findings, setups = refusals(program, quants, constants)
     for node in graph.all_nodes:
@@ -71,7 +71,7 @@ def examine(
 
 
 def faults(node: Node, site: Site) -> list[Finding]:
-    """The forms that some runtime is known to compute wrongly, whatever the target."""
+    """Find the layers that any runtime is known to compute wrongly, whatever the program's own target."""
     found = [*_faults(site), *_faults_of_bodies(node)]
     return [Finding("fault", code, site.result.name, message) for code, message in found]
 

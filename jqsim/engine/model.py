@@ -57,14 +57,17 @@ class IntegerModel:
         return Port(tensor.name, tensor.shape, tensor.dtype, scale, zero_point, reciprocal, tensor.narrow)
 
     def __call__(self, *inputs: Any) -> Any:
-        """The output codes; a tuple where there are several outputs.
+        """Run the model and return its output codes, as a tuple if there are several outputs.
 
-        The inputs may have any number of rows. Each is a call of its own, from a reset state.
+        The inputs may have any number of rows. Each row is a separate call that starts from a reset state.
         """
         return _one_or_tuple(run(self, inputs, self._graph.outputs))
 
     def sequence(self, *inputs: Any, state: State | None = None) -> tuple[Any, State]:
-        """The outputs of the rows as successive calls, and the state after the last. Pass that in to go on."""
+        """Run the rows as successive calls, and return the outputs and the final state.
+
+        Pass that state in to continue.
+        """
         (feeds, join), start = feed(self, inputs), reset_state(self)
         if state is not None:
             if not isinstance(state, tuple) or [*map(_form, state)] != [*map(_form, start)]:
@@ -74,30 +77,30 @@ class IntegerModel:
         return _one_or_tuple([_deliver(y, join) for y in outputs]), end or ()
 
     def tensors(self, *inputs: Any, names: Iterable[str] | str | None = None) -> dict[str, Any]:
-        """The codes that the layers give, and the inputs', by name. Without `names`, all of them."""
+        """Return the codes of the named layers and inputs, by name. Without `names`, return all of them."""
         wanted = find_tensors(self._graph, names)
         if names is None:
             warn_of_inner_layers(self._graph)
         return self._by_name(wanted, run(self, inputs, wanted))
 
     def accumulators(self, *inputs: Any, names: Iterable[str] | str | None = None) -> dict[str, Any]:
-        """What the layers rescale into their outputs, bias included, by name. Without `names`, all that have one."""
+        """Return the accumulators of the named layers, bias included. Without `names`, return all that there are."""
         summed = find_accumulators(self._graph, names)
         if names is None:
             warn_of_inner_layers(self._graph)
         return self._by_name(summed, run(self, inputs, (), summed))
 
     def out_of_range(self, *inputs: Any) -> dict[str, int]:
-        """For each layer that has any, how many values overflow its accumulator or its rescale on these inputs.
+        """Count, for each layer, the values that overflow its accumulator or its rescale on these inputs.
 
-        TOSA leaves those undefined, and the other targets wrap them.
+        Layers with no such value are left out. TOSA leaves those results undefined, and the other targets wrap them.
         """
         if is_traced((self, inputs)):
             raise Error("out_of_range counts actual values. Call it outside jit.")
         return out_of_range(self, feed(self, inputs)[0])
 
     def bit_planes(self, layer: str) -> BitPlanes:
-        """A convolution or a fully connected layer, by name, as bit planes that can be called in its place."""
+        """Export a convolution or a fully connected layer as bit planes, which can be called in place of that layer."""
         (index,), graph = _find(self._graph, self._graph.layers, layer, "layer"), self._graph
         node = next(node for node in graph.nodes if index in node.outputs)
         constants = [self._constants.get(i) for i in node.inputs[1:]]
@@ -111,7 +114,7 @@ class IntegerModel:
 
 
 class Contents(NamedTuple):
-    """What an IntegerModel holds. `source` is the file that it came from, in which saving changes only the numbers."""
+    """What an IntegerModel holds. `source` is the file that it was loaded from; saving changes only its numbers."""
 
     graph: Graph
     target: Target
@@ -179,7 +182,7 @@ def find_accumulators(graph: Graph, names: Iterable[str] | str | None) -> tuple[
 
 
 def numbers(model: IntegerModel) -> Numbers:
-    """The model's arrays with its setups, which stay on the device from one call to the next."""
+    """Return the model's arrays and its setups. The setups stay on the device from one call to the next."""
     if kept := vars(model).get("_numbers"):
         return kept
     found = Numbers(for_running(set_up(contents(model).program, model._quants)), model._quants, model._constants)
@@ -199,19 +202,19 @@ def reset_state(model: IntegerModel) -> State:
 
 
 def feed(model: IntegerModel, inputs: Sequence[Any]) -> tuple[Feeds, Callable[[AnyArray], AnyArray]]:
-    """A caller's inputs as rows of codes, and the function that gives results the caller's layout."""
+    """Convert a caller's inputs to rows of codes, and return a function that gives results the caller's layout."""
     graph = model._graph
     rows, join = as_rows(graph, inputs)
     return {i: as_codes(x, graph.tensors[i]) for i, x in zip(graph.inputs, rows, strict=True)}, join
 
 
 def _deliver(y: Any, join: Callable[[AnyArray], AnyArray]) -> Any:
-    """JAX has no int64, so such a result stays with NumPy."""
+    """Return a result as a JAX array, unless it is int64, which JAX does not have."""
     y = jax.tree.map(join, y)
     return jnp.asarray(y) if isinstance(y, np.ndarray | np.generic) and y.dtype != np.int64 else y
 
 
 def run(model: IntegerModel, inputs: Sequence[Any], wanted: tuple[int, ...], summed: tuple[int, ...] = ()) -> list[Any]:
-    """The codes of the tensors `wanted`, and then the accumulators of the layers `summed`."""
+    """Return the codes of the tensors `wanted`, followed by the accumulators of the layers `summed`."""
     feeds, join = feed(model, inputs)
     return [_deliver(y, join) for y in execute(Request(model._graph, wanted, summed), numbers(model), feeds)[0]]

@@ -8,7 +8,7 @@ from jqsim.ops.weighted import Conv, DepthwiseConv, FullyConnected, TransposedCo
 
 
 def cmsis_nn_pitfall(site: Site, setup: Setup) -> tuple[str, str] | None:
-    """What goes wrong with this layer, and the way around it."""
+    """Describe what goes wrong with this layer on CMSIS-NN, if anything does, and how to avoid it."""
     op, types, traits = site.op, site.types, site.traits
     match op:
         case TransposedConv() if _clamps(site, setup):
@@ -42,7 +42,7 @@ def _clamps(site: Site, setup: Setup) -> bool:
 
 
 def _tiles(op: TransposedConv, site: Site) -> bool:
-    """Whether the input's windows cover the output, with no gap and none cut short."""
+    """Return whether the input's windows cover the output, with no gap and with no window cut short."""
     axes = zip(site.operands[0].shape[1:3], site.operands[1].shape[1:3], op.stride, op.size, strict=True)
     return all(
         taps >= step and size == (count * step if op.padding == "same" else (count - 1) * step + taps)

@@ -21,9 +21,9 @@ from jqsim.ops.weighted import Conv, FullyConnected
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BitPlanes:
-    """One layer for a bit-serial kernel. Call it on its input's codes, with rows first, for its output's.
+    """One layer for a bit-serial kernel. Call it on rows of the input's codes to get the output's codes.
 
-    With u = code - `data_offset` and w the unpacked planes, a sum is that of u * (w + `weight_offset`), plus `bias`.
+    With u = code - `data_offset` and w the unpacked planes, an accumulator is sum(u * (w + `weight_offset`)) + `bias`.
     """
 
     planes: np.ndarray  # It is uint32 [weight_bits, out, words] or [weight_bits, out, height, width, words].
@@ -61,7 +61,7 @@ class BitPlanes:
 
 
 def bit_planes(site: Site, setup: Setup, constants: Any) -> BitPlanes:
-    """`constants` are the layer's weights and bias, if they are constant."""
+    """Pack a layer's weights into bit planes. `constants` holds its weights and bias, if they are constant."""
     op = site.op
     plain = isinstance(op, Conv) and op.dilation == (1, 1) and not site.traits["grouped"]
     fits = (plain or (isinstance(op, FullyConnected) and not op.general)) and site.operands[0].dtype == "int8"

@@ -1,4 +1,4 @@
-"""A model's inputs and outputs, and taking a caller's arrays in as rows."""
+"""Describe a model's inputs and outputs, and convert a caller's arrays to rows."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ class Port:
     _narrow: str = dataclasses.field(default="", repr=False)
 
     def quantize(self, x: Any) -> Array:
-        """Real values as codes of this port's type, by the target's float32 rule."""
+        """Convert real values to codes of this port's type, by the target's float32 rule."""
         x = as_array(x, "x")
         _refuse_nan(x, self.name)
         if self.scale is None:
@@ -60,7 +60,7 @@ def _refuse_nan(x: AnyArray, name: str) -> None:
 
 
 def as_codes(x: AnyArray, tensor: Tensor) -> AnyArray:
-    """`x` in the tensor's own type, if that changes no value. A float tensor takes any numbers."""
+    """Convert `x` to the tensor's own type, provided that no value changes. A float tensor accepts any numbers."""
     _refuse_nan(x, tensor.name)
     if is_traced(x):
         fits = x.dtype in (tensor.storage, tensor.dtype)
@@ -82,10 +82,10 @@ def as_codes(x: AnyArray, tensor: Tensor) -> AnyArray:
 
 
 def as_rows(graph: Graph, inputs: Sequence[Any]) -> tuple[list[AnyArray], Callable[[AnyArray], AnyArray]]:
-    """Inputs with their shapes checked, each as [rows, *the file's shape], and the function that undoes that.
+    """Check the inputs' shapes, and reshape each to [rows, *the file's shape]. Also return a function that undoes that.
 
-    Rows run along the first axis where the file has 1 there, and otherwise along an extra axis in front.
-    An input of the second kind that comes without that axis serves every row.
+    If the file's first axis has length 1, rows run along it. Otherwise they run along an extra axis in front, and an
+    input that comes without that axis is used for every row.
     """
     tensors = [graph.tensors[i] for i in graph.inputs]
     if len(inputs) != len(tensors):
@@ -112,7 +112,7 @@ def as_rows(graph: Graph, inputs: Sequence[Any]) -> tuple[list[AnyArray], Callab
 
 
 def join_rows(y: AnyArray) -> AnyArray:
-    """The rows' results, one after another along the first axis."""
+    """Concatenate the rows' results along the first axis."""
     return y.reshape(y.shape[0] * y.shape[1], *y.shape[2:]) if y.ndim > 1 else y
 
 

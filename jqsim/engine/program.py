@@ -30,7 +30,7 @@ class Program:
     rows: dict[int, Row | None] = dataclasses.field(compare=False, repr=False)  # The key is a node's first output.
 
     def kernel(self, node: Node) -> Kernel:
-        """The kernel of a node that is not among the `unsupported` ones."""
+        """Return the kernel of a node, which must not be one of the `unsupported` nodes."""
         row = self.rows[node.output]
         assert row is not None and row.kernel is not None
         return row.kernel
@@ -41,7 +41,7 @@ class Program:
         return tuple(node for node in self.graph.all_nodes if not ((row := self.rows[node.output]) and row.kernel))
 
     def describe(self, node: Node) -> str:
-        """An operator with its types, and with the traits that chose its row, such as "int8 conv (no bias)"."""
+        """Name an operator with its types and the traits that chose its row, such as "int8 conv (no bias)"."""
         tensors, row = self.graph.tensors, self.rows[node.output]
         text = f"{node.op.types([tensors[i] for i in node.inputs], tensors[node.output])} {node.op.kind}"
         text = text.removeprefix("any ")  # A loop or a branch takes operands of any type.
@@ -61,7 +61,7 @@ def bind(graph: Graph, target: Target) -> Program:
 def find_row(
     op: Op, operands: Sequence[Tensor], result: Tensor, target: Target, body_traits: Mapping[str, bool] | None = None
 ) -> Row | None:
-    """The target's row for one use of an operator. `result` is its first output."""
+    """Return the target's row for one use of an operator. `result` is the operator's first output."""
     data = op.data(operands)
     if isinstance(op, Weighted | BatchMatmul) and data[1].dtype != "uint8":
         data = data[:1]  # XNNPACK lets such weights name any axis.
@@ -71,6 +71,6 @@ def find_row(
 
 
 def quantizes_by_reciprocal(target: Target, dtype: str) -> bool:
-    """Whether the target's QUANTIZE to this type multiplies by the scale's reciprocal, where others divide."""
+    """Return whether the target's QUANTIZE to this type multiplies by the scale's reciprocal instead of dividing."""
     row = find_row(Quantize(), [Tensor("", (), "float32", scaled=False)], Tensor("", (), dtype), target)
     return row is not None and isinstance(row.kernel, ReciprocalQuantize)

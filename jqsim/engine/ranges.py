@@ -1,4 +1,4 @@
-"""Which values of an actual run leave the range in which the target's arithmetic is sound."""
+"""Count the values of an actual run that overflow the target's arithmetic, or for which it is undefined."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -18,9 +18,9 @@ from jqsim.ops.reductions import Mean, Sum
 def count_outside(
     graph: Graph, layers: list[ExaminedLayer], numbers: Numbers, feeds: Feeds, state: State | None = None
 ) -> dict[str, int]:
-    """For each layer that has any, how many of its sums overflow, or are too large for the rescale that follows.
+    """Count, for each layer that has any, the sums that overflow or are too large for the rescale that follows.
 
-    Each layer is computed again from the operands that it really had, with room for its whole sums.
+    Each layer is recomputed from the operands that it actually had, in a type wide enough for its exact sums.
     """
     if len(graph.all_nodes) > len(graph.nodes):
         raise Error("jqsim cannot count overflows inside a loop or a branch. `jqsim inspect` gives their worst cases.")
@@ -52,7 +52,7 @@ def _outside(layer: ExaminedLayer, total: np.ndarray) -> np.ndarray:
     bits: Any = layer.sums.bits if layer.sums else 32
     if layer.setup and layer.setup.multipliers:
         scale = jax.device_get(layer.setup.multipliers[-1])
-        if scale.rule == "reduced":  # What counts is whether the result fits.
+        if scale.rule == "reduced":  # Under this rule, the question is whether the result fits int32.
             multiplier, shift = scale.programmed
             result = np.ldexp(total * multiplier.astype(np.float64), -shift) + 0.5
             return (result < -(2.0**31)) | (result >= 2.0**31) | _wider(total, bits)
@@ -65,7 +65,7 @@ def _wider(total: np.ndarray, bits: Any) -> np.ndarray:
 
 
 def _operands(layer: ExaminedLayer, codes: Mapping[int, np.ndarray]) -> list[Any]:
-    """The operands less their zero points. All have one rank, with an axis of rows in front."""
+    """Return the operands minus their zero points. All have the same rank, with an axis of rows in front."""
     found = [codes[i] if i in codes else layer.constants[n][None] for n, i in enumerate(layer.node.inputs)]
     rank = max(x.ndim for x in found)
     shaped = (x.reshape(len(x), *[1] * (rank - x.ndim), *x.shape[1:]).astype(np.int64) for x in found)

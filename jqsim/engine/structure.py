@@ -36,7 +36,10 @@ def check_structure(graph: Graph, constants: Collection[int]) -> None:
 def _check_nodes(
     graph: Graph, nodes: Iterable[Node], inputs: Iterable[int], constants: Collection[int], written: set[int]
 ) -> set[int]:
-    """Gives the tensors that have a value after these nodes. `written` collects those of the whole graph."""
+    """Check the nodes in order, and return the tensors that have a value after them.
+
+    `written` collects the tensors that are written anywhere in the graph.
+    """
     known = {*inputs, *constants}
     for node in nodes:
         try:

@@ -24,7 +24,7 @@ class Node:
 
     @property
     def results(self) -> tuple[int, ...]:
-        """The outputs without the last ones, which hold the next value of each state operand."""
+        """The outputs other than the trailing ones that hold the next value of each state operand."""
         return self.outputs[: len(self.outputs) - self.op.roles.count(Role.STATE)]
 
 
@@ -38,7 +38,7 @@ class Subgraph:
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
-    """Each node, followed by the nodes of its bodies."""
+    """Yield each node, followed by the nodes of its bodies."""
     for node in nodes:
         yield node
         for body in node.bodies:
@@ -63,22 +63,25 @@ class Graph:
         return self.tensors[node.output].name
 
     def site(self, node: Node, quants: Mapping[int, Quant], result: int | None = None) -> Site:
-        """The node with its tensors and their scales, for one of its results. The default is the first."""
+        """Return the node with its tensors and their scales, for one of its results.
+
+        The default is the first result.
+        """
         result = node.output if result is None else result
         operands, inputs = [self.tensors[i] for i in node.inputs], [quants[i] for i in node.inputs]
         return Site(node.op, operands, self.tensors[result], inputs, quants[result])
 
     def weights(self, node: Node) -> list[int]:
-        """The operands that are the same in every call."""
+        """Return the node's operands that have the same value in every call."""
         return [index for index in node.inputs if index not in self.changing]
 
     def producer(self, index: int) -> Node | None:
-        """The node that writes a tensor, if one does."""
+        """Return the node that writes a tensor, or None if no node does."""
         return next((node for node in self.all_nodes if index in node.outputs), None)
 
     @functools.cached_property
     def all_nodes(self) -> tuple[Node, ...]:
-        """The nodes, with those inside loops and branches."""
+        """All the nodes, including those inside loops and branches."""
         return tuple(walk(self.nodes))
 
     @functools.cached_property

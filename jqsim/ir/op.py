@@ -70,35 +70,41 @@ class Op:
             OPERATORS[cls.__name__] = cls
 
     def shape(self, *inputs: Shape) -> Shape:
-        """The output's shape. It raises an Error for input shapes that the operator cannot take."""
+        """Return the output's shape, or raise an Error for input shapes that the operator cannot take."""
         (x,) = inputs
         return x
 
     def shapes(self, *inputs: Shape) -> tuple[Shape, ...]:
-        """The shape of each output. An operator with several outputs overrides this in place of `shape`."""
+        """Return the shape of each output. An operator with several outputs overrides this in place of `shape`."""
         return (self.shape(*inputs),)
 
     def reference(self, *inputs: Array) -> Array:
-        """The operator on real numbers, before its activation. Calibration runs it, and gradients come from it."""
+        """Compute the operator on real numbers, before its activation.
+
+        Calibration runs this, and gradients come from it.
+        """
         raise NotImplementedError
 
     def references(self, *inputs: Array) -> tuple[Array, ...]:
-        """Each output on real numbers. An operator with several outputs overrides this in place of `reference`."""
+        """Compute each output on real numbers.
+
+        An operator with several outputs overrides this in place of `reference`.
+        """
         return (self.reference(*inputs),)
 
     def fails(self, *inputs: Array) -> Array | None:
-        """Whether these plain values are of the kind that `failure` describes."""
+        """Return whether the operator has no defined result on these values, for the reason that `failure` gives."""
         return None
 
     def check(self, site: "Site") -> None:
         """Raise an Error for types and scales that are wrong on every runtime."""
 
     def traits(self, operands: Sequence[Tensor], result: Tensor) -> Mapping[str, bool]:
-        """The facts, apart from types and the values of scales, by which a runtime may choose its kernel."""
+        """Return the facts, other than types and scale values, by which a runtime may choose its kernel."""
         return {}
 
     def macs(self, site: "Site") -> int:
-        """How many products it accumulates for one row."""
+        """Count the multiply-accumulate operations for one row."""
         return 0
 
     def role(self, position: int) -> Role:
@@ -110,11 +116,11 @@ class Op:
         return tuple(position for position, role in enumerate(self.roles) if role is Role.BIAS)
 
     def data(self, operands: Sequence[T]) -> list[T]:
-        """Those of the operands that are data or weights."""
+        """Select the operands whose role is data or weight."""
         return [x for position, x in enumerate(operands) if self.role(position) in (Role.DATA, Role.WEIGHT)]
 
     def types(self, operands: Sequence[Tensor], result: Tensor) -> str:
-        """The types as a target's rows spell them, such as "int8", "int16*int8" or "float32>int8"."""
+        """Spell the types as a target's rows do, such as "int8", "int16*int8" or "float32>int8"."""
         names = list(dict.fromkeys(tensor.dtype for tensor in self.data(operands))) or [result.dtype]
         return "*".join(names) + ("" if result.dtype == names[0] else f">{result.dtype}")
 
@@ -138,7 +144,7 @@ class Site:
         return self.op.traits(self.operands, self.result)
 
     def span(self, index: int = 0) -> tuple[int, int]:
-        """The least and the greatest code of an operand, less its zero point, which must not be traced."""
+        """Return the least and the greatest code of an operand, minus its zero point, which must not be traced."""
         dtype, zero_point = self.operands[index].int_type, int(self.inputs[index].zero_point)
         return dtype.min - zero_point, dtype.max - zero_point
 

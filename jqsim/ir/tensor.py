@@ -45,7 +45,10 @@ class Tensor:
 
     @property
     def storage(self) -> type:
-        """The array type that jqsim computes it in. int64 indices are held as int32, and an int64 bias as `Wide`."""
+        """The array type that jqsim computes this tensor in.
+
+        int64 indices are held as int32, and an int64 bias as `Wide`.
+        """
         others = {"float32": np.float32, "int64": np.int32}
         return others[self.dtype] if self.dtype in others else INT_TYPES[self.dtype].storage
 
@@ -62,5 +65,5 @@ class Quant(NamedTuple):
 
 
 def same_quant(*quants: Quant) -> bool:
-    """Whether all have one scale and zero point. They must not be traced."""
+    """Return whether all these have the same scale and zero point. They must not be traced."""
     return all(np.array_equal(a, b) for quant in quants[1:] for a, b in zip(quant, quants[0], strict=True))

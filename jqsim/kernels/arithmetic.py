@@ -56,7 +56,7 @@ class Arithmetic:
         return dataclasses.replace(self, **changes)
 
     def for_running(self) -> "Arithmetic":
-        """Only the fields that still matter once the multipliers have been derived and checked."""
+        """Return a copy with only the fields that still matter once the multipliers have been derived and checked."""
         return Arithmetic(
             self.rounding,
             ties=self.ties,

@@ -30,12 +30,12 @@ class Call(Site):
     bodies: Sequence[Body] = ()
 
     def centred(self, index: int = 0) -> Array:
-        """An operand's codes less their zero point, as int32."""
+        """Return an operand's codes minus their zero point, as int32."""
         return self.codes[index].astype(jnp.int32) - self.inputs[index].zero_point
 
 
 class Result(NamedTuple):
-    """What a kernel gives.
+    """The result of running a kernel.
 
     Attributes:
         codes: The first output, before the activation and the saturating cast.
@@ -55,7 +55,7 @@ class Result(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Bounds that no input can make an accumulator pass, and the width that the runtime gives it."""
+    """The least and the greatest value that an accumulator can reach on any input, and its width on the runtime."""
 
     low: int
     high: int
@@ -107,7 +107,7 @@ class Kernel:
     span: tuple[float, float] | None = dataclasses.field(default=None, kw_only=True)
 
     def ratios(self, site: Site) -> Sequence[Ratio]:
-        """The real multipliers that the runtime derives from the scales."""
+        """Return the real ratios from which the runtime derives its multipliers."""
         return ()
 
     def selected(self, site: Site, multipliers: Sequence[Multiplier]) -> Array:
@@ -116,39 +116,45 @@ class Kernel:
         return within(self.span, *(multiplier.float32 for multiplier in multipliers))
 
     def prepare(self, site: Site, multipliers: Sequence[Multiplier]) -> Sequence[Multiplier]:
-        """The multipliers in the form that `run` uses. If there is an accumulator, the last one is applied to it."""
+        """Convert the multipliers to the form that `run` uses.
+
+        If there is an accumulator, the last one is applied to it.
+        """
         return multipliers
 
     def table(self, site: Site) -> Any:
-        """Any other arrays that the runtime works out from the scales, such as a lookup table."""
+        """Return any other arrays that the runtime computes from the scales, such as a lookup table."""
         return None
 
     def activation_quant(self, site: Site) -> Quant:
-        """The scale and zero point by which the activation's bounds become codes."""
+        """Return the scale and zero point with which the activation's bounds are converted to codes."""
         return site.output
 
     def run(self, call: Call) -> Result:
         raise NotImplementedError
 
     def minimum_scale(self, site: Site) -> MinimumScale | None:
-        """It may read the site's operator and tensors, but not its scales."""
+        """Return the smallest output scale that training may use.
+
+        This may read the site's operator and tensors, but not its scales.
+        """
         return None
 
     def check(self, site: Site) -> None:
         """Raise an Error for scales that the runtime rejects, or for which the kernel is not sound."""
 
     def sums(self, site: Site, constants: Constants) -> Sums | None:
-        """The worst case of its accumulator."""
+        """Return the worst-case bounds of the accumulator, if the kernel has one."""
         return None
 
     def but(self, **changes: Any) -> Self:
-        """This kernel with other options. An option that the kernel lacks is taken as one of its arithmetic's."""
+        """Return a copy with other options. An option that the kernel lacks is applied to its `arithmetic`."""
         own = {key: value for key, value in changes.items() if key in vars(self)}
         shared = {key: value for key, value in changes.items() if key not in own}
         return dataclasses.replace(self, **{"arithmetic": self.arithmetic.but(**shared), **own})
 
     def for_running(self) -> Self:
-        """This kernel without what `run` does not read, so that targets which agree in the rest share compiled code."""
+        """Return a copy without the options that `run` does not read, so that more targets share compiled code."""
         return dataclasses.replace(self, arithmetic=self.arithmetic.for_running(), otherwise=None, span=None)
 
     @property
@@ -169,7 +175,10 @@ def lanes_of(kernel: Kernel) -> int:
 
 
 def in_lanes(shape: Shape, run: int, lanes: int) -> Array:
-    """Which elements a vector loop takes, if it starts afresh every `run` elements. A scalar loop takes the rest."""
+    """Mark the elements that the vector loop computes, if it restarts every `run` elements.
+
+    A scalar loop computes the rest.
+    """
     return jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape) % run < run // lanes * lanes
 
 
@@ -178,6 +187,6 @@ def within(span: tuple[float, float], *ratios: Array) -> Array:
 
 
 def near_power_of_two(scale: Array) -> Array:
-    """Whether the runtimes take a scale for a power of two. They allow an error of 0.001 in its logarithm."""
+    """Return whether the runtimes treat a scale as a power of two. They allow an error of 0.001 in its logarithm."""
     fraction = jnp.frexp(scale)[0]
     return (fraction < 2 ** (0.001 - 1)) | (fraction > 2**-0.001)

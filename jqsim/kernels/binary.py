@@ -33,7 +33,7 @@ _ONE_HALF: Any = np.int32(2**30), np.int32(31)  # This is the multiplier and the
 
 
 def _to_common_scale(site: Site) -> tuple[list[Ratio], Array]:
-    """The ratios that take both operands to twice the larger of their scales, and that larger scale."""
+    """Return the ratios that bring both operands to twice the larger of their scales, and that larger scale."""
     a, b = site.inputs[0].scale, site.inputs[1].scale
     larger = jnp.maximum(a, b)
     return [(a, 0.5, larger), (b, 0.5, larger)], larger
@@ -49,11 +49,11 @@ class Addition(Kernel):
     computes = (AddOrSub,)
 
     def aligned(self, call: Call, index: int) -> Array:
-        """An operand at the common scale."""
+        """Bring an operand to the common scale."""
         raise NotImplementedError
 
     def gain(self, site: Site) -> int:
-        """The most by which `aligned` multiplies an operand."""
+        """Return the largest factor by which `aligned` can multiply an operand."""
         raise NotImplementedError
 
     def run(self, call: Call) -> Result:
@@ -80,8 +80,8 @@ class Addition(Kernel):
 class StandardAdd(Addition, Vectorised):
     """The common scale is 20 bits finer than twice the larger of the operands' scales, or 15 bits for int16.
 
-    In the vector loop, an operand takes its whole shift before the multiply. A uint8 operand takes its right shift
-    after the multiply there, but without rounding.
+    In the vector loop, an operand is shifted entirely before the multiplication. The exception is a uint8 operand,
+    which is shifted right after the multiplication, without rounding.
     """
 
     def left_shift(self, site: Site) -> int:
@@ -107,7 +107,10 @@ class StandardAdd(Addition, Vectorised):
         return jnp.where(in_lanes(call.result.shape, *self._vector_loop(call)), vector, scalar)
 
     def _vector_loop(self, site: Site) -> tuple[int, int]:
-        """The run and the lanes of LiteRT's optimised addition. It vectorises only simple broadcasts of 8-bit types."""
+        """Return the run length and the lanes of LiteRT's optimised addition.
+
+        It vectorises only simple broadcasts of 8-bit types.
+        """
         axes = [pair for pair in paired_axes(site.operands) if pair != (1, 1)]
         # Each letter stands for an axis, innermost first. It says that the operands match, or which one repeats.
         pattern = "".join("=" if m == n else "a" if m == 1 else "b" for m, n in axes)
@@ -121,7 +124,7 @@ class StandardAdd(Addition, Vectorised):
 
 
 class VelaAdd(StandardAdd):
-    """The standard steps, with the multipliers that Vela derives."""
+    """The standard addition, with the multipliers that Vela derives."""
 
     name = "advanced"
 
@@ -139,7 +142,10 @@ class VelaAdd(StandardAdd):
 
 
 class SimplifiedVelaAdd(VelaAdd):
-    """Vela takes a common scale only 16 bits finer if the scales are equal and the multiplier ends in 12 zero bits."""
+    """Vela's addition for equal scales, whose common scale is only 16 bits finer.
+
+    Vela chooses it if the scales are equal and the multiplier ends in 12 zero bits.
+    """
 
     name = "simplified"
 
@@ -156,7 +162,7 @@ class SimplifiedVelaAdd(VelaAdd):
 
 
 class DirectAdd(Addition):
-    """XNNPACK's. Each operand has a 21-bit multiplier to the output's scale, and the sum is rounded once."""
+    """XNNPACK's addition. Each operand has a 21-bit multiplier to the output's scale, and the sum is rounded once."""
 
     name = "direct"
 
@@ -175,7 +181,10 @@ class DirectAdd(Addition):
 
 
 class ShiftAdd(Addition):
-    """For int16 scales that are all powers of two. The operand with the finer scale is shifted right and rounded."""
+    """Addition for int16 scales that are all powers of two.
+
+    The operand with the finer scale is shifted right and rounded.
+    """
 
     name = "shift"
 

@@ -11,7 +11,7 @@ from jqsim.ops.control import MAX_ITERATIONS, If, While
 
 
 class Branch(Plain):
-    """When rows run side by side, both bodies run. Each row keeps the results and the failure of its own branch."""
+    """Runs an IF. In a batch both bodies run, and each row keeps the results and the failure flag of its own branch."""
 
     computes = (If,)
 
@@ -30,7 +30,7 @@ class _Progress(NamedTuple):
 
 
 class Loop(Plain):
-    """When rows run side by side, the loop goes on until the last is done, and finished rows keep their values."""
+    """Runs a WHILE. In a batch the loop continues until the last row is done, and finished rows keep their values."""
 
     computes = (While,)
 

@@ -17,13 +17,20 @@ from jqsim.ops.conversions import Dequantize, Quantize, Requantize
 
 
 def to_codes(x: Array, quant: Quant, reciprocal: bool) -> Array:
-    """Floats as int32 codes, not yet clamped: by division with ties away, or by the reciprocal with ties to even."""
+    """Convert floats to unclamped int32 codes.
+
+    This either divides by the scale and rounds ties away from zero, or multiplies by its reciprocal and rounds ties to
+    even.
+    """
     whole = jnp.rint(x * softfloat.quotient32(jnp.float32(1), quant.scale)) if reciprocal else steps(x, quant.scale)
     return whole.clip(-(2.0**30), 2.0**30).astype(jnp.int32) + quant.zero_point
 
 
 class DividingQuantize(Kernel):
-    """Divides by the scale. Past int32 it takes the lowest int32, as x86-64 does, and the zero point may wrap that."""
+    """Divides by the scale.
+
+    A quotient beyond int32 becomes the lowest int32, as on x86-64, and adding the zero point may then wrap.
+    """
 
     computes = (Quantize,)
     int16_offsets = True
@@ -36,7 +43,7 @@ class DividingQuantize(Kernel):
 
 
 class ReciprocalQuantize(Vectorised):
-    """Multiplies by the scale's reciprocal. With lanes, the scalar loop after them divides in float64."""
+    """Multiplies by the scale's reciprocal. If there is a vector loop, the scalar loop after it divides in float64."""
 
     name = "reciprocal"
     computes = (Quantize,)
@@ -65,7 +72,7 @@ class Dequantizing(Kernel):
 
 @dataclasses.dataclass(frozen=True)
 class Rescale(Vectorised):
-    """Applies one multiplier to the codes. In the vector loop, the tie of the second rounding goes up."""
+    """Applies one multiplier to the codes. In the vector loop, the second rounding rounds ties up."""
 
     computes = (Requantize, Relu, RescaledRelu6)
     int16_offsets = True
@@ -85,7 +92,7 @@ class Rescale(Vectorised):
 
 
 class RescaleIn256ths(Rescale):
-    """XNNPACK's, whose multiplier has 8 fractional bits."""
+    """XNNPACK's rescale, whose multiplier has 8 fractional bits."""
 
     name = "256ths"
 
@@ -94,7 +101,7 @@ class RescaleIn256ths(Rescale):
 
 
 class SkippedRescale(Rescale):
-    """TFLite Micro's RELU6. It ignores the output's scale, and clamps the codes by the input's."""
+    """TFLite Micro's RELU6. It ignores the output's scale, and computes the clamp's bounds with the input's scale."""
 
     name = "plain"
     reads_scales = False

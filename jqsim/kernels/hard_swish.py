@@ -15,7 +15,7 @@ from jqsim.ops.curves import HardSwish
 
 
 def _multiply16(x: Array, scale: Multiplier) -> Array:
-    """x times the multiplier's top 16 bits, taken as a Q0.15 fraction, with ties up."""
+    """Multiply x by the multiplier's top 16 bits, read as a Q0.15 fraction, and round ties up."""
     return product(x, shorten(scale.multiplier), 16)
 
 
@@ -24,7 +24,10 @@ def _shift_saturate16(x: Array, count: Array) -> Array:
 
 
 def _shift_round16(x: Array, count: Array) -> Array:
-    """The runtime's rounding shift of an int16. From 16 bits on its mask overflows, and it gives the sign."""
+    """Shift an int16 right with rounding, as the runtime does.
+
+    For a shift of 16 or more the runtime's mask overflows, and the result is the sign.
+    """
     return jnp.where(count < 16, shift_round(x, jnp.clip(count, 0, 15)), jnp.where(x < 0, -1, 1))
 
 

@@ -64,7 +64,7 @@ class Casting(Plain):
 
 
 class RescalingConcatenation(Kernel):
-    """LiteRT's concatenation of uint8, which takes each operand to the output's scale in float32."""
+    """LiteRT's concatenation of uint8, which rescales each operand to the output's scale in float32."""
 
     name = "rescaling"
     computes = (movement.Concatenate,)

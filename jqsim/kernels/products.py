@@ -20,7 +20,7 @@ from jqsim.ops.weighted import Conv, DepthwiseConv, FullyConnected, TransposedCo
 
 
 def _sums_of_products(op: Weighted, x: Array, w: Array, zero_point: Array) -> Array:
-    """The int32 sums of `(x - zero_point) * w`, for int8 `x` and `w`."""
+    """Compute the int32 sums of `(x - zero_point) * w`, for int8 `x` and `w`."""
     match op:
         case Conv():
             return integer_products.conv(x, w, zero_point, op.window(x.shape, w.shape))
@@ -37,7 +37,10 @@ def _sums_of_products(op: Weighted, x: Array, w: Array, zero_point: Array) -> Ar
 
 
 def _ones(op: Weighted, x: Array, w: Array) -> Array:
-    """The smallest weights that give each output's sum of inputs. One channel is enough if all read the same inputs."""
+    """Return weights of ones, with which the operator sums the inputs of each output.
+
+    One channel is enough if all channels read the same inputs.
+    """
     same_inputs = isinstance(op, FullyConnected) or (not op.channel_axis and x.shape[-1] == w.shape[-1])
     return jnp.ones_like(w[:1] if same_inputs else w)
 
@@ -45,8 +48,8 @@ def _ones(op: Weighted, x: Array, w: Array) -> Array:
 class WeightedSum(Vectorised):
     """Sums `(x - zero point) * (w - zero point)` and the bias, and rescales that with a multiplier for each channel.
 
-    The accumulator is as wide as the bias, or as the `reduced` rule asks. The vector loop runs along the channels,
-    or for uint8 along the whole output, and in it the tie of the second rounding goes up.
+    The accumulator is as wide as the bias, or as the `reduced` rule requires. The vector loop runs along the channels,
+    or for uint8 along the whole output, and its second rounding rounds ties up.
     """
 
     computes = (Weighted,)
@@ -96,7 +99,7 @@ class WeightedSum(Vectorised):
 
 
 class MatrixProduct(Kernel):
-    """Sums the products of both operands less their zero points, and rescales that with one multiplier."""
+    """Subtracts both operands' zero points, sums their products, and rescales the sum with one multiplier."""
 
     computes = (BatchMatmul,)
 

@@ -14,7 +14,7 @@ from jqsim.ops.binary import Prelu
 
 
 class Leaky(Kernel):
-    """Has a multiplier for each side. A negative slope's sign is applied after the rounding."""
+    """Uses one multiplier above zero and another below. A negative slope's sign is applied after the rounding."""
 
     computes = (LeakyRelu,)
 
@@ -43,7 +43,7 @@ class SignedLeaky(Leaky):
 
 
 class LeakyIn256ths(Leaky):
-    """XNNPACK's, whose signed multipliers have 8 fractional bits."""
+    """XNNPACK's leaky ReLU, whose signed multipliers have 8 fractional bits."""
 
     name = "256ths"
 

@@ -27,7 +27,10 @@ def _saturate16(x: Array) -> Array:
 
 
 def _gate_sums(call: Call, x: Array, source: int, first: int, biases: Sequence[Any]) -> Array:
-    """One operand's share of the four gates, as [rows, gate, unit]. `first` counts the weights before its own."""
+    """Compute one operand's contribution to the four gates, as [rows, gate, unit].
+
+    `first` is the number of weight tensors that come before this operand's.
+    """
     parts, gates = integer_products.limbs(x, call.inputs[source].zero_point), []
     for gate, bias in enumerate(biases):
         w = call.codes[1 + first + gate]
@@ -38,14 +41,14 @@ def _gate_sums(call: Call, x: Array, source: int, first: int, biases: Sequence[A
 
 @functools.partial(jax.jit, static_argnames="quotient")
 def _clip_code(clip: softfloat.Real, scale: Array, quotient: str) -> Array:
-    """`clip / scale` in the float type `quotient`, truncated, and at most 32767."""
+    """Compute `clip / scale` in the float type `quotient`, truncate it, and limit it to 32767."""
     code = softfloat.divide(clip, softfloat.unpack(scale), softfloat.PRECISION[quotient])
     return jnp.minimum(code.high >> (32 - code.exponent).clip(0, 32).astype(jnp.uint32), 32767).astype(jnp.int32)
 
 
 @dataclasses.dataclass(frozen=True)
 class StandardLstm(Kernel):
-    """LiteRT's. Its activations are gemmlowp's in 16 bits, and the products in the cell are rescaled by shifts.
+    """LiteRT's LSTM. It uses gemmlowp's 16-bit activations, and rescales the products in the cell by shifts.
 
     `cell_rounding` is the rule for the multipliers inside the cell, whose operands always fit 32 bits.
     """
@@ -54,18 +57,18 @@ class StandardLstm(Kernel):
     cell_rounding: str = dataclasses.field(default="double", kw_only=True)
 
     def hidden_quant(self, site: Site) -> Any:
-        """The scale and zero point by which the new hidden state is quantized."""
+        """Return the scale and zero point with which the new hidden state is quantized."""
         return site.op.hidden or site.inputs[HIDDEN]
 
     def join(self, fed: Array, recurrent: Array) -> Array:
-        """The input's and the hidden state's shares of the gates, summed."""
+        """Add the contributions of the input and of the hidden state to the gates."""
         return _saturate16(fed + recurrent)
 
     def logistic(self, x: Array) -> Array:
         return fixedpoint.logistic(x, 3, 16)
 
     def tanh(self, x: Array, power: int) -> Array:
-        """Of codes whose scale is 2**power."""
+        """Compute tanh of codes whose scale is 2**power."""
         return fixedpoint.tanh(x, 15 + power, 16)
 
     def to_cell_scale(self, product: Array, scale: Multiplier, shift: int) -> Array:
@@ -80,7 +83,7 @@ class StandardLstm(Kernel):
         return [*gates, (2.0**-15, 1.0, 1.0), (2.0**-30, 1.0, cell), (2.0**-30, 1.0, self.hidden_quant(site)[0])]
 
     def table(self, site: Site) -> Any:
-        """The cell's clip as a code."""
+        """Return the cell state's clipping bound as a code."""
         if not site.op.cell_clip > 0:
             return np.int32(0)
         clip = np.array(min(site.op.cell_clip, 2.0**16), self.arithmetic.quotient)  # No cell state is larger.
@@ -118,7 +121,7 @@ class StandardLstm(Kernel):
 
 
 class SummedFirstLstm(StandardLstm):
-    """CMSIS-NN's. Its activations come from the int16 table, and multipliers rescale the products in the cell."""
+    """CMSIS-NN's LSTM. Its activations use the int16 table, and multipliers rescale the products in the cell."""
 
     name = "summed_first"
 
@@ -140,7 +143,10 @@ class SummedFirstLstm(StandardLstm):
 
 
 class InterpolatedLstm(SummedFirstLstm):
-    """TFLite Micro's. It is like CMSIS-NN's, but the hidden state's share of a gate saturates before it is added."""
+    """TFLite Micro's LSTM.
+
+    It differs from CMSIS-NN's in saturating the hidden state's contribution to a gate before adding it.
+    """
 
     name = "interpolated"
 
@@ -185,7 +191,7 @@ class StandardSvdf(Kernel):
 
 
 class UncentredSvdf(StandardSvdf):
-    """CMSIS-NN's, which ignores the memory's zero point."""
+    """CMSIS-NN's SVDF, which ignores the memory's zero point."""
 
     name = "uncentred"
 

@@ -37,7 +37,7 @@ def _centred_sum(call: Call) -> Array:
 
 @functools.partial(jax.jit, static_argnames="count")
 def _divided(scale: Multiplier, count: int) -> Multiplier:
-    """The multiplier with 1 / count folded in, by a truncating division."""
+    """Fold 1 / count into the multiplier, by a truncating division."""
     bits = count.bit_length() - 1
     quotient, remainder = jnp.divmod(scale.multiplier, count)
     for _ in range(bits):  # This computes floor(multiplier * 2**bits / count), one bit at a time.
@@ -109,14 +109,14 @@ class DividingAverage(Kernel):
 
 @dataclasses.dataclass(frozen=True)
 class ReciprocalAverage(DividingAverage):
-    """Multiplies each window's sum of raw codes by a little more than 1 / count, a number of `bits` bits."""
+    """Multiplies each window's sum of raw codes by a number of `bits` bits that is slightly more than 1 / count."""
 
     name = "reciprocal"
     reads_scales = True
     bits: int = dataclasses.field(default=31, kw_only=True)
 
     def reciprocals(self, site: Site) -> tuple[np.ndarray, np.ndarray]:
-        """The uint32 multiplier and the shift at each place of the output, as [height, width, 1]."""
+        """Return the uint32 multiplier and the shift for each output position, as [height, width, 1]."""
         return vela.quantise_pooling_scale(site.op.counts(site.operands[0].shape), 32 - self.bits)
 
     def run(self, call: Call) -> Result:
@@ -129,7 +129,7 @@ class ReciprocalAverage(DividingAverage):
 
 
 class CentredAverage(ReciprocalAverage):
-    """TOSA's. It does the same with the codes less their zero point."""
+    """TOSA's average pool. It subtracts the zero point from the codes before it multiplies by the reciprocal."""
 
     name = "centred"
 

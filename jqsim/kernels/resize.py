@@ -12,7 +12,7 @@ from jqsim.ops.windows import Pair
 
 
 def fixed_grid(op: ResizeBilinear, before: int, after: int) -> Pair:
-    """Where along the input the first output lies, and the step to each next one, in 1024ths."""
+    """Return the input coordinate of the first output, and the step between outputs, both in 1024ths."""
     source, target = op.spans(before, after)
     step = (1024 * source + target // 2) // target
     return (step // 2 - 512 if op.half_pixel else 0), step
@@ -44,14 +44,14 @@ class FixedPointResize(Kernel):
 
 
 class TiesUpResize(FixedPointResize):
-    """TOSA's, which differs only in that ties go up."""
+    """TOSA's bilinear resize, which differs from the fixed-point one only in rounding ties up."""
 
     name = "ties_up"
     ties_up = True
 
 
 class ElevenBitResize(FixedPointResize):
-    """XNNPACK's. Coordinates are float32, weights have 11 fractional bits, and ties go up."""
+    """XNNPACK's bilinear resize. Coordinates are float32, weights have 11 fractional bits, and ties round up."""
 
     name = "eleven_bits"
     bits = 11

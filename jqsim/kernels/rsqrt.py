@@ -21,7 +21,7 @@ from jqsim.ops.curves import Rsqrt
 
 @functools.partial(jax.jit, static_argnames="product")
 def _multiplier(input_scale: Array, output_scale: Array, product: str) -> Array:
-    """1 / (sqrt(input_scale) * output_scale), with the root and the product in the float type `product`."""
+    """Compute 1 / (sqrt(input_scale) * output_scale), with the root and the product in the float type `product`."""
     precision = softfloat.PRECISION[product]
     root = softfloat.square_root(softfloat.unpack(input_scale), precision)
     divisor = softfloat.multiply(root, softfloat.unpack(output_scale), precision)
@@ -48,7 +48,7 @@ class NewtonRsqrt(Kernel):
 
 
 class InterpolatedRsqrt(NewtonRsqrt):
-    """For int16. It draws straight lines between 513 knots, which are worked out in float32."""
+    """The int16 kernel. It interpolates linearly between 513 knots, which are computed in float32."""
 
     name = "interpolated"
     table_on_host = True

@@ -24,7 +24,7 @@ _F32 = np.float32
 
 
 def radius(scale: Multiplier, integer_bits: int) -> Array:
-    """How far from zero an input can be while its rescaled value still fits that many integer bits."""
+    """Return how far from zero an input can be while its rescaled value still fits the given integer bits."""
     return jnp.int32((2**integer_bits - 1) << (31 - integer_bits)) >> jnp.clip(31 - scale.shift, 0, 31)
 
 
@@ -33,7 +33,7 @@ def _is_tanh(site: Site) -> bool:
 
 
 def _whole_powers(site: Site) -> tuple[int, ...]:
-    """The logarithms of the int16 input scales for which the runtimes need no multiplier."""
+    """Return the base-2 logarithms of the int16 input scales for which the runtimes need no multiplier."""
     return (-12, -11) if _is_tanh(site) else (-12,)
 
 
@@ -115,7 +115,7 @@ class Int16Sigmoid(Sigmoid):
 
 @functools.partial(jax.jit, static_argnames="whole_powers")
 def _to_knots(scale: Array, whole_powers: tuple[int, ...]) -> Array:
-    """The multiplier and the right shift that take an input to steps of 1 / (3 * 4096).
+    """Return the multiplier and the right shift that rescale an input to steps of 1 / (3 * 4096).
 
     The runtime doubles `scale * 3 * 4096`, at most 31 times, until it passes 32767 / 2, and then truncates it. Here
     that number is `triple * 2**-places`, so that all is exact in integers.
@@ -135,7 +135,7 @@ def _to_knots(scale: Array, whole_powers: tuple[int, ...]) -> Array:
 
 
 class InterpolatedSigmoid(Int16Sigmoid):
-    """For int16. It draws straight lines between 256 fixed knots."""
+    """The int16 kernel. It interpolates linearly between 256 fixed knots."""
 
     name = "interpolated"
 

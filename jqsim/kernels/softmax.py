@@ -1,4 +1,4 @@
-"""Kernels for softmax. Each works on the gaps by which a row's codes lie below its largest."""
+"""Kernels for softmax. Each works on the "gaps": how far each of a row's codes lies below the row's largest code."""
 
 import functools
 from collections.abc import Sequence
@@ -29,11 +29,11 @@ class SoftmaxKernel(Kernel):
     input_scales = (2.0**-25, 2.0**40)
 
     def shares(self, gaps: Array, call: Call) -> Array:
-        """The output's codes, which may be one too high for their type."""
+        """Compute the output's codes, which may exceed the largest value of their type by one."""
         raise NotImplementedError
 
     def output_quant(self, site: Site) -> tuple[float, int]:
-        """The scale and the zero point that the output must have."""
+        """Return the scale and the zero point that the output must have."""
         dtype = INT_TYPES[site.result.dtype]
         return 2.0**-dtype.bits, dtype.min
 
@@ -51,7 +51,7 @@ class SoftmaxKernel(Kernel):
 
 
 def exponentials(scale: Multiplier) -> Array:
-    """exp(-gap) in Q0.31, for each gap from 0 to 255."""
+    """Compute exp(-gap) in Q0.31, for each gap from 0 to 255."""
     multiplier = jnp.where(scale.shift < 0, fixedpoint.ONE, scale.multiplier)
     to_q5, all_gaps = Multiplier(multiplier, jnp.maximum(scale.shift, 0), scale.rule), jnp.arange(256, dtype=jnp.int32)
     return jnp.where(all_gaps <= radius(to_q5, 5), fixedpoint.exp_negative(to_q5(-all_gaps), 5), 0)
@@ -100,13 +100,13 @@ def _knots(real: Any) -> tuple[np.ndarray, np.ndarray]:
 
 @functools.partial(jax.jit, static_argnames="product")
 def _to_table_steps(scale: Array, beta: Array, product: str) -> Array:
-    """The multiplier and the shift that take gaps to steps of 10 / 65535, which is a float64 in the runtimes."""
+    """Return the multiplier and the shift that rescale gaps to steps of 10 / 65535, a float64 in the runtimes."""
     step = softfloat.unpack(np.array(10 / 65535, np.float64))
     return jnp.stack(fix_as_runtime(ratio(softfloat.unpack(scale), softfloat.unpack(beta), step, product)))
 
 
 class InterpolatedSoftmax(SoftmaxKernel):
-    """For int16. The exponential and the reciprocal are interpolated in fixed tables, which are made in float32."""
+    """The int16 softmax. It interpolates the exponential and the reciprocal in fixed tables, computed in float32."""
 
     name = "float32_knots"
     knot_type: ClassVar[type] = np.float32
@@ -137,14 +137,14 @@ class InterpolatedSoftmax(SoftmaxKernel):
 
 
 class Float64InterpolatedSoftmax(InterpolatedSoftmax):
-    """The same, with tables that are made in float64."""
+    """The int16 softmax with tables that are computed in float64."""
 
     name = "float64_knots"
     knot_type = np.float64
 
 
 class WrappingSoftmax(InterpolatedSoftmax):
-    """CMSIS-NN's. A sum that rounds up to a power of two wraps, which doubles that row's results."""
+    """CMSIS-NN's int16 softmax. A sum that rounds up to a power of two wraps, which doubles that row's results."""
 
     name = "wrapping_knots"
 

@@ -14,7 +14,7 @@ Terms = Sequence[tuple[Array, int]]  # Each pair (x, n) stands for x * 2**n.
 
 
 def accumulator_bits(arithmetic: Arithmetic, dtype: str) -> int:
-    """How many bits of an accumulator of this type the rescale reads."""
+    """Return how many bits of an accumulator of this type the rescale reads."""
     if arithmetic.accumulator_bits:
         return arithmetic.accumulator_bits
     if dtype == "int64" and (arithmetic.rounding == "float64" or arithmetic.multiplier_bits):
@@ -23,27 +23,27 @@ def accumulator_bits(arithmetic: Arithmetic, dtype: str) -> int:
 
 
 def product_sums(rows: np.ndarray, span: tuple[int, int], bias: np.ndarray | int = 0) -> tuple[int, int]:
-    """The extremes of `row @ x + bias` over the rows, for any x inside `span`."""
+    """Return the extremes of `row @ x + bias` over the rows, for any x inside `span`."""
     up, down = rows.clip(min=0).sum(-1, dtype=np.int64), rows.clip(max=0).sum(-1, dtype=np.int64)
     low, high, bias = up * span[0] + down * span[1], up * span[1] + down * span[0], np.asarray(bias).astype(object)
     return int(np.min(low.astype(object) + bias)), int(np.max(high.astype(object) + bias))
 
 
 def corner_sums(site: Site, count: int) -> tuple[int, int]:
-    """The extremes of a sum of `count` products of the first two operands, whatever they hold."""
+    """Return the extremes of a sum of `count` products of the first two operands, whatever their values."""
     corners = [a * b * count for a in site.span(0) for b in site.span(1)]
     return min(corners), max(corners)
 
 
 def accumulate(terms: Terms, bias: Array | Wide) -> Array | Wide:
-    """The sum of the terms and the bias, which wraps at the width of the bias."""
+    """Sum the terms and the bias, wrapping at the width of the bias."""
     if isinstance(bias, Wide):
         return shifted_sum([*terms, (bias, 0)])
     return sum((x << n for x, n in terms), bias)
 
 
 def finish_sum(terms: Terms, bias: Array | Wide, arithmetic: Arithmetic) -> tuple[Array | Wide, Array | None]:
-    """The same sum at the arithmetic's width. If that saturates, the second result says where it did."""
+    """Sum the terms and the bias at the arithmetic's width. If the sum saturates, also return where it did."""
     bits = arithmetic.accumulator_bits or 32
     if arithmetic.overflow == "saturate":
         total = to_words(shifted_sum([*terms, (bias, 0)]))

@@ -15,23 +15,26 @@ from jqsim.numerics.dtypes import INT_TYPES
 
 
 def all_centred_codes(site: Site) -> Any:
-    """Every code of the input's type, less the zero point."""
+    """Return every code of the input's type, minus the zero point."""
     dtype = INT_TYPES[site.operands[0].dtype]
     return np.arange(dtype.min, dtype.max + 1, dtype=np.int32) - site.inputs[0].zero_point
 
 
 def look_up(table: Array, call: Call) -> Array:
-    """The entry for each of the input's codes, in a table that has one for every code of that type."""
+    """Look up each of the input's codes in a table that has an entry for every code of that type."""
     return tables.look_up(table, call.codes[0].astype(jnp.int32) - INT_TYPES[call.operands[0].dtype].min)
 
 
 class ByteTable(Kernel):
-    """A table with an entry for each code of an 8-bit input. It is made on the host, as XLA's `exp` is not C's."""
+    """A table with an entry for each 8-bit input code.
+
+    It is built on the host, because XLA's `exp` differs from the C library's in the last bit.
+    """
 
     table_on_host = True
 
     def entries(self, site: Site) -> np.ndarray:
-        """The output's code for each of `all_centred_codes`, as a whole float that need not fit the type."""
+        """Return the output's code for each of `all_centred_codes`, as a whole float that need not fit the type."""
         raise NotImplementedError
 
     def table(self, site: Site) -> np.ndarray:
@@ -42,7 +45,7 @@ class ByteTable(Kernel):
 
 
 class Float64Table(ByteTable):
-    """Vela's table of a `Curve`. It is all in float64, and the zero point is added before ties go away from zero."""
+    """Vela's table of a `Curve`, computed in float64. It adds the zero point, and then rounds ties away from zero."""
 
     name = "float64_table"
 
@@ -52,7 +55,7 @@ class Float64Table(ByteTable):
 
 
 class Knots(Kernel):
-    """TOSA's table for int16. It draws straight lines through 513 of the curve's values, evenly spaced."""
+    """TOSA's table for int16. It interpolates linearly between 513 evenly spaced values of the curve."""
 
     name = "knots"
     table_on_host = True

@@ -1,4 +1,4 @@
-"""The rectifiers: activations that are made of straight pieces."""
+"""The rectifiers, which are piecewise linear activations."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

@@ -22,7 +22,7 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def paired_axes(operands: Sequence[Tensor]) -> list[tuple[int, ...]]:
-    """The two operands' lengths along each axis of the output, innermost first."""
+    """Pair up the two operands' lengths along each axis of the output, innermost first."""
     return list(itertools.zip_longest(*(tensor.shape[::-1] for tensor in operands), fillvalue=1))
 
 

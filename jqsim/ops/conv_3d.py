@@ -33,7 +33,9 @@ class Conv3d(Weighted):
         return (x[0], *sizes)
 
     def planar(self, x: Array, w: Array, fill: Array | int) -> tuple[Array, Array, Window]:
-        """The image, the weights and the window of a 2-D convolution that has the depth's taps as channels."""
+        """Return the image, the weights and the window of an equivalent 2-D convolution, with the depth taps as
+        channels.
+        """
         (sd, sh, sw), (dd, dh, dw), taps = self.stride, self.dilation, w.shape[1]
         x = lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), (*self.pads[0], 0), *[(0, 0, 0)] * 3])
         x, length = x.reshape(*x.shape[:4], -1, w.shape[4]), x.shape[1] - (taps - 1) * dd

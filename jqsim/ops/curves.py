@@ -1,4 +1,4 @@
-"""Curved functions of one element."""
+"""Nonlinear elementwise functions, which runtimes compute in fixed point or look up in tables."""
 
 import dataclasses
 
@@ -15,7 +15,7 @@ class Curve(Op):
     """An activation with no options, which a runtime can tabulate."""
 
     def in_float64(self, x: np.ndarray) -> np.ndarray:
-        """The same function as `reference`, in NumPy."""
+        """Compute the same function as `reference`, in NumPy's float64."""
         raise NotImplementedError
 
 

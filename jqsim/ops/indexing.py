@@ -32,7 +32,7 @@ class Indexed(Movement):
 
 @dataclasses.dataclass(frozen=True)
 class Gather(Indexed):
-    """Takes slices along `axis`. The first `batch_dims` axes of the data and of the indices go together."""
+    """Takes slices along `axis`. The data and the indices share their first `batch_dims` axes."""
 
     kind = "gather"
     roles = (Role.DATA, Role.INDEX)

@@ -20,11 +20,11 @@ class BatchMatmul(Op):
     transposed: tuple[bool, bool] = (False, False)
 
     def oriented(self, *inputs: Array) -> list[Array]:
-        """The operands as [..., m, k] and [..., k, n]."""
+        """Return the operands as [..., m, k] and [..., k, n]."""
         return [x.swapaxes(-1, -2) if swap else x for x, swap in zip(inputs, self.transposed, strict=True)]
 
     def depth(self, site: Site) -> int:
-        """How many products each sum has."""
+        """Return the number of products in each sum."""
         return site.operands[0].shape[-2 if self.transposed[0] else -1]
 
     def shape(self, *inputs: Shape) -> Shape:

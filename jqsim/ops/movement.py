@@ -29,7 +29,7 @@ class Movement(Op):
 
 @dataclasses.dataclass(frozen=True)
 class Reshaping(Movement):
-    """The same elements in the shape `to`. `detach` stands for a `stop_gradient`, which a `.tflite` does not record."""
+    """Gives its operand the shape `to`. `detach` stands for a `stop_gradient`, which a `.tflite` does not record."""
 
     to: Shape
     detach: bool = False
@@ -96,7 +96,10 @@ class Transpose(Movement):
 
 @dataclasses.dataclass(frozen=True)
 class Slicing(Movement):
-    """Keeps the indices in `ranges` along each axis. Steps may be negative. The `dropped` axes keep one and vanish."""
+    """Keeps the indices in `ranges` along each axis.
+
+    Steps may be negative. Each axis in `dropped` keeps one index, and is removed from the shape.
+    """
 
     max_rank: ClassVar[int] = 4
     ranges: tuple[range, ...]
@@ -131,7 +134,7 @@ class Splitting(Movement):
     axis: int
 
     def pieces(self, shape: Shape) -> list[Slice]:
-        """For an operand of this shape, the slice that gives each output."""
+        """Return the slice that gives each output, for an operand of this shape."""
         raise NotImplementedError
 
     def _cut(self, shape: Shape, sizes: Sequence[int], dropped: tuple[int, ...] = ()) -> list[Slice]:
@@ -174,7 +177,7 @@ class SplitV(SplittingBySizes):
 
 
 class Unpack(Splitting):
-    """A split into single entries, which lose that axis."""
+    """A split into pieces of length 1, from which the split axis is removed."""
 
     kind = "unpack"
 
@@ -184,7 +187,10 @@ class Unpack(Splitting):
 
 
 def layer_site(graph: Graph, node: Node, quants: Mapping[int, Quant], result: int) -> Site:
-    """The site of one result, for code that treats each by itself. A piece of a split appears as a `Slice`."""
+    """Return the site of one result, for code that handles results separately.
+
+    A piece of a split appears as a `Slice`.
+    """
     site = graph.site(node, quants, result)
     if not isinstance(node.op, Splitting):
         return site

@@ -17,7 +17,7 @@ from jqsim.ops.windows import Pair
 
 
 def window_counts(size: int, window: int, stride: int, pads: Pair) -> np.ndarray:
-    """How many elements of each window along one axis are not padding."""
+    """Count, for each window along one axis, the elements that are not padding."""
     starts = np.arange(-pads[0], size + pads[1] - window + 1, stride)
     return np.minimum(starts + window, size) - np.maximum(starts, 0)
 
@@ -71,7 +71,7 @@ class AveragePool(Pool):
         return self._reduce(x, 0, lax.add, jnp.sum)
 
     def counts(self, x: Shape) -> np.ndarray:
-        """The divisor at each place of the output, as [height, width, 1]."""
+        """Return the divisor for each output position, as [height, width, 1]."""
         axes = zip(x[1:3], self.window, self.stride, self.pads(x), strict=True)
         return np.outer(*(window_counts(*axis) for axis in axes))[..., None].astype(np.int32)
 

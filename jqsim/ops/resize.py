@@ -38,11 +38,11 @@ class Resize(Op):
         return (x[0], *self.size, x[3])
 
     def spans(self, before: int, after: int) -> Pair:
-        """For an axis whose length goes from `before` to `after`, the two lengths whose ratio is the step."""
+        """Return the two lengths whose ratio is the sampling step, for an axis resized from `before` to `after`."""
         return (before - 1, after - 1) if self.align_corners and after > 1 else (before, after)
 
     def grid(self, before: int, after: int) -> tuple[np.ndarray, np.float32]:
-        """The output's positions, and how far the input advances from one to the next."""
+        """Return the output's positions, and how far the input coordinate advances from one to the next."""
         source, target = self.spans(before, after)
         return np.arange(after, dtype=np.float32), np.float32(source) / np.float32(target)
 
@@ -53,7 +53,7 @@ class ResizeNearest(Resize):
     selects = True
 
     def sources(self, before: int, after: int) -> np.ndarray:
-        """For each output position on one axis, the input position that it copies."""
+        """Return, for each output position on one axis, the input position that it copies."""
         positions, step = self.grid(before, after)
         places = (positions + HALF if self.half_pixel else positions) * step
         nearest = round_float(places, "half_away") if self.align_corners else np.floor(places)
@@ -81,7 +81,7 @@ class ResizeBilinear(Resize):
         return Taps(first.astype(np.int32), np.ceil(places).astype(np.int32), places - first)
 
     def corners(self, x: Array, taps: Callable[[int, int], Taps]) -> tuple[list[list[Array]], Any, Any]:
-        """The four neighbours of each output as [row][column], then the weights of the second row and column."""
+        """Return the four neighbours of each output as [row][column], then the weights of the second row and column."""
         rows, columns = map(taps, x.shape[1:3], self.size)
         lines = [jnp.take(x, row, 1, mode="clip") for row in rows[:2]]
         corners = [[jnp.take(line, column, 2, mode="clip") for column in columns[:2]] for line in lines]

@@ -18,7 +18,7 @@ from jqsim.ops.windows import Pair, Window, same_pads
 
 
 def slide(x: Shape, kernel: Shape, stride: Pair, dilation: Pair, padding: str) -> tuple[Window, Shape]:
-    """The window of a "same" or "valid" operator over NHWC `x`, and the output's height and width."""
+    """Return the window of a "same" or "valid" operator over NHWC `x`, and the output's height and width."""
     require(len(x) == 4, f"it needs an NHWC input, not shape {x}")
     require(min(*kernel, *stride, *dilation) > 0, "its window, stride and dilation must be positive")
     pads, sizes = [], []
@@ -48,11 +48,11 @@ class Weighted(Op):
     declares_int32: bool = dataclasses.field(default=False, kw_only=True)
 
     def positions(self, x: Shape, w: Shape) -> Shape:
-        """The output's shape without its channels."""
+        """Return the output's shape without its channels."""
         raise NotImplementedError
 
     def product(self, x: Array, w: Array) -> Array:
-        """The sums without the bias, in floats."""
+        """Compute the sums in floats, without the bias."""
         raise NotImplementedError
 
     def has_weight_offset(self, site: Site) -> bool:
@@ -160,7 +160,7 @@ class TransposedConv(Weighted):
     computed_size: bool = False
 
     def window(self, x: Shape, w: Shape) -> Window:
-        """The window of the ordinary convolution that computes the same with the weights flipped."""
+        """Return the window of the ordinary convolution that gives the same result with the weights flipped."""
         forward, _ = slide((1, *self.size, 1), w[1:3], self.stride, (1, 1), self.padding)
         before = [w[1 + i] - 1 - forward.pads[i][0] for i in (0, 1)]
         after = [self.size[i] - 1 + forward.pads[i][0] - (x[1 + i] - 1) * self.stride[i] for i in (0, 1)]

@@ -19,7 +19,7 @@ class Target:
     _rows: tuple[Row, ...] = dataclasses.field(repr=False, hash=False)
 
     def replace(self, **changes: Any) -> "Target":
-        """This target with other arithmetic in its convolutions, fully connected layers and matrix products.
+        """Return this target with other arithmetic in its convolutions, fully connected layers and matrix products.
 
         Args:
             rounding: A rule of `jq.rescale`.
@@ -76,7 +76,7 @@ ALIASES = {
 
 
 def target(name: str | Target | None = "tflm") -> Target:
-    """The target of that name.
+    """Return the target that has this name.
 
     >>> import jqsim as jq
     >>> jq.target("tflm")
@@ -102,6 +102,6 @@ def all_rows(target: Target) -> tuple[Row, ...]:
 
 
 def look_up(target: Target, kind: str, types: str, traits: Collection[str]) -> Row | None:
-    """The row that applies to an operator with these traits, which is the last one that asks for no others."""
+    """Return the row for an operator with these traits. It is the last row whose traits are all among them."""
     matches = (row for row in reversed(target._index.get((kind, types), ())) if set(row.traits) <= set(traits))
     return next(matches, None)

@@ -13,7 +13,7 @@ _OWN = ("conv", "depthwise_conv", "transposed_conv", "fully_connected", "batch_m
 
 
 def _replacement(row: Row, rounding: str) -> Kernel | None:
-    """The kernel that CMSIS-NN puts in the place of a row's own."""
+    """Return the CMSIS-NN kernel that replaces a row's reference kernel."""
     kernel = row.kernel
     if kernel and (row.kind, row.types) == ("softmax", "int16"):
         return WrappingSoftmax(kernel.arithmetic.but(rounding=rounding))
@@ -30,7 +30,9 @@ def _replacement(row: Row, rounding: str) -> Kernel | None:
 
 
 def over(reference: Iterable[Row], rounding: str) -> Iterator[Row]:
-    """The rows of a release of TFLite Micro, when it links a CMSIS-NN that rounds 32-bit accumulators by that rule."""
+    """Yield the rows of a TFLite Micro release linked with CMSIS-NN, which rounds 32-bit accumulators by the given
+    rule.
+    """
     for row in reference:
         kernel = _replacement(row, rounding)
         yield row._replace(kernel=kernel)

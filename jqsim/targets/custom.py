@@ -1,4 +1,4 @@
-"""Hardware that does not exist yet: a target with other arithmetic in the operators that accumulate products."""
+"""Custom targets, which change the arithmetic of the operators that accumulate products, to model new hardware."""
 
 import operator
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _CHOICES = {
 
 
 def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The changes in a fixed order. A number may be given as text, as in a target's name."""
+    """Check the changes and put them in a fixed order. A number may be given as text, as in a target's name."""
     for key in changes:
         if key not in _CHOICES:
             raise Error(f"A target has no {key!r}.{suggestion(key, _CHOICES)} Choose from: {', '.join(_CHOICES)}.")
@@ -39,7 +39,10 @@ def _value(key: str, value: Any) -> Any:
 
 
 def changed(row: Row, changes: Mapping[str, Any]) -> Row:
-    """The row with those changes. What they leave open stays, and `reduced` counts as single rounding with 15 bits."""
+    """Apply the changes to a row, keeping its other options.
+
+    The rule `reduced` is treated as single rounding with a 15-bit multiplier.
+    """
     if row.kernel is None or row.kind not in _PRODUCTS:
         return row
     kernel = row.kernel.but(library="", strict=False)
@@ -49,7 +52,7 @@ def changed(row: Row, changes: Mapping[str, Any]) -> Row:
         bits = changes.get("accumulator_bits", usual)
         sums = {"accumulator_bits": bits, "overflow": changes.get("overflow", "wrap")}
         kernel = kernel.but(**sums, otherwise=kernel.otherwise and kernel.otherwise.but(**sums))
-    # A runtime's own rule reads only 32 bits of a sum, unless it is one for 16x8.
+    # A runtime's own rounding rule reads only the low 32 bits of a sum, unless it is a rule for 16x8.
     too_wide = (bits or 0) > 32 and rounding not in ("reduced", "float64")
     if too_wide or changes.keys() & {"rounding", "multiplier_bits"}:
         arithmetic = kernel.arithmetic.but(
@@ -58,5 +61,5 @@ def changed(row: Row, changes: Mapping[str, Any]) -> Row:
             scaling="tflite",
             limit=2.0**30,
         )
-        kernel = type(kernel)(arithmetic)  # It has no vector loop and no fallback.
+        kernel = type(kernel)(arithmetic)  # The custom kernel has no vector loop and no fallback.
     return row._replace(kernel=kernel)

@@ -1,4 +1,4 @@
-"""What Vela 5.2 programs an Ethos-U with, given a `.tflite`. What it leaves to the CPU runs on CMSIS-NN."""
+"""The arithmetic that Vela 5.2 programs into an Ethos-U. Operators that it leaves to the CPU run on CMSIS-NN."""
 
 from jqsim.kernels.arithmetic import PRODUCT32, Arithmetic
 from jqsim.kernels.binary import Multiplication, SimplifiedVelaAdd, SquareOfDifference, VelaAdd

@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
 
 def rows(kinds: str, types: str, kernel: Kernel | None, *traits: str) -> tuple[Row, ...]:
-    """A row for each of the kinds with each of the types. Both are lists with spaces between the entries."""
+    """Make a row for each kind with each of the types. Both arguments are lists of names separated by spaces."""
     for kind in kinds.split():
         choose("operator", kind, {op.kind for op in OPERATORS.values()})
         for choice in kernel.choices if kernel else ():
@@ -36,5 +36,5 @@ def rows(kinds: str, types: str, kernel: Kernel | None, *traits: str) -> tuple[R
 
 
 def conversions(sources: str, results: str) -> str:
-    """Each of the types `sources`, with each of `results` as the output's type."""
+    """Spell every conversion from a type in `sources` to a type in `results`, as `rows` takes them."""
     return " ".join(a if a == b else f"{a}>{b}" for a in sources.split() for b in results.split())
