@@ -9,9 +9,11 @@ from jqsim.capture.context import Context, Translator
 from jqsim.capture.tracing import Trace
 from jqsim.errors import Error
 from jqsim.ir.expressions import Expr
+from jqsim.ir.op import OPERATORS
 from jqsim.ir.origin import Origin
 from jqsim.ir.rewriter import Draft, Layer
 from jqsim.ops.builder import Builder
+from jqsim.ops.curves import Curve
 
 # A pattern returns None where it does not apply. These are tried in order, before the translator of a single primitive.
 _PATTERNS: list[Translator] = [
@@ -28,9 +30,9 @@ _TRANSLATORS: dict[str, Translator] = {
     **reductions.TRANSLATORS,
 }
 
+_CURVES = ", ".join(op.kind for op in OPERATORS.values() if issubclass(op, Curve)).replace("logistic", "sigmoid")
 _USUAL_WAY_OUT = (
-    "Apply it outside the model, or replace it. "
-    "The activations that run are relu, relu6, leaky_relu, sigmoid, tanh, silu and hard_swish."
+    f"Apply it outside the model, or replace it. The activations that run are relu, relu6, leaky_relu, silu, {_CURVES}."
 )
 _WAYS_OUT = {
     ("rsqrt", "sqrt"): "Normalise with LayerNorm, RMSNorm or BatchNorm in evaluation mode, or outside the model.",
