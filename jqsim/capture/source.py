@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from flax import linen, nnx
 
 from jqsim.errors import Error
@@ -74,8 +74,13 @@ def _from_tree(
     def call(variables: Mapping[Path, jax.Array], *inputs: jax.Array) -> Any:
         return function(jax.tree.unflatten(structure, [variables.get(path, leaf) for path, leaf in leaves]), *inputs)
 
-    floats = {path: jnp.array(leaf) for path, leaf in leaves if is_float(leaf)}
+    floats = {path: _copy(leaf) for path, leaf in leaves if is_float(leaf)}
     return Source(call, floats, frozenset(filter(trains, floats)))
+
+
+def _copy(leaf: Any) -> jax.Array:
+    """A JAX array with a buffer of its own. `jnp.array` would do the same, but it compiles once for each shape."""
+    return jax.device_put(leaf if isinstance(leaf, jax.Array) else np.array(leaf), may_alias=False)
 
 
 def _from_nnx(model: nnx.Module, method: str = "__call__") -> Source:

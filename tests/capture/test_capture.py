@@ -1,5 +1,6 @@
 """The ways in which people write models. Each must train, stay near its float self, and ship exactly."""
 
+import functools
 import types
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
+from float_models import lowered, numpy_init, operators, outputs_of, rows
 from jax import lax
 from oracles import train_and_compare
 
@@ -169,50 +171,70 @@ FUNCTIONS = {
 }
 
 
-def operators(qat):
-    ops = [node.op for node in qat._plan.graph.nodes if node.op.kind != "reshape"]
-    return sorted(op.kind + ("" if op.activation in ("none", op.kind) else f"+{op.activation}") for op in ops)
-
-
-def rows(shape, count=16, seed=0):
-    return np.random.default_rng(seed).normal(size=(count, *shape)).astype(np.float32)
-
-
-def assert_near(found, expected):
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
+def assert_near(found, expected, what=""):
+    assert jax.tree.structure(found) == jax.tree.structure(expected), what
     for a, b in zip(*map(jax.tree.leaves, jax.device_get((found, expected))), strict=True):
         b = b.astype(np.float32)
-        assert a.shape == b.shape
-        assert np.abs(a - b).max() < 0.04 * np.ptp(b) + 1 / 200
+        assert a.shape == b.shape, what
+        assert np.abs(a - b).max() < 0.04 * np.ptp(b) + 1 / 200, what
 
 
+def check_together(qat, expected, *inputs):
+    """For a model that returns a dict of cases: each is near its float self, and all train and ship exactly."""
+    found = jax.tree.unflatten(jax.tree.structure(expected), outputs_of(qat.freeze(), *inputs))
+    for name in expected:
+        assert_near(found[name], expected[name], name)
+    train_and_compare(qat, *inputs)
+
+
+def variables_of(name):
+    weights = Weights()
+    jax.eval_shape(lambda x: FUNCTIONS[name][0](weights, x), rows(IMAGE))
+    return weights.values
+
+
+@pytest.mark.oldest
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_functions(name):
-    (function, expected), weights, x = FUNCTIONS[name], Weights(), rows(IMAGE)
-    y = jax.jit(lambda x: function(weights, x))(x)
-    qat = jq.prepare(lambda v, x: function(Weights(v), x), x, variables=weights.values)
-    assert expected is None or operators(qat) == sorted(expected.split())
-    assert_near(qat(x), y)
-    train_and_compare(qat, x)
+def test_the_operators_that_a_function_becomes(name):
+    function, expected = FUNCTIONS[name]
+    graph = lowered(lambda v, x: function(Weights(v), x), rows(IMAGE), variables=variables_of(name)).graph
+    assert expected is None or operators(graph) == sorted(expected.split())
+
+
+# Many functions share one compilation. The one in bfloat16 is apart, since it loosens the check of the capture.
+TOGETHER = [name for name in FUNCTIONS if name != "bfloat16"]
+
+
+@pytest.mark.parametrize("names", [TOGETHER[:10], TOGETHER[10:20], TOGETHER[20:], ["bfloat16"]], ids=lambda n: n[0])
+def test_functions(names):
+    def model(variables, *inputs):
+        return {name: FUNCTIONS[name][0](Weights(variables[name]), x) for name, x in zip(names, inputs, strict=True)}
+
+    variables, inputs = {name: variables_of(name) for name in names}, (rows(IMAGE),) * len(names)
+    check_together(jq.prepare(model, [inputs], variables=variables), jax.jit(model)(variables, *inputs), *inputs)
 
 
 def norm(channels, rngs):
     layer, random = nnx.BatchNorm(channels, rngs=rngs), np.random.default_rng(channels)
     for variable, low in ((layer.mean, -1), (layer.var, 0.5), (layer.scale, -1), (layer.bias, -1)):
-        variable[...] = jnp.float32(random.uniform(low, 1, channels))
+        variable.set_value(jax.device_put(np.float32(random.uniform(low, 1, channels))))
     return layer
+
+
+def weighted(kind, *arguments, **options):
+    return kind(*arguments, kernel_init=numpy_init(len(str(arguments))), bias_init=numpy_init(0, 0.1), **options)
 
 
 LAYERS = {
     "1-D": (
         SERIES,
         lambda r: [
-            nnx.Conv(4, 6, 3, padding="CAUSAL", kernel_dilation=2, rngs=r),
+            weighted(nnx.Conv, 4, 6, 3, padding="CAUSAL", kernel_dilation=2, rngs=r),
             norm(6, r),
             nnx.relu,
-            nnx.Conv(6, 6, 4, 2, feature_group_count=6, rngs=r),
+            weighted(nnx.Conv, 6, 6, 4, 2, feature_group_count=6, rngs=r),
             lambda x: nnx.avg_pool(x, (2,), (2,)),
-            nnx.ConvTranspose(6, 2, 4, 2, rngs=r),
+            weighted(nnx.ConvTranspose, 6, 2, 4, 2, rngs=r),
         ],
         "pad conv+relu depthwise_conv average_pool transposed_conv",
     ),
@@ -220,7 +242,7 @@ LAYERS = {
         IMAGE,
         lambda r: [
             norm(6, r),
-            nnx.Conv(6, 5, (3, 3), rngs=r),
+            weighted(nnx.Conv, 6, 5, (3, 3), rngs=r),
             nnx.relu,
             norm(5, r),
             nnx.relu6,
@@ -232,7 +254,7 @@ LAYERS = {
     "dense": (
         SERIES,
         lambda r: [
-            nnx.LinearGeneral((11, 4), (2, 5), axis=(1, 2), rngs=r),
+            weighted(nnx.LinearGeneral, (11, 4), (2, 5), axis=(1, 2), rngs=r),
             lambda x: x.reshape(len(x), -1),
             norm(10, r),
             nnx.tanh,
@@ -243,42 +265,49 @@ LAYERS = {
     "transposed": (
         (3, 4, 2),
         lambda r: [
-            nnx.ConvTranspose(2, 3, (3, 2), (2, 3), padding="VALID", transpose_kernel=True, rngs=r),
+            weighted(nnx.ConvTranspose, 2, 3, (3, 2), (2, 3), padding="VALID", transpose_kernel=True, rngs=r),
             norm(3, r),
             nnx.relu,
-            nnx.ConvTranspose(3, 2, (3, 3), (2, 2), rngs=r),
+            weighted(nnx.ConvTranspose, 3, 2, (3, 3), (2, 2), rngs=r),
         ],
         "transposed_conv+relu transposed_conv",
     ),
     "circular": (
         SERIES,
-        lambda r: [nnx.Conv(4, 3, 3, padding="CIRCULAR", rngs=r)],
+        lambda r: [weighted(nnx.Conv, 4, 3, 3, padding="CIRCULAR", rngs=r)],
         "slice slice concatenate conv",
     ),
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
-def test_nnx_layers(name):
-    shape, layers, expected = LAYERS[name]
-    net, x = nnx.Sequential(*layers(nnx.Rngs(0))), rows(shape)
-    qat = jq.prepare(net, x)
-    assert operators(qat) == sorted(expected.split())
+class AllLayers(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.cases = nnx.Dict({name: nnx.Sequential(*layers(rngs)) for name, (_, layers, _) in LAYERS.items()})
+
+    def __call__(self, *inputs):
+        return {name: self.cases[name](x) for name, x in zip(LAYERS, inputs, strict=True)}
+
+
+def test_nnx_layers():
+    net, inputs = AllLayers(), tuple(rows(shape) for shape, _, _ in LAYERS.values())
+    for (name, (_, _, expected)), x in zip(LAYERS.items(), inputs, strict=True):
+        assert operators(lowered(net.cases[name], x).graph) == sorted(expected.split()), name
+    qat = jq.prepare(net, [inputs])
     net.eval()
-    assert_near(qat(x), net(x))
-    train_and_compare(qat, x)
+    check_together(qat, nnx.jit(AllLayers.__call__)(net, *inputs), *inputs)
 
 
 class LinenBlock(linen.Module):
     @linen.compact
     def __call__(self, x):
-        return linen.relu(x + linen.BatchNorm(use_running_average=True)(linen.Conv(6, (3, 3))(x)))
+        return linen.relu(x + linen.BatchNorm(use_running_average=True)(linen.Conv(6, (3, 3), kernel_init=numpy_init(0))(x)))
 
 
 class LinenNet(linen.Module):
     @linen.compact
     def __call__(self, x):
-        return linen.Dense(3, name="head")(LinenBlock()(x).mean((1, 2)))
+        return linen.Dense(3, kernel_init=numpy_init(1), name="head")(LinenBlock()(x).mean((1, 2)))
 
 
 def test_linen():
@@ -288,7 +317,7 @@ def test_linen():
     graph = qat._plan.graph
     assert [*map(graph.name, graph.nodes)] == ["LinenBlock_0/Conv_0", "LinenBlock_0/add", "mean", "head"]
     assert set(nnx.state(qat, nnx.Param)["weights"]) == {"params"}
-    assert_near(qat(x), net.apply(variables, x))
+    assert_near(qat(x), jax.jit(net.apply)(variables, x))
     train_and_compare(qat, x)
 
 
@@ -321,7 +350,7 @@ class Odd(nnx.Module):
     ("function", "cause", "way_out"),
     [
         (lambda x: nnx.gelu(x), "in gelu.*power 3", "hard_swish"),
-        (lambda x: nnx.elu(x), "in elu", "relu"),
+        (lambda x: nnx.softplus(x), "in softplus", "relu"),
         (lambda x: jnp.sin(x), "`sin`", "outside the model"),
         (lambda x: nnx.log_softmax(x), "`log`", "in the loss"),
         (lambda x: x / x.sum(-1, keepdims=True), "divides by", "constants"),
@@ -334,7 +363,7 @@ class Odd(nnx.Module):
     ],
 )
 def test_a_refusal_names_the_layer_the_line_and_a_way_out(function, cause, way_out):
-    nnx.elu(rows(SERIES, 1))  # A cached trace must not lend its own source line.
+    jax.eval_shape(nnx.softplus, rows(SERIES, 1))  # A cached trace must not lend its own source line.
     net = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), Odd(function))
     line = function.__code__.co_firstlineno
     with pytest.raises(
@@ -343,9 +372,12 @@ def test_a_refusal_names_the_layer_the_line_and_a_way_out(function, cause, way_o
         jq.prepare(net, rows(SERIES))
 
 
-def test_layer_norm_is_refused_by_name():
-    with pytest.raises(jq.Error, match=r"(?s)Layer 'layers/0', in LayerNorm.*test_capture.py.*BatchNorm"):
-        jq.prepare(nnx.Sequential(nnx.LayerNorm(4, rngs=nnx.Rngs(0))), rows(SERIES))
+def test_a_model_of_library_layers_is_refused_at_the_line_that_prepares_it():
+    rngs = nnx.Rngs(0)
+    with pytest.raises(jq.Error, match=r"(?s)Layer 'layers/0', in GroupNorm.*test_capture.py.*jq.prepare.*LayerNorm"):
+        jq.prepare(nnx.Sequential(nnx.GroupNorm(4, 2, rngs=rngs), nnx.Linear(4, 4, rngs=rngs)), rows(SERIES))
+    with pytest.raises(jq.Error, match=r"(?s)in standardize.*mixes the rows.*test_capture.py.*jq.prepare"):
+        jq.prepare(functools.partial(jax.nn.standardize, axis=(0, 1)), rows((4,)))
 
 
 @pytest.mark.parametrize(
