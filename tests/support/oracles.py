@@ -43,6 +43,8 @@ def litert(data, kernels="AUTO"):
     resolver = getattr(package.OpResolverType, kernels)
     interpreter = package.Interpreter(model_content=data, experimental_op_resolver_type=resolver)
     interpreter.allocate_tensors()
+    for port in interpreter.get_input_details():  # What happens to be in memory could be an index out of range.
+        interpreter.set_tensor(port["index"], np.zeros(port["shape"], port["dtype"]))
     return interpreter
 
 
