@@ -20,7 +20,7 @@ from jqsim.quantization.plan import make_plan
 from jqsim.quantization.quantizer import bound_accumulators, init
 from jqsim.quantization.ranges import METHODS
 
-_SAMPLE_ROWS = 512  # For re-estimating statistics.
+_SAMPLE_ROWS = 512  # BatchNorm's statistics are re-estimated on this many calibration rows.
 
 
 def prepare(
@@ -49,7 +49,7 @@ def prepare(
         rules: Widths by layer. Without any, weights and activations are int8.
         method: How an activation's range is chosen: "minmax", "percentile", or "mse" for the least
             squared error.
-        percentile: For that method, the percentile that is the top of the range; 100 less it is the bottom.
+        percentile: For that method, the percentile that is the top of the range; 100 minus it is the bottom.
         learn_scales: Whether scales train too. If not, they keep their calibrated values.
         avoid_overflow: Whether to bound each channel's weights, so that no input can overflow the target's accumulator.
         reestimate: Whether to fit BatchNorm's statistics to the quantized layers. By default, if any has up to 4 bits.
@@ -80,7 +80,7 @@ def prepare(
     plan = make_plan(lowered, chosen, bool(learn_scales))
     if reestimate is None:
         reestimate = any(t.int_type.bits <= 4 for t in plan.graph.tensors if t.dtype != "int64")
-    sample: list[Batch] = []
+    sample: list[Batch] = []  # The batches can be read only once, so their first rows are kept as they go by.
     if reestimate:
         batches = _sampled(batches, sample, _SAMPLE_ROWS)
     state = init(plan, lowered.variables, calibrate(plan, lowered.variables, batches, compare, method, percentile))

@@ -6,6 +6,7 @@ comparison with the user's function later confirms that the layer computes what 
 
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,15 +40,15 @@ def layer_norm(context: Context) -> Layer | None:
     if name not in ("mul", "div") or not all(isinstance(x, TracedArray) for x in inputs):
         return None
     for first, second in [inputs] if name == "div" else [inputs, inputs[::-1]]:
-        numerator = _factors(first)
-        other = _Factors(second, []) if name == "div" else _factors(second)
+        other = _Factors(second, []) if name == "div" else list(_factorings(second))[-1]
         found = _deviation(other.array, 1 if name == "div" else -1)
         if found is None:
             continue
         variance, epsilon = found
         if variance.x.shape != context.value.shape or not _lines_up(other.array, variance):
             continue
-        if not _is_numerator(numerator.array, variance):
+        numerator = next((factors for factors in _factorings(first) if _is_numerator(factors.array, variance)), None)
+        if numerator is None:
             continue
         # A factor on the variance, as from a sum or from ddof=1, moves into epsilon and the gain.
         gain = literal(np.float32(variance.factor**-0.5))
@@ -58,19 +59,22 @@ def layer_norm(context: Context) -> Layer | None:
     return None
 
 
-def _factors(x: Any) -> _Factors:
-    """Split off the constants that `x` was multiplied or divided by."""
-    constants = []
-    while equation := made_by(x := _uncast(x), "mul", "div"):
+def _factorings(x: Any) -> Iterator[_Factors]:
+    """`x` as it is, and then with one more of the constants that it was multiplied or divided by split off."""
+    constants: list[Expr] = []
+    while True:
+        x = _uncast(x)
+        yield _Factors(x, constants)
+        if (equation := made_by(x, "mul", "div")) is None:
+            return
         a, b = equation.inputs
         if isinstance(b, Expr):
             x, constant = a, b if equation.name == "mul" else apply(reciprocal, b)
         elif isinstance(a, Expr) and equation.name == "mul":
             x, constant = b, a
         else:
-            break
-        constants.append(constant)
-    return _Factors(x, constants)
+            return
+        constants = [*constants, constant]
 
 
 def _uncast(x: Any) -> Any:
@@ -179,11 +183,11 @@ def _variance(x: Any) -> _Moment | None:
         inner = _variance(clipped[0])
         return inner and inner._replace(factor=inner.factor * factor)
     if difference := made_by(x, "sub"):  # This may be mean(x * x) - mean(x) ** 2.
-        square = _variance(difference.inputs[0])
+        square = _mean(difference.inputs[0])
         mean = _mean(_squared(_bare(difference.inputs[1]), _same_mean))
-        if square is None or square != mean or square.factor != 1:
+        if mean is None or square is None or mean.factor != 1 or square._replace(x=_squared(square.x)) != mean:
             return None
-        return square._replace(factor=factor, centred=True)
+        return mean._replace(factor=factor, centred=True)
     mean = _mean(x)
     if mean is None or (base := _squared(mean.x, _same_centred)) is None:
         return None
@@ -210,8 +214,8 @@ def _deviation(x: Any, exponent: float) -> tuple[_Moment, float] | None:
 
 def _is_numerator(x: Any, variance: _Moment) -> bool:
     """Whether `x` is the array whose variance this is, less its mean if the variance is centred."""
-    if variance.centred:
-        return _centred(x) == _Moment(variance.x, variance.axes, 1.0)
     if (difference := made_by(x, "sub")) and scalar_of(difference.inputs[1]) == 0:  # Flax's RMSNorm subtracts zeros.
         x = _uncast(difference.inputs[0])
+    if variance.centred:
+        return _centred(x) == _Moment(variance.x, variance.axes, 1.0)
     return x is variance.x

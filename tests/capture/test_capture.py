@@ -301,7 +301,9 @@ def test_nnx_layers():
 class LinenBlock(linen.Module):
     @linen.compact
     def __call__(self, x):
-        return linen.relu(x + linen.BatchNorm(use_running_average=True)(linen.Conv(6, (3, 3), kernel_init=numpy_init(0))(x)))
+        return linen.relu(
+            x + linen.BatchNorm(use_running_average=True)(linen.Conv(6, (3, 3), kernel_init=numpy_init(0))(x))
+        )
 
 
 class LinenNet(linen.Module):

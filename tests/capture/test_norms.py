@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-from float_models import captured, numpy_init, rows
+from float_models import captured, numpy_init, operators, rows
 from jax import lax
 
 import jqsim as jq
@@ -79,6 +79,15 @@ def test_each_spelling_is_one_layer_whose_float_function_and_expansion_are_the_u
 
     for name, (expected, *found) in jax.device_get(all_three(X)).items():
         np.testing.assert_allclose(found, [expected] * 2, atol=2e-4, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "before", [lambda x: x * GAIN, lambda x: x - mean(x), jnp.square, lambda x: x.astype("bfloat16")]
+)
+def test_a_norm_is_found_after_a_step_that_resembles_its_own(before):
+    for name in ("nnx", "nnx, rms", "var", "unit length"):
+        norm = SPELLINGS[name]()
+        assert "layer_norm" in operators(captured(lambda x, norm=norm: norm(before(x)), X).graph), name
 
 
 @pytest.mark.parametrize(

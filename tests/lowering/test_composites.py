@@ -130,11 +130,11 @@ class Tabular(linen.Module):
 
 def test_only_the_integers_that_are_indices_stay_integers():
     pixels = np.random.default_rng(1).integers(0, 256, (len(IDS), 5), np.uint8)
-    net, floats = Tabular(), pixels.astype(np.float32)
-    variables = net.lazy_init(jax.random.key(0), *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (IDS, floats)))
+    net, ids, floats = Tabular(), IDS.astype(np.int32) + 1, pixels.astype(np.float32)
+    variables = net.lazy_init(jax.random.key(0), *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (ids, floats)))
     variables["params"]["table"] = variables["params"]["table"].at[:, -1].set(2)  # Only the unseen token is so large.
     qat = jq.prepare(net.apply, [(IDS.astype(np.uint8), pixels)], variables=variables)
-    model, ids = qat.freeze(), IDS.astype(np.int32) + 1
+    model = qat.freeze()
     assert [port.dtype for port in model.inputs] == ["int32", "int8"]
     for found, expected in zip(outputs_of(model, ids, floats), jax.jit(net.apply)(variables, ids, floats), strict=True):
         assert decibels(found, expected) > 30
