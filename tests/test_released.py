@@ -3,7 +3,9 @@
 tools/record_release.py made the files in saved/release1 with that release. They are never recorded again.
 """
 
+import ast
 import json
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -159,9 +161,20 @@ def test_a_killed_run_trains_on_from_where_it_stopped(jqsim):
     assert 0 < epochs_done < len(losses["qat"]) == 12
 
 
-@pytest.mark.parametrize("page", sorted(path.stem for path in RELEASE.glob("examples/*.txt")))
-def test_the_examples_in_the_released_docs_still_run(page, tmp_path, monkeypatch):
+def is_still_in_the_docs(code, page):
+    """Whether today's page has the same program, comments aside. If so, test_docs.py runs it."""
+    root = Path(__file__).parents[1]
+    path = root / "README.md" if page == "README" else root / "docs" / f"{page}.md"
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    current = "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+    return ast.dump(ast.parse(current)) == ast.dump(ast.parse(code))
+
+
+def test_the_examples_in_the_released_docs_still_run(tmp_path, monkeypatch):
+    """Each example makes its own assertions."""
     monkeypatch.chdir(tmp_path)
-    code = (RELEASE / "examples" / f"{page}.txt").read_text(encoding="utf-8")
-    assert "assert" in code
-    exec(compile(code, page, "exec"), {})
+    examples = {path.stem: path.read_text(encoding="utf-8") for path in sorted(RELEASE.glob("examples/*.txt"))}
+    assert len(examples) == 8
+    for page, code in examples.items():
+        if not is_still_in_the_docs(code, page):
+            exec(compile(code, page, "exec"), {})

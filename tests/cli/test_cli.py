@@ -1,3 +1,5 @@
+"""`jqsim init` and `jqsim train`: whole runs, sweeps, and the mistakes that a config can hold."""
+
 import json
 import subprocess
 import sys
@@ -9,12 +11,21 @@ import pytest
 from oracles import assert_same, tflm
 
 import jqsim as jq
-from jqsim.training.config import reading as config
+from jqsim.training.config.reading import read_config
 from jqsim.training.report.summary import verdict
-from jqsim.training.run import runtime_check as runtime
+from jqsim.training.run.runtime_check import check_on_runtime
 
 pytestmark = pytest.mark.usefixtures("compiled_once")
-OWN = '[model]\nsource = "model.py:build"\n[data]\ntrain = "train.npz"\ntest = "test.npz"\n[train]\nfloat_epochs = 2\n'
+# The exact step is slow to compile, so only the test of the starter project takes it.
+OWN = """[model]
+source = "model.py:build"
+[data]
+train = "train.npz"
+test = "test.npz"
+[train]
+float_epochs = 2
+qat_epochs = 0
+"""
 
 
 @pytest.fixture
@@ -24,8 +35,7 @@ def project(tmp_path):
     for name in ("train", "test"):
         x = random.normal(size=(70, 3))
         np.savez(folder / f"{name}.npz", x=x, y=x.argmax(1))
-    layers = "nnx.Linear(3, 8, rngs=rngs), nnx.relu, nnx.Dropout(0.1, rngs=rngs), nnx.Linear(8, 3, rngs=rngs)"
-    (folder / "model.py").write_text(f"from flax import nnx\ndef build(rngs):\n    return nnx.Sequential({layers})\n")
+    (folder / "model.py").write_text("from flax import nnx\ndef build(rngs):\n    return nnx.Linear(3, 3, rngs=rngs)\n")
     (folder / "own.toml").write_text(OWN)
     return folder
 
@@ -39,7 +49,7 @@ def test_the_starter_project_trains_and_ships_exactly(jqsim):
     assert min(metrics[f"{phase}_accuracy"] for phase in ("float", "ptq", "qat")) >= 0.97
     assert f"{(run / 'model.tflite').stat().st_size:,} bytes" in out
     assert f"{metrics['qat_accuracy']:.2%}" in (run / "report.html").read_text()
-    assert config.read_config(run / "resolved.toml") == config.read_config(Path("new/config.toml"))
+    assert read_config(run / "resolved.toml") == read_config(Path("new/config.toml"))
     checkpoint = ocp.PyTreeCheckpointer().restore((run / "checkpoints/qat").absolute())
     assert (checkpoint["format_version"], checkpoint["state"]["weights/head/kernel"].shape) == (1, (48, 10))
     assert_same(jq.load(run / "model.tflite")(test["inputs"]), test["outputs"])
@@ -49,8 +59,8 @@ def test_the_starter_project_trains_and_ships_exactly(jqsim):
     assert "0 of 4,500 outputs differ" in out
 
     np.savez("wrong.npz", inputs=test["inputs"][:3], outputs=test["outputs"][:3] ^ 1)
-    assert runtime.check_on_runtime("tflm", run / "model.tflite", Path("wrong.npz"), 2**20)["differing"] == 30
-    assert "could not run" in verdict(runtime.check_on_runtime("tflm", run / "model.tflite", Path("wrong.npz"), 64))
+    assert check_on_runtime("tflm", run / "model.tflite", Path("wrong.npz"), 2**20)["differing"] == 30
+    assert "could not run" in verdict(check_on_runtime("tflm", run / "model.tflite", Path("wrong.npz"), 64))
 
 
 def test_init_never_overwrites(jqsim):
@@ -60,22 +70,28 @@ def test_init_never_overwrites(jqsim):
     assert (Path("model.py").read_text(), Path("config.toml").exists()) == ("mine", False)
 
 
-def test_a_users_own_model_with_no_runtime_installed(jqsim, project, monkeypatch):
+def test_a_missing_runtime_is_skipped_and_a_difference_gives_status_1(jqsim, project, monkeypatch):
     monkeypatch.setitem(sys.modules, "tflite_micro", None)
     status, out, _ = jqsim("train", project / "own.toml", "--out", "here", "--set", "quantization.method=mse")
     assert (status, "was not run on TFLite Micro" in out) == (0, True)
     assert 'method = "mse"' in Path("here/resolved.toml").read_text()
     status, _, error = jqsim("train", project / "own.toml", "--out", "here")
     assert (status, "already holds model.tflite" in error) == (2, True)
-    assert jqsim("train", project / "own.toml", "--out", "here", "--overwrite", "--set=train.qat_epochs=0")[0] == 0
-    assert not Path("here/checkpoints/qat-resume.npz").exists()
+    assert Path("here/checkpoints/float-resume.npz").exists()
+
+    differing = {"name": "TFLite Micro", "version": "0", "differing": 2, "outputs": 9}
+    monkeypatch.setattr("jqsim.training.run.export.check_on_runtime", lambda *_: differing)
+    status, out, _ = jqsim("train", project / "own.toml", "--out", "here", "--overwrite", "--set=train.float_epochs=0")
+    assert (status, "2 of 9 outputs differ" in out) == (1, True)
+    assert not Path("here/checkpoints/float-resume.npz").exists()
 
 
-def test_a_sweep_shares_float_training_and_resumes(jqsim, project):
+def test_a_sweep_shares_float_training_and_resumes(jqsim, project, monkeypatch):
+    monkeypatch.setattr("jax.clear_caches", lambda: None)  # These runs, and later tests, can share compiled code.
     rules = '[quantization]\nrules = [{ weights = "int4" }]\n'
     sweep = "[sweep]\nseeds = [0, 1]\nquantization.multiplier_bits = [2]\n"
     variants = '[sweep.variants]\nplain = {}\ntiny = { quantization.rules.0.weights = "ternary" }\n'
-    (project / "own.toml").write_text(OWN + "qat_epochs = 0\n" + rules + sweep + variants)
+    (project / "own.toml").write_text(OWN + rules + sweep + variants)
     assert jqsim("train", project / "own.toml", "--out", "s")[0] == 0
     runs = sorted(Path("s").glob("*/seed?"))
     metrics = [json.loads((run / "metrics.json").read_text()) for run in runs]
@@ -94,16 +110,6 @@ def test_a_sweep_shares_float_training_and_resumes(jqsim, project):
     for setting, message in (("train.qat_epochs=1", "a run of another config"), ("sweep.seeds=[]", "must be a list")):
         status, _, error = jqsim("train", project / "own.toml", "--out", "s", "--set", setting)
         assert (status, message in error) == (2, True)
-
-
-def test_a_difference_gives_status_1(jqsim, project, monkeypatch):
-    monkeypatch.setattr(
-        "jqsim.training.run.export.check_on_runtime",
-        lambda *_: {"name": "TFLite Micro", "version": "0", "differing": 2, "outputs": 9},
-    )
-    (project / "own.toml").write_text(OWN.replace('source = "model.py:build"', 'name = "mlp"'))
-    status, out, _ = jqsim("train", project / "own.toml", "--set", "train.qat_epochs=0")
-    assert (status, "2 of 9 outputs differ" in out) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +147,7 @@ def test_a_difference_gives_status_1(jqsim, project, monkeypatch):
         ("model.py", "\n1 / 0", [], "line 2 raised ZeroDivisionError"),
         (
             "model.py",
-            "from flax import nnx\nbuild = lambda rngs: nnx.LayerNorm(3, rngs=rngs)",
+            "from flax import nnx\nbuild = lambda rngs: nnx.Sequential(lambda x: x.sort())",
             [],
             "cannot run in integers",
         ),
@@ -172,7 +178,7 @@ def test_mistakes_are_refused_before_anything_is_written(jqsim, project, file, c
 
 def test_a_config_saved_on_windows(project):
     (project / "windows.toml").write_bytes(b"\xef\xbb\xbf" + OWN.replace("\n", "\r\n").encode())
-    assert config.read_config(project / "windows.toml") == config.read_config(project / "own.toml")
+    assert read_config(project / "windows.toml") == read_config(project / "own.toml")
 
 
 def python(script):

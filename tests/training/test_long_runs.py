@@ -31,7 +31,18 @@ def build(rngs):
     hidden = nnx.Linear(3, 8, rngs=rngs), nnx.BatchNorm(8, momentum=0.9, rngs=rngs), nnx.relu
     return nnx.Sequential(*hidden, nnx.Dropout(0.1, rngs=rngs), nnx.Linear(8, 3, rngs=rngs))
 """
-# 15 rows do not divide among two devices.
+# In training, the second layer gives NaN once an output passes 9.
+DIVERGING_MODEL = """from flax import nnx
+class Root(nnx.Linear):
+    def __call__(self, x):
+        y = super().__call__(x)
+        return y if self.deterministic else y + 0 * (9 - abs(y)) ** 0.5
+def build(rngs):
+    root = Root(8, 3, rngs=rngs)
+    root.deterministic = False
+    return nnx.Sequential(nnx.Linear(3, 8, rngs=rngs), root)
+"""
+# A batch of 15 rows does not divide among two devices, so it has to be padded.
 CONFIG = """[model]\nsource = "model.py:build"\n[data]\ntrain = "d.npz"\ntest = 0.25\n[augment]\nnoise = 0.01
 [train]\nfloat_epochs = 12\nqat_epochs = 6\nbatch_size = 15\nfloat_learning_rate = 0.02\ncheckpoint_seconds = 0\n"""
 
@@ -46,17 +57,23 @@ def project(tmp_path):
 
 @pytest.fixture
 def start(tmp_path):
+    """Starts jqsim in a child process, which compiles as this process does."""
     children = []
 
     def start(*arguments, devices):
-        environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
-        command, pipes = [sys.executable, "-m", "jqsim", *map(str, arguments)], dict.fromkeys(("stdout", "stderr"), -1)
+        environment = os.environ | {
+            "JAX_NUM_CPU_DEVICES": str(devices),
+            "JAX_DISABLE_MOST_OPTIMIZATIONS": str(jax.config.values["jax_disable_most_optimizations"]),
+        }
+        command = [sys.executable, "-m", "jqsim", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         children.append(subprocess.Popen(command, cwd=tmp_path, env=environment, text=True, **pipes))
         return children[-1]
 
     yield start
     for child in children:
         child.kill()
+        child.wait()
 
 
 def wait_for(path, child):
@@ -66,6 +83,7 @@ def wait_for(path, child):
 
 
 def raising(function, error, call):
+    """A stand-in for `function` that raises `error` on the call with that number."""
     calls = itertools.count(1)
 
     def wrapper(*arguments):
@@ -130,12 +148,7 @@ def test_a_run_stopped_in_every_way_ends_byte_for_byte_the_same(jqsim, project, 
 
 
 def test_nan_stops_the_run_and_names_the_layer(jqsim, project):
-    broken = "class Root(nnx.Linear):\n    def __call__(self, x):\n        y = super().__call__(x)\n"
-    broken += "        return y if self.deterministic else y + 0 * (9 - abs(y)) ** 0.5\nRoot.deterministic = False\n"
-    broken += "def build(rngs):\n    root = Root(8, 3, rngs=rngs)\n    root.deterministic = False\n"
-    Path("model.py").write_text(
-        "from flax import nnx\n" + broken + "    return nnx.Sequential(nnx.Linear(3, 8, rngs=rngs), root)"
-    )
+    Path("model.py").write_text(DIVERGING_MODEL)
     status, _, error = jqsim("train", "c.toml", "--set=train.float_learning_rate=0.1")
     assert (status, "NaN" in error, "layer 'layers/1'" in error) == (2, True, True), error
     with np.load("runs/c/checkpoints/float-resume.npz") as kept:
