@@ -109,6 +109,7 @@ def restore(qat, path):
 
 
 @pytest.mark.oldest
+@pytest.mark.optimized
 def test_the_state_of_a_prepared_network_freezes_to_the_same_model(tmp_path):
     """The weights and the calibration data differ from the recorded ones, so all numbers must come from the state."""
     net = runpy.run_path(str(RELEASE / "network.py"))["Branching"](nnx.Rngs(1))

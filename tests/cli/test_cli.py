@@ -40,6 +40,7 @@ def project(tmp_path):
     return folder
 
 
+@pytest.mark.optimized
 def test_the_starter_project_trains_and_ships_exactly(jqsim):
     assert jqsim("init", "new")[0] == 0
     status, out, _ = jqsim("train", "new/config.toml")

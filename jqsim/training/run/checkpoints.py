@@ -49,7 +49,7 @@ def _check_scale_tensors(stored_json: np.ndarray, current_json: np.ndarray, path
 
 
 @dataclasses.dataclass(frozen=True)
-class Snapshot:
+class PhaseSnapshot:
     """A phase after `step` steps.
 
     It needs no state of a data iterator, because each batch follows from the seed and the step.
@@ -75,7 +75,7 @@ class Snapshot:
             arrays[_STATE + name] = array
         return arrays | self.scale_tensors
 
-    def restored_from(self, arrays: dict[str, np.ndarray], path: Path) -> "Snapshot":
+    def restored_from(self, arrays: dict[str, np.ndarray], path: Path) -> "PhaseSnapshot":
         """The snapshot in a resume file's `arrays`, which must be of the same data and model as this one."""
         position = json.loads(str(arrays["position"]))
         if position["digest"] != self.digest:

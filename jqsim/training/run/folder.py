@@ -19,7 +19,7 @@ from jqsim.training.config.reading import SECTIONS, read_config
 from jqsim.training.config.schema import Config
 from jqsim.training.models import orbax
 from jqsim.training.run import checkpoints
-from jqsim.training.run.checkpoints import Snapshot
+from jqsim.training.run.checkpoints import PhaseSnapshot
 
 FORMAT_VERSION = 1  # The version of the folder as a whole.
 Mode = Literal["new", "resume", "overwrite"]
@@ -171,10 +171,10 @@ class RunFolder:
     def resume_file(self, phase: str) -> Path:
         return self.checkpoints / f"{phase}-resume.npz"
 
-    def write_snapshot(self, phase: str, snapshot: Snapshot) -> None:
+    def write_snapshot(self, phase: str, snapshot: PhaseSnapshot) -> None:
         self.write(self.resume_file(phase), lambda file: write_npz(file, snapshot.to_arrays()))
 
-    def resume(self, phase: str, start: Snapshot) -> Snapshot:
+    def resume(self, phase: str, start: PhaseSnapshot) -> PhaseSnapshot:
         """The snapshot in the phase's resume file, or `start` if there is none. Every process gets the leader's."""
         path = self.resume_file(phase)
         arrays = from_leader(lambda: checkpoints.read_snapshot(path) or start.to_arrays())

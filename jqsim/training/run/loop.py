@@ -17,7 +17,7 @@ from jqsim.training.config.schema import Config
 from jqsim.training.data.augment import augmented
 from jqsim.training.data.rows import Dataset
 from jqsim.training.data.scores import score
-from jqsim.training.run.checkpoints import Snapshot, scale_tensors
+from jqsim.training.run.checkpoints import PhaseSnapshot, scale_tensors
 from jqsim.training.run.evaluation import Evaluator
 from jqsim.training.run.folder import RunFolder
 from jqsim.training.run.step import Batch, Trainer
@@ -46,7 +46,7 @@ def _optimizer(peak_rate: float, steps: int, weight_decay: float) -> Any:
     return optax.adamw(schedule, weight_decay=weight_decay, mask=is_kernel)
 
 
-def _progress_note(now: Snapshot, steps_per_epoch: int, data: Dataset) -> str:
+def _progress_note(now: PhaseSnapshot, steps_per_epoch: int, data: Dataset) -> str:
     epoch, epochs = (now.step - 1) // steps_per_epoch + 1, now.steps // steps_per_epoch
     steps_in_epoch = now.step % steps_per_epoch
     mean_loss = now.loss_sum / steps_in_epoch if steps_in_epoch else now.losses[-1]
@@ -78,7 +78,7 @@ def fit(
     def named(state: list[Any]) -> dict[str, Any]:
         return dict(zip(trainer.names, state, strict=True))
 
-    def advanced(before: Snapshot, state: list[Any], loss: float) -> Snapshot:
+    def advanced(before: PhaseSnapshot, state: list[Any], loss: float) -> PhaseSnapshot:
         """The snapshot after one more step. The last step of an epoch also records the epoch's results."""
         after = dataclasses.replace(before, state=named(state), step=before.step + 1, loss_sum=before.loss_sum + loss)
         if after.step % steps_per_epoch:
@@ -89,7 +89,7 @@ def fit(
             validation += (score(evaluator(data.validation.x)[0], data.validation),)
         return dataclasses.replace(after, loss_sum=0.0, losses=losses, validation=validation)
 
-    start = Snapshot(named(trainer.initial_state), scale_tensors(evaluator.model), data.digest, steps)
+    start = PhaseSnapshot(named(trainer.initial_state), scale_tensors(evaluator.model), data.digest, steps)
     # Only a state from which a step has succeeded is known to be good, so that is the one that gets saved.
     now = last_good = folder.resume(phase, start)
     state = devices.copied(list(now.state.values()), trainer.mesh)
