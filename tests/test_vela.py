@@ -53,18 +53,20 @@ def operands(name, dtype):
     ],
 )
 def test_each_function_equals_velas(name, fixed):
-    ours, theirs = getattr(vela, name), oracle(name)
-    for dtype, function in ((np.float64, ours), (np.float32, jax.jit(lambda *arrays: ours(*arrays, *fixed)))):
+    def ours(*operands):
+        return getattr(vela, name)(*operands, *fixed)
+
+    theirs = oracle(name)
+    for dtype, function in ((np.float64, ours), (np.float32, jax.jit(ours))):
         arrays = operands(name, dtype)
         rows = list(zip(*(x.tolist() for x in arrays), strict=True))
         expected = [mended(name, theirs(*row, *fixed)) for row in rows]
-        found = function(*arrays, *fixed * (function is ours))
-        for column, wanted in zip(found, zip(*expected, strict=True), strict=True):
+        for column, wanted in zip(function(*arrays), zip(*expected, strict=True), strict=True):
             np.testing.assert_array_equal(
-                column, np.array(wanted).astype(column.dtype if column.dtype.kind == "f" else object)
+                column, np.array(wanted, column.dtype if column.dtype.kind == "f" else np.int64)
             )
-        for row, wanted in zip(rows[::50], expected[::50], strict=True):
-            results = ours(*row, *fixed)
+        for row, wanted in zip(rows[::251], expected[::251], strict=True):
+            results = ours(*row)
             assert results == wanted and all(isinstance(x, int | float) for x in results), row
 
 

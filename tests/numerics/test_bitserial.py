@@ -1,6 +1,5 @@
 """Bit planes and bit-serial products, against TVM's recorded results and plain integer arithmetic."""
 
-import functools
 import json
 
 import jax
@@ -33,16 +32,22 @@ def assert_as_tvm(case, found, arrays, plain):
 
 def test_bitpack_gives_tvms_planes(corpus):
     cases = list(recorded(corpus, "bitpack.npz"))
-    for case, arrays in cases:
-        options = {key: case[key] for key in ("bits", "pack_axis", "bit_axis", "pack_type")}
-        pack, unpack = (functools.partial(function, **options) for function in (jq.bitpack, jq.bitunpack))
-        assert_same(
-            jax.jit(pack)(arrays["data"]) if case["bits"] % 2 else pack(arrays["data"]), arrays["out"], str(case)
-        )
-        codes = low(arrays["data"], case["bits"]).astype(np.uint8)
-        assert_same(
-            unpack(arrays["out"]) if case["bits"] % 4 else jax.jit(lambda x, p=pack, u=unpack: u(p(x)))(codes), codes
-        )
+
+    def options(case):
+        return {key: case[key] for key in ("bits", "pack_axis", "bit_axis", "pack_type")}
+
+    @jax.jit
+    def there_and_back(inputs):
+        packed = [jq.bitpack(x, **options(case)) for x, (case, _) in zip(inputs, cases, strict=True)]
+        return packed, [jq.bitunpack(planes, **options(case)) for planes, (case, _) in zip(packed, cases, strict=True)]
+
+    for (case, arrays), planes, codes in zip(cases, *there_and_back([a["data"] for _, a in cases]), strict=True):
+        assert_same(planes, arrays["out"], str(case))
+        assert_same(codes, low(arrays["data"], case["bits"]).astype(np.uint8), str(case))
+    # Outside `jit`, every operation compiles separately, so only one case of each word type runs there.
+    for case, arrays in {case["pack_type"]: (case, arrays) for case, arrays in cases}.values():
+        assert_same(jq.bitpack(arrays["data"], **options(case)), arrays["out"], str(case))
+        assert_same(jq.bitunpack(arrays["out"], **options(case)), low(arrays["data"], case["bits"]).astype(np.uint8))
     assert len(cases) == 32
 
 

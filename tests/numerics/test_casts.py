@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,10 +73,17 @@ def test_tosa_goldens(corpus):
     goldens = np.load(corpus / "tosa/cast.npz")
     pairs = [key.removesuffix("_x") for key in goldens if key.endswith("_x")]
     assert len(pairs) == 18
-    for pair in pairs:
-        x, y = goldens[f"{pair}_x"], goldens[f"{pair}_y"]
-        np.testing.assert_array_equal(jq.cast(x, y.dtype.name), y, pair, strict=True)
-        np.testing.assert_array_equal(jax.jit(jax.vmap(lambda v, t=y.dtype: jq.cast(v, t)))(x), y, pair)
+    xs, ys = ([goldens[f"{pair}_{part}"] for pair in pairs] for part in "xy")
+
+    def cast_all(xs):
+        return [jq.cast(x, y.dtype.name) for x, y in zip(xs, ys, strict=True)]
+
+    def cast_each_element(xs):
+        return [jax.vmap(functools.partial(jq.cast, dtype=y.dtype))(x) for x, y in zip(xs, ys, strict=True)]
+
+    for pair, y, eager, mapped in zip(pairs, ys, cast_all(xs), jax.jit(cast_each_element)(xs), strict=True):
+        np.testing.assert_array_equal(eager, y, pair, strict=True)
+        np.testing.assert_array_equal(mapped, y, pair)
 
 
 def test_the_quotient_is_ieee():

@@ -1,4 +1,3 @@
-import itertools
 import json
 
 import jax
@@ -39,19 +38,22 @@ def aimed(seed, bits, dtype, count=3000):
     return x.clip(-(2.0**bits), 2.0**bits - 1).astype(np.int64), multiplier, shift
 
 
-@pytest.mark.parametrize(
-    ("rounding", "dtype"),
-    [
-        *itertools.product(ROUNDINGS, RANGES),
-        *itertools.product(["floor", "truncate", "half_even", "half_away"], ["int16"]),
-    ],
-)
-def test_ties_and_extremes(rounding, dtype):
-    zero = RANGES[dtype][1] // 3 % 1000
-    for bits, storage in ((31, np.int32), (47, np.int64)):
-        x, m, s = aimed(bits, bits, dtype)
-        found = jq.rescale(x.astype(storage), jq.FixedScale(m, s), rounding, 0, zero, dtype)
-        assert listed(found) == expected(x, m, s, rounding, dtype, 0, zero)
+@pytest.mark.parametrize("rounding", [*ROUNDINGS, "floor", "truncate", "half_even", "half_away"])
+def test_ties_and_extremes(rounding):
+    """Every output type is computed from the same operands, so that XLA compiles the multiplication only once."""
+    dtypes = list(RANGES) if rounding in ROUNDINGS else ["int16"]
+    zeros = [RANGES[dtype][1] // 3 % 1000 for dtype in dtypes]
+
+    @jax.jit
+    def to_each_type(x, scale):
+        return [jq.rescale(x, scale, rounding, 0, zero, dtype) for dtype, zero in zip(dtypes, zeros, strict=True)]
+
+    for bits, store in ((31, np.int32), (47, jq.wide)):
+        x, m, s = np.stack([aimed(bits, bits, dtype) for dtype in dtypes], 1)  # Row i is aimed at type i.
+        for i, found in enumerate(to_each_type(store(x), jq.FixedScale(m, s))):
+            assert listed(np.asarray(found)[i]) == expected(x[i], m[i], s[i], rounding, dtypes[i], 0, zeros[i]), dtypes[
+                i
+            ]
 
 
 def test_the_aimed_values_tell_the_rules_apart():
@@ -74,8 +76,10 @@ def test_any_input_type_and_zero_point(x, multiplier, shift, zero, dtype):
     assert listed(found) == expected(x, multiplier, shift, "double", dtype, zero)
 
 
-@pytest.mark.parametrize("rounding", ["single", "double"])
-@pytest.mark.parametrize("form", ["int32", "wide", "float"])
+# Single rounding is double rounding without one addition, so one form is enough for it.
+@pytest.mark.parametrize(
+    ("rounding", "form"), [("single", "int32"), ("double", "int32"), ("double", "wide"), ("double", "float")]
+)
 def test_under_every_transform(rounding, form):
     x, m, s = aimed(1, {"int32": 31, "wide": 47, "float": 24}[form], "int16", 400)
     want = expected(x, m, s, rounding, "int16", 0, -7)

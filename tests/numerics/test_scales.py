@@ -41,7 +41,7 @@ def test_a_multiplier_that_rounds_up_is_halved():
 @pytest.mark.parametrize("product", ["float32", "float64"])
 def test_the_ratio_is_ieee_to_the_last_bit(dtype, product):
     a, b, c = (random_scales(seed, 200_000, dtype) for seed in range(3))
-    found = scales.ratio(*map(softfloat.unpack, (a, b, c)), product=product)
+    found = jax.jit(scales.ratio, static_argnames="product")(*map(softfloat.unpack, (a, b, c)), product=product)
     expected = softfloat.unpack((a.astype(np.float64) * b).astype(product).astype(np.float64) / c)
     for x, y in zip(found, expected, strict=True):
         np.testing.assert_array_equal(x, y)
