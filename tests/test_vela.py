@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -127,7 +128,7 @@ def test_mlperf_tiny_is_programmed_as_the_target_computes(corpus, name, target):
 @pytest.mark.parametrize(("name", "shape"), [("digits", (8, 8)), ("fashion-mnist", (28, 28)), ("vibration", (128, 3))])
 def test_the_shipped_configs_run_wholly_on_a_u55(name, shape):
     config, x = (
-        read_config(trials.RECORDED.parents[1] / f"configs/{name}.toml"),
+        read_config(Path(__file__).parents[1] / f"configs/{name}.toml"),
         np.random.default_rng(0).random((8, *shape)),
     )
     model = jq.prepare(build_model(config.model, x.shape[1:], 10, 0), x, "ethos-u55").freeze()
@@ -135,6 +136,7 @@ def test_the_shipped_configs_run_wholly_on_a_u55(name, shape):
     assert not compiled.on_cpu and all(readback.checks(compiled, model, "ethos-u55"))
 
 
+@pytest.mark.oldest
 def test_training_derives_what_vela_programs():
     class Net(nnx.Module):
         def __init__(self, rngs):

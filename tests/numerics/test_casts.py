@@ -12,7 +12,7 @@ from reference import RANGES
 import jqsim as jq
 from jqsim.numerics.softfloat import quotient32
 
-pytestmark = pytest.mark.usefixtures("strict")
+pytestmark = [pytest.mark.usefixtures("strict"), pytest.mark.oldest, pytest.mark.optimized]
 TIES = ["half_away", "half_even"]
 
 

@@ -11,7 +11,7 @@ from reference import RANGES
 
 import jqsim as jq
 
-pytestmark = pytest.mark.usefixtures("strict")
+pytestmark = [pytest.mark.usefixtures("strict"), pytest.mark.oldest, pytest.mark.optimized]
 ROUNDINGS = ["single", "double", "double_up"]
 TOSA_TYPES = {"i8": "int8", "u8": "uint8", "i16": "int16", "u16": "uint16", "i32": "int32", "i48": "int48"}
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import jqsim as jq
 from jqsim.numerics import scales, softfloat
 
-pytestmark = pytest.mark.usefixtures("strict")
+pytestmark = [pytest.mark.usefixtures("strict"), pytest.mark.oldest, pytest.mark.optimized]
 
 
 def pairs(scale):

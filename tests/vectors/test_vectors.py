@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import tomllib
+from pathlib import Path
 
 import goldens
 import jax
@@ -227,7 +228,8 @@ def test_given_scales_and_another_target(jqsim, tmp_path):
     ],
 )
 def test_a_bad_case_is_refused_before_anything_is_written(jqsim, tmp_path, keys, message):
-    (tmp_path / "p.json").write_text(json.dumps([CONV | {"tests": [{"name": "first"}, {"name": "second"} | keys]}]))
+    good = {"name": "first", "op_type": "select", "shape": [2]}  # This one needs no compiling and no search.
+    (tmp_path / "p.json").write_text(json.dumps([{"tests": [good]}, CONV | {"tests": [{"name": "second"} | keys]}]))
     status, _, err = jqsim("vectors", "p.json", "--out", "deep/v")
     assert status == 2 and message in err and "\n" not in err.strip()
     assert [path.name for path in tmp_path.iterdir()] == ["p.json"]
@@ -254,7 +256,10 @@ def test_a_bad_plan(jqsim, tmp_path, name, text, message):
 
 
 def test_no_link_is_followed_and_other_files_stay(jqsim, tmp_path):
-    plan, outside = write_plan(tmp_path / "p.json", {"a": CONV}), tmp_path / "outside"
+    plan, outside = (
+        write_plan(tmp_path / "p.json", {"a": {"op_type": "pooling", "shape": [1, 3, 3, 1]}}),
+        tmp_path / "outside",
+    )
     (tmp_path / "v/a").mkdir(parents=True)
     outside.write_text("kept")
     (tmp_path / "v/a/input.h").symlink_to(outside)
@@ -412,7 +417,7 @@ def test_other_layers_compile(jqsim, tmp_path, name, target):
 
 
 def test_the_manuals_plan(jqsim, tmp_path):
-    page = (trials.RECORDED.parents[1] / "docs/vectors.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/vectors.md").read_text()
     (tmp_path / "p.toml").write_text(text := re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
     status, out, _ = jqsim("vectors", "p.toml", "--out", "v")
     assert status == 0 and f"Wrote {sum(len(suite['tests']) for suite in tomllib.loads(text)['suites'])} case" in out
