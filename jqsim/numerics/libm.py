@@ -32,3 +32,7 @@ def exp(x: np.ndarray) -> np.ndarray:
 
 def tanh(x: np.ndarray) -> np.ndarray:
     return _apply("tanh", x)
+
+
+def expm1(x: np.ndarray) -> np.ndarray:
+    return _apply("expm1", x)

@@ -60,6 +60,19 @@ class HardSwish(Curve):
 
 
 @dataclasses.dataclass(frozen=True)
+class Elu(Curve):
+    """x above zero, and exp(x) - 1 below it."""
+
+    kind = "elu"
+
+    def reference(self, *inputs: Array) -> Array:
+        return jax.nn.elu(inputs[0])
+
+    def in_float64(self, x: np.ndarray) -> np.ndarray:
+        return np.where(x > 0, x, np.expm1(x.clip(max=0)))
+
+
+@dataclasses.dataclass(frozen=True)
 class Rsqrt(Op):
     """1 / sqrt(x). At 0 the runtimes give the highest code, and the float function gives 0 to keep gradients finite."""
 

@@ -3,6 +3,7 @@
 from jqsim.kernels.arithmetic import PRODUCT32, Arithmetic
 from jqsim.kernels.binary import Multiplication, SimplifiedVelaAdd, SquareOfDifference, VelaAdd
 from jqsim.kernels.conversions import Rescale
+from jqsim.kernels.elu import VelaElu
 from jqsim.kernels.hard_swish import FixedPointHardSwish
 from jqsim.kernels.plain import Padding, Plain
 from jqsim.kernels.products import MatrixProduct, WeightedSum
@@ -49,6 +50,7 @@ def _rows(accumulator_bits: int, pooling_bits: int) -> tuple[Row, ...]:
         *rows("rsqrt", "int8", NewtonRsqrt(PRODUCT32)),
         *rows("rsqrt", "int16", InterpolatedRsqrt()),
         *rows("logistic tanh", "int8", Float64SigmoidTable()),
+        *rows("elu", "int8", VelaElu()),
         *rows("softmax", "int16", Float64InterpolatedSoftmax()),
         *rows("average_pool", _CODES, ReciprocalAverage(_ONE_SCALE, bits=pooling_bits)),
         *rows(f"{_COPIES} max_pool resize_nearest_neighbor", _CODES, Plain(_ONE_SCALE)),

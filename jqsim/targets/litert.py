@@ -4,6 +4,7 @@ from jqsim.kernels.arithmetic import DERIVED32, PRODUCT32, REDUCED, Arithmetic
 from jqsim.kernels.binary import Multiplication, ShiftAdd, SquareOfDifference, StandardAdd
 from jqsim.kernels.control import Branch, Loop
 from jqsim.kernels.conversions import Dequantizing, DividingQuantize, Rescale
+from jqsim.kernels.elu import Expm1Elu
 from jqsim.kernels.hard_swish import FixedPointHardSwish
 from jqsim.kernels.plain import Casting, Padding, Plain, RescalingConcatenation
 from jqsim.kernels.products import MatrixProduct, WeightedSum
@@ -46,6 +47,7 @@ ROWS = (
     *rows("rsqrt", "int8", NewtonRsqrt()),
     *rows("rsqrt", "int16", InterpolatedRsqrt()),
     *rows("hard_swish", "int8 uint8", FixedPointHardSwish(DERIVED32)),
+    *rows("elu", "int8", Expm1Elu()),
     *rows("logistic tanh", "int16", InterpolatedSigmoid()),
     *rows("logistic tanh", "int8 uint8", Float32SigmoidTable()),
     *rows("softmax", "int8 uint8 int8>int16", FixedPointSoftmax()),
@@ -94,5 +96,6 @@ OLDER_ROWS = (
     *rows("prelu", "int8 uint8 int16*int8", ParametricLeaky(DERIVED32)),
     *rows("rsqrt", "int8", NewtonRsqrt(PRODUCT32)),
     *rows("softmax", "int16", Float64InterpolatedSoftmax(PRODUCT32)),
+    *rows("elu", "int8", None),  # Its reference kernels lack it.
     *rows("sum", "int8 int16", None),  # It reads the codes as uint8.
 )

@@ -4,6 +4,7 @@ from jqsim.kernels.arithmetic import DERIVED32, PRODUCT32, REDUCED
 from jqsim.kernels.binary import Multiplication, SquareOfDifference, StandardAdd
 from jqsim.kernels.control import Branch, Loop
 from jqsim.kernels.conversions import Dequantizing, DividingQuantize, Rescale, SkippedRescale
+from jqsim.kernels.elu import ExpElu
 from jqsim.kernels.hard_swish import FixedPointHardSwish
 from jqsim.kernels.plain import Casting, Padding, Plain
 from jqsim.kernels.products import MatrixProduct, WeightedSum
@@ -41,6 +42,7 @@ ROWS = (
     *rows("prelu", "int8 int16*int8", ParametricLeaky()),
     *rows("rsqrt", "int8 int16", NewtonRsqrt()),
     *rows("hard_swish", "int8", FixedPointHardSwish()),
+    *rows("elu", "int8", ExpElu()),
     *rows("logistic tanh", "int8", FixedPointSigmoid()),
     *rows("logistic tanh", "int16", InterpolatedSigmoid()),
     *rows("softmax", "int8 int8>int16", FixedPointSoftmax()),

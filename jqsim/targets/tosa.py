@@ -3,6 +3,7 @@
 from jqsim.kernels.arithmetic import Arithmetic
 from jqsim.kernels.binary import Multiplication, SquareOfDifference, StandardAdd
 from jqsim.kernels.conversions import Dequantizing, ReciprocalQuantize, Rescale
+from jqsim.kernels.elu import ExpElu
 from jqsim.kernels.hard_swish import FixedPointHardSwish, HardSwishKnots
 from jqsim.kernels.plain import Casting, Padding, Plain
 from jqsim.kernels.products import MatrixProduct, WeightedSum
@@ -44,6 +45,7 @@ def _rows(rounding: str) -> tuple[Row, ...]:
         *rows("prelu", "int16*int8", ParametricLeaky(narrow.but(limit=2.0**6))),
         # An int8 curve is written as a table, so no RESCALE rounds it.
         *rows("hard_swish", "int8", FixedPointHardSwish()),
+        *rows("elu", "int8", ExpElu()),
         *rows("rsqrt", "int8", NewtonRsqrt()),
         *rows("logistic tanh", "int8", Float32SigmoidTable()),
         *rows("hard_swish", "int16", HardSwishKnots()),

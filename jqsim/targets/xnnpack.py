@@ -3,6 +3,7 @@
 from jqsim.kernels.arithmetic import DERIVED32, DOUBLE_UP, Arithmetic
 from jqsim.kernels.binary import DirectAdd, Multiplication, ShiftAdd, StandardAdd
 from jqsim.kernels.conversions import ReciprocalQuantize, Rescale, RescaleIn256ths
+from jqsim.kernels.elu import XnnpackElu
 from jqsim.kernels.plain import EstimatedSqrt, Plain
 from jqsim.kernels.products import MatrixProduct, WeightedSum
 from jqsim.kernels.rectifiers import Leaky, LeakyIn256ths, SignedLeaky
@@ -61,6 +62,7 @@ _OWN_ROWS = (
     *rows("quantize", "float32>int8 float32>uint8", ReciprocalQuantize()),
     *rows("quantize", "float32>int16", ReciprocalQuantize(lanes=8)),
     *rows("softmax", f"{_BYTES} int8>int16", FloatTableSoftmax()),
+    *rows("elu", "int8", XnnpackElu()),
     *rows("logistic tanh", _BYTES, XnnpackSigmoidTable()),
     *rows("logistic tanh", "int16", SixteenBitSigmoid(otherwise=InterpolatedSigmoid())),
     *rows("resize_bilinear", _BYTES, ElevenBitResize()),

@@ -125,9 +125,9 @@ def test_what_xnnpack_declines_for_its_form_is_refused_there(load, name, types, 
 
 def test_unsupported_operators_are_listed_all_at_once(load):
     file = Trial("one_hot", "int8", 0)
-    for builtin in ("ELU", "COS", "ELU"):
+    for builtin in ("SIN", "COS", "SIN"):
         file.add(builtin, file.outputs, file.tensor((1, 5, 9), "int8", (1, 0)))
-    with pytest.raises(jq.Error, match=r"cannot run: COS, ELU\. Nor has tflm@2026-10-23 .*int8 one_hot"):
+    with pytest.raises(jq.Error, match=r"cannot run: COS, SIN\. Nor has tflm@2026-10-23 .*int8 one_hot"):
         load(file)
 
 

@@ -163,7 +163,7 @@ def has_no_effect(row, swap):
     """Whether a swap changes only what this row's operator does not read, or what cannot alter its result."""
     kind, kernel, field = row.kind, row.kernel.name, swap.split()[0]
     no_multiplier = (
-        kind in ("quantize", "dequantize", "resize_bilinear", "logistic", "tanh", "sqrt", "concatenate")
+        kind in ("quantize", "dequantize", "resize_bilinear", "logistic", "tanh", "elu", "sqrt", "concatenate")
         or kernel in ("float_table", "shift")
         or (kind, kernel) == ("rsqrt", "interpolated")
     )  # The multiplier of a fixed-point logistic or tanh is its scale shifted left, which no rule rounds.

@@ -142,6 +142,18 @@ case(
 )(curve)
 
 
+@case("elu")
+def elu(t):
+    """In three seeds of five, one negative code's result is a tie, but for float rounding."""
+    scale, zero_point = t.quant(t.x, t.scale(-12, -3))
+    step = float(scale) / t.ratio(-3, 2)
+    if t.seed % 5 > 1:
+        zero_point = t.random.randint(-60, 128)
+        step = -math.expm1(-float(scale) * t.random.randint(1, 60)) / (t.random.randint(40) + 0.5)
+    output = np.float32(step), t.random.randint(-80, 80)
+    t.add("ELU", [t.fed((1, 263), t.x, (scale, zero_point))], t.tensor((1, 263), t.y, output))
+
+
 @case("rsqrt")
 def rsqrt(t):
     source = t.quant(t.x)

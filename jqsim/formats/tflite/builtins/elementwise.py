@@ -79,6 +79,7 @@ BUILTINS = (
     Builtin("RELU", activations.Relu, versions={"int8": 2, "uint8": 2, "int16": 3}),
     Builtin("RELU6", (activations.Relu6, activations.RescaledRelu6), "", INT8_IN_2_INT16_IN_3, _decode_relu6),
     Builtin("LEAKY_RELU", activations.LeakyRelu, "LeakyReluOptions", {"int16": 2}, fields={"Alpha": "slope"}),
+    Builtin("ELU", curves.Elu),
     Builtin("HARD_SWISH", curves.HardSwish),
     Builtin("LOGISTIC", curves.Logistic, versions=INT8_IN_2_INT16_IN_3),
     Builtin("TANH", curves.Tanh, versions=INT8_IN_2_INT16_IN_3),
