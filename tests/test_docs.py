@@ -37,7 +37,7 @@ def test_docstring_examples():
 
 
 def test_the_config_page_is_up_to_date():
-    assert PAGES["config.md"] == config_page.page(), "Run: python tests/config_page.py"
+    assert PAGES["config.md"] == config_page.page(), "Run: python tools/config_page.py"
 
 
 def test_the_configs_shown_and_shipped_are_valid(tmp_path):
@@ -65,4 +65,4 @@ def test_every_public_name_loads_and_is_documented():
 
 
 def test_the_operator_table_is_up_to_date():
-    assert PAGES["operators.md"] == operator_table.page(), "Run: python tests/operator_table.py"
+    assert PAGES["operators.md"] == operator_table.page(), "Run tools/operator_table.py, as its first line says."
