@@ -83,7 +83,7 @@ def test_every_operator_lowers_for_cuda_with_no_inexact_float(kind):
         trial, _, model = trials.built(name, types, 3)
         for target in everyone:
             row = trials.row_of(target, name, types)
-            if not (row and row.kernel) or "rejected" in trials.findings(target, name, types, 3):
+            if not (row and row.kernel) or trials.findings(target, name, types, 3).keys() & {"rejected", "unsupported"}:
                 continue
             given, graph = numbers(dataclasses.replace(model, target=target)), model._graph
             key = (

@@ -46,7 +46,7 @@ def read(data: bytes, target: targets.Target | None) -> IntegerModel:
 
 
 @dataclasses.dataclass
-class _Variable:
+class _VariableValues:
     """A variable tensor or a resource variable, as the ids of the tensors that hold its value."""
 
     initial: int  # When a call starts.
@@ -60,7 +60,7 @@ class _Reader:
         self.tensors = self.file.tensors
         self.quants: dict[int, Any] = {}
         self.constants: dict[int, Any] = {}
-        self.variables: dict[int | variables.Name, _Variable] = {}  # A variable tensor's key is its id.
+        self.variables: dict[int | variables.Name, _VariableValues] = {}  # A variable tensor's key is its id.
         self.handles: dict[int, variables.Name] = {}
         self.lacking: dict[str, str] = {}  # The builtins that cannot be read, each with its first reason, if any.
 
@@ -132,7 +132,7 @@ class _Reader:
                 # A reset fills an int8 tensor with its zero point, and any other with 0.
                 fill = quant.zero_point if tensor.dtype == "int8" else 0
                 values = np.broadcast_to(np.asarray(fill).astype(tensor.storage), tensor.shape)
-                self.variables[index] = _Variable(index, index)
+                self.variables[index] = _VariableValues(index, index)
             if values is not None:
                 self.constants[index] = _as_computed_with(values, tensor, is_bias)
         return self.variables[index].current if index in self.variables else index
@@ -198,7 +198,7 @@ class _Reader:
         if stored.name == "CALL_ONCE":
             for name, tensor, quant, values in variables.initial_values(stored):
                 index = self.add(tensor, quant, _as_computed_with(values, tensor, is_bias=False))
-                self.variables[name] = _Variable(index, index)
+                self.variables[name] = _VariableValues(index, index)
             return []
         if stored.name == "VAR_HANDLE":
             self.handles[stored.outputs[0]] = variables.name_of(stored)
