@@ -33,7 +33,7 @@ class Function:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Variable(Function):
+class _ReadVariable(Function):
     path: Path
 
 
@@ -75,7 +75,7 @@ class Expr:
     def __init__(self, function: Function, arguments: Iterable["Expr"], shape: Shape) -> None:
         self.function, self.arguments, self.shape = function, tuple(arguments), tuple(shape)
         self.paths: tuple[Path, ...] = tuple(dict.fromkeys(path for x in self.arguments for path in x.paths))
-        if isinstance(function, _Variable):
+        if isinstance(function, _ReadVariable):
             self.paths = (function.path,)
         key = function, tuple(x._structure for x in self.arguments), self.shape
         self._structure: _Structure = _STRUCTURES.setdefault(key, _Structure())
@@ -118,7 +118,7 @@ def content_of(array: Any) -> Hashable:
 
 
 def variable(path: Path, shape: Shape) -> Expr:
-    return Expr(_Variable(path), (), shape)
+    return Expr(_ReadVariable(path), (), shape)
 
 
 def literal(value: Any) -> Expr:
@@ -148,7 +148,7 @@ def evaluate(expressions: Iterable[Expr], variables: Mapping[Path, Any]) -> list
     values: dict[Expr, Any] = {}
 
     def value(expression: Expr) -> Any:
-        if isinstance(expression.function, _Variable):
+        if isinstance(expression.function, _ReadVariable):
             return variables[expression.function.path]
         if expression not in values:
             values[expression] = expression.function(*map(value, expression.arguments))

@@ -115,8 +115,8 @@ def _normalise(build: PartBuilder, op: LayerNorm, x: Layer, features: int) -> La
 
     variance = mean_square("fine", rough, normal_variance, Bound(_VARIANCE_LIMIT * features))
     if op.epsilon:
-        root = literal(np.float32(math.sqrt(op.epsilon)))
-        root = part("root_epsilon", Mul(), factor, root, bound=Bound(math.sqrt(_VARIANCE_LIMIT)))
+        root_epsilon = literal(np.float32(math.sqrt(op.epsilon)))
+        root = part("root_epsilon", Mul(), factor, root_epsilon, bound=Bound(math.sqrt(_VARIANCE_LIMIT)))
         epsilon = part("epsilon", Mul(), root, root, bound=normal_variance)
         variance = part("fine_sum", Add(), variance, epsilon, bound=normal_variance)
     factor = part("fine_factor", Rsqrt(), variance, bound=Bound(_RSQRT_RANGE / math.sqrt(_VARIANCE_LIMIT)))
