@@ -13,7 +13,7 @@ from jqsim.engine.setup import Bounds
 from jqsim.ir.tensor import Quant
 from jqsim.kernels.base import Result
 from jqsim.numerics.dtypes import IntType
-from jqsim.numerics.fusion import once
+from jqsim.numerics.fusion import floats_once, once
 from jqsim.numerics.ste import ste
 
 
@@ -77,8 +77,10 @@ def _slopes(
     if dtype.bits <= 8:
         # The code and the flag replace the lowest 9 bits of the slope, which keeps 15 bits of precision. So one loop
         # makes all three, where XLA would compile and run the kernel's arithmetic again for each.
+        # The slope must be a normal number, or moving it as a float could change those bits.
+        slope = jnp.where((jnp.abs(slope) > 2.0**-100) & (jnp.abs(slope) < 2.0**100), slope, 2.0**-100)
         bits = lax.bitcast_convert_type(slope, jnp.int32) & -512 | inside.astype(jnp.int32) << 8 | codes & 255
-        slope = once(lax.bitcast_convert_type(bits, jnp.float32))
+        slope = floats_once(lax.bitcast_convert_type(bits, jnp.float32))
         codes = lax.bitcast_convert_type(slope, jnp.int32)
         inside = codes & 256 != 0
     codes = codes.astype(dtype.storage)

@@ -109,7 +109,7 @@ def _run_kernel(
     return jax.tree.map(choose, found, _run_kernel(site, fallbacks, codes, bodies))
 
 
-@jax.jit(static_argnames="op")
+@jax.jit(static_argnames="op", inline=True)
 def _references(op: Op, operands: list[Array]) -> Sequence[Array]:
     return op.references(*operands)
 

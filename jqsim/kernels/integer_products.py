@@ -30,6 +30,7 @@ MOST_TERMS = 2**16
 _LEAST_OUTPUTS, _LEAST_INPUTS = 17, 8
 _VECTOR = 16  # Fewer channels than this do not fill a register.
 _FEW_TAPS = 64  # With one input channel and no more taps than this, slices are faster.
+_FEW_SLICES = 16  # With one input channel and more taps than this, two lookups replace the slices.
 
 
 def limbs(x: Array, zero_point: Array) -> list[tuple[Array, Array, int]]:
@@ -60,16 +61,18 @@ def _columns(w: Array) -> Array:
     return _stored(w.swapaxes(-1, -2))
 
 
+def _ones_above_zeros(*shape: int) -> Array:
+    """A product with this gives the sums of the weights in its first row, by a library call.
+
+    A plain sum would compile to three loops for each shape, and XLA turns a product with one row back into a sum.
+    """
+    return jnp.asarray(np.stack([np.ones(shape, np.int8), np.zeros(shape, np.int8)]))
+
+
 def _without_zero_point(total: Array, w: Array, zero_point: Array) -> Array:
-    """`w` has the output channels along its last axis. Any further channels that it has are left out."""
+    """`w` has the output channels along its last axis."""
     w = w.reshape(-1, w.shape[-1])
-    if w.dtype != jnp.int8:
-        return total - zero_point * w.sum(0)
-    # A sum would compile to three loops for each shape, and a dot is a library call. XLA turns a dot with a single
-    # row back into a sum, so this has a second row.
-    ones = np.zeros((2, len(w)), np.int8)
-    ones[0] = 1
-    return total - zero_point * dot(jnp.asarray(ones), w)[0, : total.shape[-1]]
+    return total - zero_point * (dot(_ones_above_zeros(len(w)), w)[0] if w.dtype == jnp.int8 else w.sum(0))
 
 
 def matmul(x: Array, w: Array, zero_point: Array) -> Array:
@@ -88,7 +91,8 @@ def _padded_rows(x: Array, window: Window, fill: Array) -> Array:
 
 
 def _conv_by_dot(x: Array, w: Array, fill: Array, window: Window) -> Array:
-    patches = windows.patches(x, w.shape, window, fill)
+    many_slices = x.shape[3] == 1 and w.shape[1] * w.shape[2] > _FEW_SLICES
+    patches = (windows.gathered_patches if many_slices else windows.patches)(x, w.shape, window, fill)
     *positions, groups, depth = patches.shape
     if groups == 1:
         return matmul(patches.reshape(-1, depth), w.reshape(-1, depth), fill).reshape(*positions, -1)
@@ -115,16 +119,17 @@ def _conv_by_blocks(x: Array, w: Array, fill: Array, window: Window) -> Array:
         moved = [(i * stride, reach * block - taps - i * stride) for i in range(count)]
         w = jnp.concatenate([jnp.pad(w, [(0, 0), pads, (0, 0), (0, 0)]) for pads in moved], axis=3)
     x = _padded_rows(x, window._replace(pads=(rows, (left, right))), fill)
-    w = _stored(w)
-    y = lax.conv_general_dilated(
-        x.reshape(*x.shape[:2], -1, block * depth),
-        w.reshape(height, -1, block * depth, w.shape[3]),
-        (window.stride[0], 1 if count > 1 else stride),
-        "VALID",
+    convolve = functools.partial(
+        lax.conv_general_dilated,
+        rhs=_stored(w).reshape(height, -1, block * depth, w.shape[3]),
+        window_strides=(window.stride[0], 1 if count > 1 else stride),
+        padding="VALID",
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         preferred_element_type=jnp.int32,
     )
-    return _without_zero_point(y.reshape(*y.shape[:2], -1, outputs)[:, :, :width], w, fill)
+    y = convolve(x.reshape(*x.shape[:2], -1, block * depth))
+    sums = convolve(_ones_above_zeros(height, w.shape[1] // block, block * depth))[0, 0, 0, :outputs]
+    return y.reshape(*y.shape[:2], -1, outputs)[:, :, :width] - fill * sums
 
 
 def conv(x: Array, w: Array, zero_point: Array, window: Window) -> Array:

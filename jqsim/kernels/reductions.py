@@ -60,7 +60,8 @@ class IntegerSum(Kernel):
 
     def run(self, call: Call) -> Result:
         total = _centred_sum(call)
-        return Result(call.multipliers[0](total) + call.output.zero_point, accumulator=total)
+        real = total.astype(jnp.float32) * call.inputs[0].scale * (1 / _divisor(call))
+        return Result(call.multipliers[0](total) + call.output.zero_point, real, total)
 
     def minimum_scale(self, site: Site) -> MinimumScale:
         return MinimumScale(2.0**-20)

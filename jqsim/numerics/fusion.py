@@ -9,28 +9,32 @@ from jax import Array, lax
 
 from jqsim.numerics.backends import by_backend
 
+_BARRIERS_HOLD = jax.__version_info__ >= (0, 11, 2)  # Older CPU back ends drop a barrier before they fuse.
 Arrays = TypeVar("Arrays")  # An array, or a pytree of arrays.
 
 
 def once(x: Arrays) -> Arrays:
-    """The arrays `x`, computed once and stored.
+    """The integers `x`, computed once and stored.
 
     XLA takes integer operations for free, and copies them into every fusion that reads their result.
     Along a chain of residual additions, that makes compile time and run time quadratic in depth.
     """
-    if jax.__version_info__ >= (0, 11, 2):
+    if _BARRIERS_HOLD:
         return lax.optimization_barrier(x)
-    # Older CPU back ends drop a barrier before they fuse, but nothing fuses across a conditional.
+    # Nothing fuses across a conditional.
     return by_backend(x, cpu=_through_conditional, other=lax.optimization_barrier)
 
 
 def _through_conditional(x: Arrays) -> Arrays:
-    return lax.cond(lax.optimization_barrier(True), lambda x: x, lambda x: jax.tree.map(_other, x), x)
+    return lax.cond(lax.optimization_barrier(True), lambda x: x, lambda x: jax.tree.map(lax.bitwise_not, x), x)
 
 
-def _other(x: Array) -> Array:
-    """This never runs. It only has to differ from `x`, so that XLA keeps the conditional."""
-    return lax.neg(x) if jnp.issubdtype(x.dtype, jnp.floating) else lax.bitwise_not(x)
+def floats_once(x: Array) -> Array:
+    """As `once`, for floats. It may turn a denormal into 0, and one NaN into another."""
+    if _BARRIERS_HOLD:
+        return lax.optimization_barrier(x)
+    # XLA takes a division for expensive, so it does not copy one, and that compiles much faster than a conditional.
+    return x / jnp.where(x == 0, 2, 1).astype(x.dtype)
 
 
 def rounded(x: Array) -> Array:

@@ -70,7 +70,8 @@ def _join_jvp(primals: tuple[Sequence[Array]], tangents: tuple[Sequence[Array]])
 
 def take(values: Any, indices: np.ndarray) -> Array:
     """`values[indices]`, without the code that would handle indices out of range."""
-    return jnp.asarray(values).at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    found = jnp.asarray(values).at[indices.ravel()].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return found.reshape(*indices.shape, *values.shape[1:])
 
 
 def raise_at(values: Array, indices: np.ndarray, minimums: Array) -> Array:

@@ -51,6 +51,7 @@ def _increment(rounding: str, odd: Array, half: Array, more: Array, negative: Ar
     return up.get(rounding, jnp.zeros_like(half))
 
 
+@jax.jit(static_argnames="rounding")
 def multiply32(x: Array, multiplier: Array, shift: Array, rounding: str) -> Array:
     """Apply the rounding rule in 32-bit registers, as the runtimes do. A left shift that overflows wraps.
 

@@ -1,4 +1,7 @@
-"""Float sums of products, which are the surrogates, tuned for XLA, whose grouped convolution is many times slower."""
+"""Sliding windows, and the float sums of products that supply gradients.
+
+They avoid XLA's grouped convolution, which is many times slower than the forms here.
+"""
 
 import functools
 import itertools
@@ -7,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 Pair = tuple[int, int]
@@ -49,6 +53,17 @@ def patches(x: Array, w: tuple[int, ...], window: Window, fill: Array | int) -> 
     return jnp.concatenate([s.reshape(*s.shape[:3], -1, w[3]) for s in _shifted(x, w[1:3], window, fill)], -1)
 
 
+def gathered_patches(x: Array, w: tuple[int, ...], window: Window, fill: Array | int) -> Array:
+    """`patches` for one group, by two lookups. XLA would compile a loop for each slice of a large window."""
+    x = padded(x, window, fill)
+    for axis in (2, 1):
+        stride, dilation = window.stride[axis - 1], window.dilation[axis - 1]
+        starts = np.arange(0, x.shape[axis] - (w[axis] - 1) * dilation, stride, dtype=np.int32)
+        indices = starts[:, None] + dilation * np.arange(w[axis], dtype=np.int32)
+        x = x.at[(*[slice(None)] * axis, indices)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return x.swapaxes(2, 3).reshape(len(x), x.shape[1], x.shape[3], 1, -1)
+
+
 def matmul(x: Array, w: Array) -> Array:
     """[..., in] by [out, in]."""
     return jnp.matmul(x, w.T)
@@ -87,11 +102,11 @@ def _depthwise_jvp(window: Window, primals: tuple[Array, Array], tangents: tuple
     size = (len(x), image.shape[1] - (w.shape[1] - 1) * down, image.shape[2] - (w.shape[2] - 1) * across, w.shape[3])
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def term(image: Array, index: Array, tap: Array) -> Array:
-        row, column = lax.div(index, w.shape[2]) * down, lax.rem(index, w.shape[2]) * across
-        part = lax.dynamic_slice(image, (0, row, column, 0), size, allow_negative_indices=False)
+    def term(image: Array, row: Array, column: Array, tap: Array) -> Array:
+        part = lax.dynamic_slice(image, (np.int32(0), row, column, np.int32(0)), size, allow_negative_indices=False)
         return lax.slice(part, (0, 0, 0, 0), size, (1, *window.stride, 1)) * tap
 
-    taps = jnp.arange(w.shape[1] * w.shape[2], dtype=int), dw.reshape(-1, w.shape[3])
+    rows, columns = np.indices(w.shape[1:3], np.int32).reshape(2, -1)
+    taps = rows * down, columns * across, dw.reshape(-1, w.shape[3])
     slope, _ = lax.scan(lambda total, tap: (total + term(image, *tap), None), shifted_multiplies(dx, w, window), taps)
     return depthwise(x, w, window), slope

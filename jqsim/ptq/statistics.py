@@ -23,7 +23,7 @@ from jqsim.quantization.plan import Plan
 from jqsim.quantization.quantizer import freeze
 from jqsim.quantization.state import QuantizerState, real_constants
 
-_MOST_PASSES = 12  # Each pass settles at least one more layer. Deep in a model the changes are small.
+_MOST_PASSES = 12  # Each pass makes at least one more layer right, and the changes to deep layers are small.
 
 
 def _norms(plan: Plan) -> dict[Node, tuple[Path, Path]]:

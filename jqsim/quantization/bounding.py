@@ -11,19 +11,25 @@ from jax import Array, lax
 
 from jqsim.numerics.dtypes import IntType
 
-_MARGIN = 1 - 2.0**-14  # Clear of float32's rounding, here and where the codes are made.
+_MARGIN = 1 - 2.0**-14  # This allows for float32's rounding, here and where the codes are made.
 _HALVINGS = 12
 
 
 def bounded_scale(
     rows: Array, bias: Array, scale: Array, span: tuple[Array, Array], dtype: IntType, bits: int
 ) -> Array:
-    """For [channels, taps] weights and their bias over the input's scale: each channel's, from `scale` up."""
+    """For each channel, the least scale from `scale` up at which its sum fits `bits` bits.
+
+    Args:
+        rows: The real weights, as [channels, taps].
+        bias: The real bias, divided by the input's scale.
+        span: The least and the greatest input code, less the zero point.
+    """
     low, high = (end.astype(jnp.float32) for end in span)
     limit = (2.0 ** (bits - 1) - 1) * (_MARGIN if bits > 22 else 1)
 
     def reach(codes: Array, offset: Array) -> Array:
-        """The bias counts against both ends, so that where a scale fits, every larger one does."""
+        """The largest magnitude of a sum. The bias counts on both sides, so if a scale fits, all larger ones do."""
         up, down = jnp.maximum(codes, 0).sum(1), jnp.maximum(-codes, 0).sum(1)
         return jnp.maximum(up * high - down * low, down * high - up * low) + jnp.abs(offset)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jqsim.engine.checks import check
 from jqsim.engine.clamping import Value
-from jqsim.engine.model import IntegerModel
+from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.program import Program, bind
 from jqsim.errors import Error
 from jqsim.ir.expressions import Path, variable
@@ -23,11 +23,13 @@ from jqsim.quantization.quantizer import init
 from jqsim.quantization.state import QuantizerState, StartingScales
 from jqsim.targets import Target
 
-_MARGIN = 1 + 2.0**-20  # Clear of float32's rounding.
+_MARGIN = 1 + 2.0**-20  # This is more than float32's rounding error.
 
 
 def reopen(model: IntegerModel, target: Target, learn_scales: bool) -> tuple[Plan, QuantizerState]:
-    graph = model._graph
+    """The plan and the state that freeze to this very model, for this target."""
+    own = contents(model)
+    graph = own.graph
     if graph.states:
         raise Error(
             "The model carries state from call to call (LSTM, SVDF or variables), and only feed-forward models "
@@ -37,22 +39,26 @@ def reopen(model: IntegerModel, target: Target, learn_scales: bool) -> tuple[Pla
         raise Error(
             "The model has a loop or a branch (WHILE or IF), which cannot be fine-tuned. Train its source model."
         )
-    check(program := bind(graph, target), model._quants, model._constants)
-    quants, constants = jax.device_get((model._quants, model._constants))
+    check(program := bind(graph, target), own.quants, own.constants)
+    quants, constants = jax.device_get((own.quants, own.constants))
     roles = _roles(graph, quants)
     axes = {index: role for index, role in roles.items() if role is None or isinstance(role, int)}
-    variables, origin = _origin(model._source, program, quants, constants, roles)
-    groups = _groups(program, quants, origin)
+    variables, loaded = _variables(own.source, program, quants, constants, roles)
+    groups = _groups(program, quants, loaded)
     expressions = {i: variable((graph.tensors[i].name,), graph.tensors[i].shape) for i in roles if roles[i] != "kept"}
     outputs = jax.tree.structure(0 if len(graph.outputs) == 1 else graph.outputs)
-    plan = Plan(graph, expressions, outputs, target, groups, axes, learn_scales, origin)
+    plan = Plan(graph, expressions, outputs, target, groups, axes, learn_scales, loaded)
     scales, zero_points = (np.array([quants[g.members[0]][i] for g in groups], np.float32) for i in (0, 1))
     bases = np.concatenate([np.zeros(0, np.float32), *(quants[index].scale.ravel() for index in axes)])
     return plan, init(plan, variables, StartingScales(scales, zero_points, bases))
 
 
 def _roles(graph: Graph, quants: Mapping[int, Quant]) -> dict[int, Any]:
-    """For each constant: the axis of its own scales, None for one scale of its own, "bias", "grouped" or "kept"."""
+    """How each constant trains.
+
+    A weight with scales of its own gets the axis of its channels, or None if it has one scale. The other roles are
+    "bias", "grouped" for a constant that shares an activation's scale, and "kept" for one that does not train.
+    """
     uses = defaultdict(list)
     for node in graph.nodes:
         for position, index in enumerate(node.inputs):
@@ -60,49 +66,55 @@ def _roles(graph: Graph, quants: Mapping[int, Quant]) -> dict[int, Any]:
                 continue
             role: Any = "grouped" if node.op.shares_quant else None
             if isinstance(node.op, Weighted) and position:
-                own = node.op.channel_axis if quants[index].scale.ndim else None
-                role = own if position == 1 else "bias" if node.op.biased else "kept"
+                if position == 1:
+                    role = node.op.channel_axis if quants[index].scale.ndim else None
+                else:
+                    role = "bias" if node.op.biased else "kept"
             narrow = graph.tensors[index].scaled and graph.tensors[index].dtype not in ("int32", "int64")
             uses[index].append(role if narrow or role == "bias" else "kept")
-    # A constant that serves two purposes, or is the bias of two layers, cannot follow both.
+    # A constant that serves two purposes, or is the bias of two layers, cannot have a scale that suits both.
     alone = {i: len(roles) == 1 or (len(set(roles)) == 1 and roles[0] != "bias") for i, roles in uses.items()}
     found = {index: roles[0] if alone[index] else "kept" for index, roles in uses.items()}
     return found | {index: "kept" for index in graph.outputs if index not in graph.activations}
 
 
-def _origin(
+def _variables(
     source: bytes | None, program: Program, quants: dict[int, Any], constants: dict[int, Any], roles: Mapping[int, Any]
 ) -> tuple[dict[Path, Any], Loaded]:
     """The trainable constants in real units, and what the plan needs to turn those into the same integers."""
     graph = program.graph
-    origin, variables, start = Loaded(source), dict[Path, Any](), dict(quants)
+    loaded, variables, start = Loaded(source), dict[Path, Any](), dict(quants)
     layers = {node.inputs: node.op.channel_axis for node in graph.nodes if isinstance(node.op, Weighted)}
     axes = {inputs[1]: axis for inputs, axis in layers.items()}
     for x, weights, bias in layers:  # The runtimes ignore the scale that a bias declares.
         start[bias] = Quant(quants[x].scale * quants[weights].scale, np.int32(0))  # type: ignore[arg-type]
         if (dead := quants[weights].scale < LEAST_WEIGHT_SCALE).any():
-            origin.dead.update({weights: dead, bias: dead})
+            loaded.dead.update({weights: dead, bias: dead})
     for index, role in roles.items():
         tensor, codes, (scale, zero_point) = graph.tensors[index], np.asarray(constants[index]), start[index]
         scale = along(scale, codes.ndim, axes.get(index, 0))
         real: Any = (codes.astype(np.int64) - zero_point).astype(np.float32) * scale
         if role == "kept":
-            real = codes if tensor.dtype == "float32" else real if np.any(scale) or tensor.scaled else None
-            origin.kept[index] = Value(constants[index], real)
+            if tensor.dtype == "float32":
+                real = codes
+            elif not np.any(scale) and not tensor.scaled:
+                real = None  # It holds indices.
+            loaded.kept[index] = Value(constants[index], real)
             continue
-        alive = ~along(origin.dead.get(index, np.False_), codes.ndim, axes.get(index, 0))
+        alive = ~along(loaded.dead.get(index, np.False_), codes.ndim, axes.get(index, 0))
         real = variables[tensor.name,] = np.where(alive, real, np.float32(0))
+        # Quantize the real values as training will, and keep whatever that loses of the codes.
         again = np.rint(real / np.where(alive, scale, np.float32(1)))
         again = again.clip(*INT32_FLOATS) if tensor.dtype == "int32" else again.clip(-(2.0**62), 2.0**62)
         if (offsets := codes - again.astype(np.int64) - zero_point).any():
-            origin.offsets[index] = offsets
+            loaded.offsets[index] = offsets
         if role == "bias":
-            origin.bias_sizes[index] = np.float32(np.abs(codes.astype(np.float64)) * _MARGIN)
+            loaded.bias_sizes[index] = np.float32(np.abs(codes.astype(np.float64)) * _MARGIN)
         else:
             dtype = tensor.int_type
             symmetric = dtype.symmetric or (index in axes and dtype.signed and codes.min() > dtype.min)
-            origin.types[index] = dataclasses.replace(dtype, symmetric=bool(symmetric))
-    origin.quants.update(quants)
+            loaded.types[index] = dataclasses.replace(dtype, symmetric=bool(symmetric))
+    loaded.quants.update(quants)
     for node in graph.nodes:
         if graph.tensors[node.output].scaled and (minimum := minimum_scale(program, node)):
             first, second = (
@@ -112,15 +124,15 @@ def _origin(
                 second.append(np.float32(1))
             least = float(max(first) * max(second) * np.float32(minimum.factor))
             if least * _MARGIN > quants[node.output].scale:
-                origin.slack[node.output] = float(quants[node.output].scale) / (least * _MARGIN)
-    return variables, origin
+                loaded.slack[node.output] = float(quants[node.output].scale) / (least * _MARGIN)
+    return variables, loaded
 
 
-def _groups(program: Program, quants: Mapping[int, Quant], origin: Loaded) -> list[Group]:
-    """As for a captured model. The ports keep their scales, which the code around a model relies on."""
+def _groups(program: Program, quants: Mapping[int, Quant], loaded: Loaded) -> list[Group]:
+    """The tensors that share a scale. Inputs and outputs keep theirs, as the code around a model relies on them."""
     graph = program.graph
     group_of = {index: Group([index]) for index in graph.activations if graph.tensors[index].scaled}
-    pinned = {*graph.inputs, *graph.outputs, *origin.kept}
+    pinned = {*graph.inputs, *graph.outputs, *loaded.kept}
     for node, result in [(n, index) for n in graph.nodes for index in n.results]:
         ends = [index for index in (*node.op.data(node.inputs), result) if graph.tensors[index].scaled]
         if node.op.shares_quant and same_quant(*(quants[index] for index in ends)):

@@ -12,12 +12,12 @@ from jqsim.engine.clamping import Value, clamp
 from jqsim.ir.tensor import Quant
 from jqsim.kernels.base import Result
 from jqsim.numerics.affine import steps
-from jqsim.numerics.packing import join, split, take
+from jqsim.numerics.packing import join, raise_at, split, take
 from jqsim.numerics.ste import ste
 from jqsim.numerics.wide import Wide, from_float, shifted_sum, wide
 from jqsim.quantization.layout import flat, layout_of
 from jqsim.quantization.plan import HUGE, LEAST_WEIGHT_SCALE, Plan
-from jqsim.quantization.scales import learned_scales, with_minimums
+from jqsim.quantization.scales import divide, learned_scales, with_minimums
 from jqsim.quantization.state import QuantizerState, real_constants
 from jqsim.quantization.tiles import Tiles
 
@@ -54,7 +54,7 @@ def _zero_points(plan: Plan, tiles: Tiles, zero_points: Array) -> Any:
 
 
 def _weight_codes(plan: Plan, tiles: Tiles, rows: Array, scales: Array, zero_points: Array) -> Array:
-    ratios = rows / tiles.spread(_unless_dead(layout_of(plan).dead, scales, 1))
+    ratios = divide(rows, tiles.spread(_unless_dead(layout_of(plan).dead, scales, 1)), tiles.shares_scales)
     if tiles.dtype.odd:
         return 2 * _round(jnp.floor(ratios * 0.5).clip(-2, 1)) + 1
     codes = _round(ratios + _zero_points(plan, tiles, zero_points).astype(jnp.float32))
@@ -67,7 +67,8 @@ def _bias_codes(plan: Plan, biases: Array, scales: Array, dtype: str) -> Array |
     layout = layout_of(plan)
     scales = _unless_dead(layout.by_channel(plan, layout.biases, plan.loaded.dead, bool), scales, 1)
     if dtype == "int32" and not plan.loaded.quants:
-        return _round(biases / scales)
+        shared = {i: layout.slots[n.inputs[1]].size < plan.graph.tensors[i].size for i, n in layout.biases.items()}
+        return _round(divide(biases, scales, layout.by_channel(plan, layout.biases, shared, bool)))
     # These codes can be so large that the last bit of the division counts.
     whole, offsets = (
         steps(biases, scales, "half_even"),
@@ -90,7 +91,9 @@ def _all_finite(plan: Plan, largest: Sequence[Array], biases: Array, scales: Arr
     checks = [jnp.abs(biases) < HUGE, jnp.isfinite(scales[: len(scales) - len(layout.kept_scales)])]
     for tiles, by_tile in zip(layout.tiles, largest, strict=True):
         checks.append((by_tile < np.where(tiles.slots < len(plan.groups), np.float32(np.inf), HUGE)).ravel())
-    return jnp.concatenate([*checks, jnp.isfinite(bias_scales)]).all()
+    failed = ~jnp.concatenate([*checks, jnp.isfinite(bias_scales)])
+    # This is `not failed.any()`, which XLA would compile to several loops for each check.
+    return raise_at(jnp.zeros(1, jnp.int32), np.zeros(len(failed), np.int32), failed.astype(jnp.int32))[0] == 0
 
 
 @jax.jit(static_argnames="plan")
@@ -188,12 +191,16 @@ def with_gradients(
             if group.learns:
                 quants.update(dict.fromkeys(group.members, Quant(scale, quant.zero_point)))
 
-    reals, constants = real_constants(plan, state.variables), jax.tree.map(jnp.asarray, dict(plan.loaded.kept))
+    # With their gradients stored, all vectors of one length share the optimiser's loops.
+    vectors = lax.optimization_barrier({path: x for path, x in state.variables.items() if x.ndim == 1})
+    reals = real_constants(plan, {**state.variables, **vectors})
+    constants = jax.tree.map(jnp.asarray, dict(plan.loaded.kept))
     constants |= {index: Value(codes, reals[index]) for index, codes in _biases_by_tensor(plan, parameters).items()}
     scales = _unless_dead(layout.dead, scales, LEAST_WEIGHT_SCALE)
     for tiles, result in zip(layout.tiles, parameters.weights, strict=True):
         quant = Quant(tiles.spread(scales), _zero_points(plan, tiles, parameters.zero_points))
-        value = clamp(result, (None, None), quant, tiles.dtype, tiles.pack(reals))
+        # Storing the gradient keeps the clamp's mask out of the optimiser's loops.
+        value = clamp(result, (None, None), quant, tiles.dtype, lax.optimization_barrier(tiles.pack(reals)))
         codes, rounded = tiles.unpack(value.codes), tiles.unpack(value.real)
         constants |= {index: Value(codes[index], rounded[index]) for index in tiles.members}
     return quants, constants

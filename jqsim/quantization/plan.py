@@ -31,13 +31,19 @@ HUGE = np.float32(2.0**80)
 
 @dataclasses.dataclass
 class Group:
-    """Tensors with one scale and zero point."""
+    """Tensors that share one scale and zero point.
+
+    Attributes:
+        fixed: The scale and zero point, if they do not train.
+        bounds: The least and the greatest scale that the kernels which read these tensors can take.
+        observed: The tensors that calibration watches, each with the magnitude past which its values do not matter.
+        follows: If this is set, the scale is not learned, and follows that of another group.
+    """
 
     members: list[int]
     fixed: tuple[float, int] | None = None
     bounds: tuple[float, float] = ACTIVATION_SCALES
-    follows: Bound | None = None  # If it is set, the scale is not learned, and follows that of another group.
-    # The members whose values matter, each with the magnitude past which they stop mattering.
+    follows: Bound | None = None
     observed: dict[int, float] = dataclasses.field(default_factory=dict)
 
     @property
@@ -169,6 +175,7 @@ def minimum_scale(program: Program, node: Node) -> MinimumScale | None:
 
 
 def make_plan(model: FloatModel, target: Target, learn_scales: bool) -> Plan:
+    """Decide which tensors of a lowered model share a scale, and which values calibration must cover."""
     graph = model.graph
     group_of = {index: Group([index]) for index in graph.activations if graph.tensors[index].scaled}
     channel_axes: dict[int, int | None] = {}
@@ -180,16 +187,15 @@ def make_plan(model: FloatModel, target: Target, learn_scales: bool) -> Plan:
         else:
             channel_axes.update({i: None for i in node.inputs if i in model.weights})
     for node in graph.nodes:
-        op, reach = node.op, 1.5 if graph.tensors[node.output].dtype == "int16" else 1  # Finer codes saturate later.
+        op, is_int16 = node.op, graph.tensors[node.output].dtype == "int16"
+        reach = 1.5 if is_int16 else 1  # With finer codes, a curve's output goes on changing for larger inputs.
         if op.fixed_output:
-            group_of[node.output].fixed = (
-                (2.0**-15, 0) if graph.tensors[node.output].dtype == "int16" else op.fixed_output
-            )
+            group_of[node.output].fixed = (2.0**-15, 0) if is_int16 else op.fixed_output
         for index in group_of.keys() & node.inputs:
             group = group_of[index]
             if bounds := bind(graph, target).kernel(node).input_scales:
                 group.narrow(bounds)
-            # Saturation commutes with selection, so only what is selected has to fit the range.
+            # If an operator only selects values, those that it drops may saturate, so its input is not watched.
             if not op.selects:
                 group.observed[index] = max(group.observed.get(index, 0), op.saturates_at * reach)
         if isinstance(op, Gather):  # The range must also cover the entries of a table that calibration never reads.

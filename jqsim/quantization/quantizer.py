@@ -95,7 +95,9 @@ def _forward(plan: Plan, state: QuantizerState, rows: list[Array], wanted: tuple
     outcome = evaluate(graph, setups, quants, constants, feeds, wanted)
     # Integers have no NaN, so without this a diverged model would go on giving a finite loss.
     valid = parameters.finite
-    for invalid in [*(jnp.isnan(x).any(tuple(range(1, x.ndim))) for x in rows), *outcome.failures.values()]:
+    # A sum of magnitudes is NaN only if one of them is. It is a library call, where `any` compiles to three loops.
+    sums = [jnp.abs(lax.stop_gradient(x)).sum(tuple(range(1, x.ndim))) for x in rows]
+    for invalid in [*map(jnp.isnan, sums), *outcome.failures.values()]:
         valid &= ~invalid
     results = []
     for index, (codes, real) in zip(wanted, outcome.values, strict=True):

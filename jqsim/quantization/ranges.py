@@ -34,7 +34,7 @@ class Observer:
         return (low, high) if low < high else (self.low, self.high)
 
     def _least_squared_error(self, values: np.ndarray, counts: np.ndarray, steps: int) -> tuple[float, float]:
-        """Search each end in turn. A value errs by its distance outside the range, or by uniform rounding."""
+        """Shrink both ends, then each alone. A value's error is its distance outside the range, plus rounding noise."""
         shrink, ends = np.geomspace(1, 2.0**-12, 193)[:, None], np.array([self.low, self.high])
         for moved in ([True, True], [True, False], [False, True]):
             low, high = np.where(moved, np.array([self.low, self.high]) * shrink, ends).T[..., None]

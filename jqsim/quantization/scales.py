@@ -78,7 +78,7 @@ def _current_bases(plan: Plan, reals: Mapping[int, Array], largest: Sequence[Arr
     layout = layout_of(plan)
     peaks = jnp.zeros(len(layout.dead), jnp.float32)
     for tiles, by_tile in zip(layout.tiles, largest, strict=True):
-        peaks = raise_at(peaks, tiles.slots, by_tile)
+        peaks = raise_at(peaks, tiles.slots.ravel(), by_tile.ravel())
     bases = peaks[len(plan.groups) :] * _inverse_ranges(plan)
     return jnp.minimum(bases, _narrow_steps(plan, reals)) if _has_narrow_weights(plan) else bases
 
@@ -178,8 +178,12 @@ def _make_room_for_biases(plan: Plan, scales: Array, previous: Array, biases: Ar
     if not rooms:
         return scales
     (channels,) = layout.by_channel(plan, layout.biases, dict.fromkeys(rooms, True), bool).nonzero()
+    if len(channels) < len(biases):
+        biases = take(biases, channels)
     room = layout.by_channel(plan, rooms, rooms, np.float32)
-    minimums = jnp.abs(take(biases, channels)) / (take(previous, layout.operand_slots(plan, rooms, 0)) * room)
+    shared = {bias: np.size(size) < plan.graph.tensors[bias].size for bias, size in rooms.items()}
+    divisors = take(previous, layout.operand_slots(plan, rooms, 0)) * room
+    minimums = divide(jnp.abs(biases), divisors, layout.by_channel(plan, rooms, shared, bool))
     return raise_at(scales, layout.operand_slots(plan, rooms, 1), minimums)
 
 
@@ -231,3 +235,14 @@ def _factor(plan: Plan, output: int, factor: float) -> np.float32:
     if plan.loaded.quants:
         return np.float32(factor) * np.float32(plan.loaded.slack.get(output, 1))
     return np.float32(factor * _INT16_MARGIN if plan.graph.tensors[output].dtype == "int16" else factor)
+
+
+def divide(x: Array, scales: Array, shared: np.ndarray) -> Array:
+    """`x / scales`. The mask `shared` says which scales serve several elements of their tensor.
+
+    On JAX 0.10, XLA divides by such a scale by multiplying with its reciprocal. This does the same in the flat arrays,
+    so that a stored state gives the codes that it gave when each tensor was divided by itself.
+    """
+    if jax.__version_info__ >= (0, 11) or not shared.any():
+        return x / scales
+    return x * (1 / scales) if shared.all() else jnp.where(shared, x * (1 / scales), x / scales)

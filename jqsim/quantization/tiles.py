@@ -78,6 +78,13 @@ class Tiles:
             slots.extend(tiles)
         return cls(dtype, members, np.concatenate(tile_of_row), np.stack(slots))
 
+    @property
+    def shares_scales(self) -> np.ndarray:
+        """For each row, as [rows, 1]: whether its weight has fewer scales than elements."""
+        members = self.members.values()
+        shares = [len(member.slots) < math.prod(member.shape) for member in members]
+        return np.repeat(shares, [math.prod(member.padded_shape) // WIDTH for member in members])[:, None]
+
     def pack(self, weights: Mapping[int, Array]) -> Array:
         return join([member.to_matrix(weights[index]) for index, member in self.members.items()]).reshape(-1, WIDTH)
 
