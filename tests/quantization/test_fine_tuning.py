@@ -11,12 +11,14 @@ import numpy as np
 import optax
 import pytest
 import runtimes
-from cases import Trial
-from files import classifier, dense
+import trials
+from cases import CASES, Trial
+from files import File, classifier, dense
 from flax import nnx
 from oracles import assert_same
 
 import jqsim as jq
+from jqsim.engine.model import contents
 from jqsim.engine.ports import join_rows
 from jqsim.formats.tflite.flatbuffer import Table, unpack
 from jqsim.formats.tflite.tables import buffer_data
@@ -82,6 +84,74 @@ def test_no_training_changes_nothing_in_a_published_file(corpus, tmp_path, name)
     if name == "mobilenet_v1_uint8":
         old, new = (zipfile.ZipFile(io.BytesIO(data)) for data in (before, after))
         assert [(n, new.read(n)) for n in new.namelist()] == [(n, old.read(n)) for n in old.namelist()] != []
+
+
+def side_by_side(uses):
+    """One file that holds a trial of each use, so that they compile together, and each trial's inputs and outputs."""
+    file, ports = File(), []
+    for name, types, seed in uses:
+
+        def fill(trial, name=name):
+            trial.root, trial.main = file.root, file.main
+            CASES[name][1](trial)
+
+        trial = Trial(name, types, seed, fill)
+        ports.append((range(len(file.inputs), len(file.inputs) + len(trial.inputs)), trial.outputs))
+        file.inputs += trial.inputs
+        file.rows += trial.rows
+    file.outputs = [index for _, outputs in ports for index in outputs]
+    return file, ports
+
+
+UNTRAINABLE = {"lstm", "svdf", "read_variable", "if", "while"}  # These are refused.
+WITHOUT_SLOPE = {"arg_max", "cast", "expect_shape", "floor_div", "less", "one_hot", "shape"}  # They work on indices.
+
+
+def varied_use(kind):
+    """A case of this operator, in int8 if it has that type, with a seed on which not every output saturates."""
+    name, types = min(trials.uses(kind, [jq.target("litert-ref")]), key=lambda use: use[1] != "int8")
+    for seed in range(10):
+        trial = Trial(name, types, seed)
+        if kind in WITHOUT_SLOPE or len(np.unique(runtimes.run("litert-ref", trial.bytes(), trial.calls)[0])) > 2:
+            return name, types, seed
+    raise AssertionError(f"Every trial of {kind} saturates.")
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("part", range(2))
+def test_every_operator_runs_forward_and_backward(part, tmp_path):
+    kinds = [kind for kind in trials.KINDS if kind not in UNTRAINABLE]
+    uses = [*map(varied_use, kinds[part::2]), ("pad fill", ("int8", "int16")[part], 0)]
+    file, ports = side_by_side(uses)
+    model = jq.load(file.save(tmp_path / "m.tflite"), "litert-ref")
+    inputs = [
+        x if port.scale is None else (np.float32(x) - port.zero_point) * np.float32(port.scale)
+        for port, x in zip(model.inputs, file.rows, strict=True)
+    ]
+
+    def loss(qat, inputs):
+        rows = [x[:, 0] if x.shape[1:2] == (1,) else x for x in inputs]
+        values = module.run(qat, rows, contents(model).graph.outputs)
+        return sum(value.real.sum() + value.real.ravel()[::2].sum() for value in values), [v.codes for v in values]
+
+    gradient = jax.jit(jax.grad(loss, (0, 1), has_aux=True, allow_int=True))
+    (of_state, of_inputs), codes = jax.device_get(gradient(jq.prepare(model), inputs))
+    for found, expected in zip(codes, runtimes.run("litert-ref", file.bytes(), file.calls), strict=True):
+        assert_same(found.reshape(expected.shape), expected.astype(found.dtype))
+    assert all(np.isfinite(slopes).all() for slopes in jax.tree.leaves(of_state))
+    for (name, *_), (positions, _) in zip(uses, ports, strict=True):
+        slopes = [of_inputs[i] for i in positions if of_inputs[i].dtype == np.float32]
+        assert all(np.isfinite(slope).all() for slope in slopes), name
+        assert any(slope.any() for slope in slopes) or CASES[name][0] in WITHOUT_SLOPE, name
+
+
+@pytest.mark.oldest
+def test_a_3d_convolution_runs_forward_and_backward():
+    """No `.tflite` file holds one, so the test of every operator lacks it."""
+    x = np.random.default_rng(0).normal(size=(4, 3, 3, 3, 2)).astype(np.float32)
+    qat = jq.prepare(nnx.Conv(2, 3, (2, 2, 2), rngs=nnx.Rngs(0)), x, "tosa")
+    losses = train(qat, lambda qat: jnp.square(qat(x)).mean(), 3, 1e-2)
+    assert losses[-1] < losses[0]
 
 
 EXTREMES = {

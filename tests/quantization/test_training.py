@@ -56,10 +56,10 @@ def test_gradients_are_those_of_lsq_fake_quantization():
         y = fake(y, port_out.scale * jnp.exp(logs[1]), 0, 255, exact)
         return jnp.where((exact >= 0) & (exact <= round(6 / port_out.scale)), y, 0)
 
-    expected = jax.grad(lambda *a: (surrogate(*a) * weighting).sum(), range(5))(
+    expected = jax.jit(jax.grad(lambda *a: (surrogate(*a) * weighting).sum(), range(5)))(
         X, kernel, bias, jnp.zeros(2), jnp.zeros(3)
     )
-    state, dx = nnx.grad(lambda m, x: (m(x) * weighting).sum(), argnums=(0, 1))(qat, X)
+    state, dx = nnx.jit(nnx.grad(lambda m, x: (m(x) * weighting).sum(), argnums=(0, 1)))(qat, X)
     leaves = (
         state["weights"]["k"],
         state["weights"]["b"],
@@ -83,6 +83,7 @@ def test_gradients_point_the_way_of_the_float_models(network):
     assert np.linalg.norm(a - b) < 0.25 * np.linalg.norm(a)
 
 
+@pytest.mark.optimized
 def test_the_usual_nnx_loop_lowers_the_loss_and_leaves_the_source_alone():
     net = mlp()
     before = jax.tree.map(np.array, nnx.state(net))
@@ -113,6 +114,8 @@ def test_the_usual_nnx_loop_lowers_the_loss_and_leaves_the_source_alone():
     assert_same(restored(X), expected)
 
 
+@pytest.mark.oldest
+@pytest.mark.optimized
 def test_folding_rounds_alike_in_training_and_in_the_file():
     """Biases so large that float32's last bit is a code, so a multiply-add fused in one place only would show."""
     random = np.random.default_rng(0)
@@ -160,17 +163,17 @@ def test_scales_stay_valid_wherever_an_optimiser_takes_them():
     train_and_compare(qat, X, steps=3, optimizer=optax.adamw(5.0, weight_decay=0.3))
 
 
-@pytest.mark.parametrize("axes", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_rows_sharded_over_two_devices(axes):
+def test_rows_sharded_over_two_devices():
     qat = jq.prepare(Everything(), X)
     model, expected = qat.freeze(), np.asarray(qat(X))
     gradient = jax.jit(jax.grad(lambda m, x: (m(x) ** 2).sum()))
     whole, codes = jax.device_get((gradient(qat, X), model.inputs[0].quantize(X)))
-    with jax.set_mesh(jax.make_mesh((2,), ("rows",), axis_types=(axes,))):
-        x, codes = jax.device_put((X, codes), jax.P("rows"))
-        assert_same(copy.deepcopy(qat)(x), expected)
-        assert_same(model.outputs[0].dequantize(jax.jit(model)(codes)), expected)
-        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), gradient(qat, x), whole)
+    for axes in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        with jax.set_mesh(jax.make_mesh((2,), ("rows",), axis_types=(axes,))):
+            x, rows = jax.device_put((X, codes), jax.P("rows"))
+            assert_same(copy.deepcopy(qat)(x), expected)
+            assert_same(model.outputs[0].dequantize(jax.jit(model)(rows)), expected)
+            jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), gradient(qat, x), whole)
 
 
 def test_divergence_is_not_hidden():
@@ -208,6 +211,7 @@ def test_branches_of_very_different_ranges_are_joined():
     train_and_compare(qat, X)
 
 
+@pytest.mark.optimized
 def test_batch_norm_with_extreme_and_negative_gains():
     net = ConvNorm(4, 8, (3, 3), nnx.Rngs(0))
     net.norm.scale[...] = jnp.float32(np.geomspace(1e-3, 10, 8) * np.resize([1, -1, 1], 8))
@@ -233,7 +237,7 @@ def test_29_residual_blocks():
 
 def test_stop_gradient_is_kept():
     qat = jq.prepare(lambda v, x: jax.lax.stop_gradient(x @ v["a"]) @ v["b"], X, variables={"a": X[:4], "b": X[4:8]})
-    gradients = nnx.grad(lambda m: m(X).sum())(qat)["weights"]
+    gradients = nnx.jit(nnx.grad(lambda m: m(X).sum()))(qat)["weights"]
     assert (np.any(gradients["a"][...]), np.any(gradients["b"][...])) == (False, True)
 
 
