@@ -26,17 +26,15 @@ def _saturate16(x: Array) -> Array:
     return x.clip(-32768, 32767)
 
 
-def _gate_sums(call: Call, x: Array, source: int, first: int, biases: Sequence[Any]) -> Array:
-    """Compute one operand's contribution to the four gates, as [rows, gate, unit].
-
-    `first` is the number of weight tensors that come before this operand's.
-    """
-    parts, gates = integer_products.limbs(x, call.inputs[source].zero_point), []
-    for gate, bias in enumerate(biases):
-        w = call.codes[1 + first + gate]
-        terms = [(integer_products.matmul(codes, w, zero_point), shift) for codes, zero_point, shift in parts]
-        gates.append(call.multipliers[first + gate](accumulate(terms, bias)))
-    return jnp.stack(gates, 1)
+def _gate_sums(call: Call, x: Array, source: int, first: int, bias: Any) -> Array:
+    """One operand's share of the four gates, as [rows, gate, unit]. `first` counts the weights before its own."""
+    w = jnp.concatenate(call.codes[1 + first : 5 + first])
+    terms = [
+        (integer_products.matmul(codes, w, zero_point).reshape(len(x), 4, -1), shift)
+        for codes, zero_point, shift in integer_products.limbs(x, call.inputs[source].zero_point)
+    ]
+    scale = jax.tree.map(lambda *gates: jnp.stack(gates)[:, None], *call.multipliers[first : first + 4])
+    return scale(accumulate(terms, bias))
 
 
 @functools.partial(jax.jit, static_argnames="quotient")
@@ -92,12 +90,13 @@ class StandardLstm(Kernel):
     def run(self, call: Call) -> Result:
         op, codes, dtype = call.op, call.codes, INT_TYPES[call.result.dtype]
         x = codes[0] if op.time_major else codes[0].swapaxes(0, 1)
-        no_biases = [wide(0) if isinstance(codes[9], Wide) else jnp.int32(0)] * 4
+        biases = jax.tree.map(lambda *gates: jnp.stack(gates), *codes[9:13])
+        no_bias = wide(0) if isinstance(biases, Wide) else jnp.int32(0)
         forget_scale, input_scale, output_scale = (scale.by(self.cell_rounding) for scale in call.multipliers[8:])
 
         def step(state: tuple[Array, Array], fed: Array) -> tuple[tuple[Array, Array], Array]:
             hidden, cell = state
-            sums = self.join(fed, _gate_sums(call, hidden, HIDDEN, 4, no_biases))
+            sums = self.join(fed, _gate_sums(call, hidden, HIDDEN, 4, no_bias))
             gates = self.logistic(sums)
             kept = self.to_cell_scale(gates[:, 1] * cell.astype(jnp.int32), forget_scale, 15)
             added = self.to_cell_scale(gates[:, 0] * self.tanh(sums[:, 2], -12), input_scale, 30 + op.cell_power)
@@ -107,7 +106,7 @@ class StandardLstm(Kernel):
             hidden = hidden.clip(dtype.min, dtype.max).astype(dtype.storage)
             return (hidden, cell.astype(jnp.int16)), hidden
 
-        fed = _saturate16(_gate_sums(call, x.reshape(-1, x.shape[2]), 0, 0, codes[9:13]))
+        fed = _saturate16(_gate_sums(call, x.reshape(-1, x.shape[2]), 0, 0, biases))
         state, outputs = lax.scan(step, (codes[HIDDEN], codes[CELL]), fed.reshape(*x.shape[:2], 4, -1))
         return Result(outputs if op.time_major else outputs.swapaxes(0, 1), others=state)
 

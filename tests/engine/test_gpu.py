@@ -160,6 +160,7 @@ def test_the_self_test_covers_every_operator_and_target():
     }
 
 
+@pytest.mark.optimized
 def test_the_self_test_passes_on_the_code_for_a_gpu(jqsim):
     status, out, _ = jqsim("selftest", "--gpu-paths")
     assert (status, bool(re.search(r"^(\d+) of \1 checks passed", out, re.MULTILINE))) == (0, True), out

@@ -5,16 +5,17 @@ import json
 import numpy as np
 import pytest
 import runtimes
-from oracles import assert_same, with_outputs
+from oracles import assert_same, showing, with_outputs
 
 import jqsim as jq
-from jqsim.engine.model import reset_state
+from jqsim.engine.model import contents, reset_state
 
 TARGETS = ("tflm", "litert-ref", "litert-xnnpack")
 MODELS = (
     "movenet_lightning deeplabv3_uint8 mobilenet_v2_pytorch mobilenet_v1_uint8 okay_nabu dtln mnist_lstm tiny_vww "
     "keyword_scrambled keyword_scrambled_8bit person_detect tiny_resnet8 tiny_kws tiny_ad micro_speech hello_world"
 )
+OPTIMIZED = ("tiny_resnet8", "tiny_kws", "tiny_ad", "keyword_scrambled_8bit")
 
 
 def inputs(corpus, name, port):
@@ -34,7 +35,9 @@ def inputs(corpus, name, port):
 
 @pytest.mark.usefixtures("runtimes_installed")
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", MODELS.split())
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.optimized] if name in OPTIMIZED else []) for name in MODELS.split()]
+)
 def test_no_integer_differs_at_any_layer(corpus, name, target):
     path, manifest = corpus / "models" / f"{name}.tflite", json.loads((corpus / "models/manifest.json").read_text())
     assert set(manifest["models"]) == set(MODELS.split())
@@ -46,21 +49,19 @@ def test_no_integer_differs_at_any_layer(corpus, name, target):
                 jq.load(path, target)
         return
     model, data = jq.load(path, target), path.read_bytes()
-    graph, x = model._graph, inputs(corpus, name, model.inputs[0])
-    calls, found = [[row[None]] for row in x], model.tensors(x)
+    graph, x = contents(model).graph, inputs(corpus, name, model.inputs[0])
     estimated = {node.output for node in graph.nodes if node.op.kind == "sqrt" and target == "litert-xnnpack"}
-    layers = [index for index in graph.layers if index not in estimated]
-    # The file as it is, and then with every layer as an output, because some models' own outputs barely move.
-    for indices, file in [(graph.outputs, data), (layers, with_outputs(data, layers))]:
-        for index, expected in zip(indices, runtimes.run(target, file, calls), strict=True):
-            y = found[graph.tensors[index].name]
-            assert_same(y, expected.reshape(y.shape), graph.tensors[index].name)
-    if graph.states:
-        file = with_outputs(data, layers)
-        outputs, state = jq.formats.tflite.reader.read(file, model.target).sequence(x)
-        for y, expected in zip(outputs, runtimes.run(target, file, calls, sequence=True), strict=True):
-            assert_same(y, expected.reshape(y.shape))
+    layers, calls = [index for index in graph.layers if index not in estimated], [[row[None]] for row in x]
+    if graph.states:  # The rows are successive calls.
+        outputs, state = showing(model, layers).sequence(x)
+        found = dict(zip(layers, outputs, strict=True))
         assert any((now != start).any() for now, start in zip(state, reset_state(model), strict=True))
+    else:
+        found = dict(zip(graph.activations, model.tensors(x).values(), strict=True))
+    # The file runs as it is, and then with every layer as an output, because some models' own outputs barely move.
+    for indices, file in [(graph.outputs, data), (layers, with_outputs(data, layers))]:
+        for index, expected in zip(indices, runtimes.run(target, file, calls, bool(graph.states)), strict=True):
+            assert_same(found[index], expected.reshape(found[index].shape), graph.tensors[index].name)
 
 
 def test_the_published_output_of_dtln(corpus):
