@@ -124,6 +124,7 @@ def _flat_terms(ratios: Sequence[Ratio], live: bool) -> tuple[Any, list[Shape]]:
 def _derive_alike(rule: Arithmetic, ratios: Sequence[Ratio], live: bool) -> list[Multiplier]:
     """The multipliers for ratios that are all derived by one rule, in a few array operations."""
     terms, shapes = _flat_terms(ratios, live)
+    fields: list[Any]
     if rule.scaling == "vela":
         fields = _divide_as_vela(terms, 16 if rule.rounding == "reduced" else 0, rule.product, rule.quotient)
     else:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jqsim.engine.execution import chunk_rows
@@ -106,7 +107,7 @@ def _run_in_float(
     with jax.default_matmul_precision("highest"):
         constants = real_constants(plan, variables)
         computed = [index for index in watched if index not in constants]
-        found = evaluate_float(plan.graph, constants, [x[:, None] for x in inputs], computed)
+        found = evaluate_float(plan.graph, constants, [jnp.asarray(x)[:, None] for x in inputs], computed)
     tables = {index: constants[index] for index in watched if index in constants}
     members = {index: member for tiles in layout_of(plan).tiles for index, member in tiles.members.items()}
     weights = {index: members[index].channels_last(constants[index]) for index in plan.channel_axes}

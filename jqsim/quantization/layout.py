@@ -47,11 +47,12 @@ class Layout:
 @functools.lru_cache(maxsize=64)
 def layout_of(plan: Plan) -> Layout:
     graph, loaded = plan.graph, plan.loaded
-    weighted = [node for node in graph.nodes if isinstance(node.op, Weighted)]
-    layers = {n.inputs[2]: n for n in weighted if n.inputs[2] in plan.constants or not n.op.biased}
+    weighted = [(node, node.op) for node in graph.nodes if isinstance(node.op, Weighted)]
+    layers = {n.inputs[2]: n for n, op in weighted if n.inputs[2] in plan.constants or not op.biased}
     biases = {bias: node for bias, node in layers.items() if bias in plan.constants}
 
     slots = {i: np.array(number, np.int32) for number, group in enumerate(plan.groups) for i in group.members}
+    own_shapes: dict[int, tuple[int, ...]]
     own_shapes = {i: () if axis is None else (plan.channels(i),) for i, axis in plan.channel_axes.items()}
     taken = slots.keys() | own_shapes.keys() | layers.keys()
     kept = {index: quant.scale for index, quant in loaded.quants.items() if index not in taken}
@@ -66,7 +67,7 @@ def layout_of(plan: Plan) -> Layout:
         zero_points[slots[index]] = loaded.quants[index].zero_point
         dead[slots[index]] = loaded.dead.get(index, False)
 
-    axes = {node.inputs[1]: node.op.channel_axis for node in weighted}
+    axes = {node.inputs[1]: op.channel_axis for node, op in weighted}
     members = defaultdict[IntType, dict[int, Member]](dict)
     for index in plan.constants:
         if index not in biases:

@@ -67,8 +67,7 @@ def _bias_codes(plan: Plan, biases: Array, scales: Array, dtype: str) -> Array |
     layout = layout_of(plan)
     scales = _unless_dead(layout.by_channel(plan, layout.biases, plan.loaded.dead, bool), scales, 1)
     if dtype == "int32" and not plan.loaded.quants:
-        shared = {i: layout.slots[n.inputs[1]].size < plan.graph.tensors[i].size for i, n in layout.biases.items()}
-        return _round(divide(biases, scales, layout.by_channel(plan, layout.biases, shared, bool)))
+        return _round(biases / scales)
     # These codes can be so large that the last bit of the division counts.
     whole, offsets = (
         steps(biases, scales, "half_even"),
@@ -149,7 +148,7 @@ def quants_by_tensor(plan: Plan, parameters: QuantizedParameters) -> dict[int, Q
     unscaled: Any = np.zeros((), np.float32), np.zeros((), np.int32)
     quants = dict.fromkeys(plan.graph.activations, Quant(*unscaled)) | plan.loaded.quants
     for index, scale in own.items():
-        quants[index] = Quant(scale, quants[index].zero_point if index in quants else np.zeros((), np.int32))
+        quants[index] = Quant(scale, quants[index].zero_point if index in quants else unscaled[1])
     zero_points = split(parameters.zero_points[:count], [()] * count)
     for group, scale, zero_point in zip(plan.groups, scales[:count], zero_points, strict=True):
         quants.update(dict.fromkeys(group.members, Quant(scale, zero_point)))
@@ -158,7 +157,7 @@ def quants_by_tensor(plan: Plan, parameters: QuantizedParameters) -> dict[int, Q
 
 def _biases_by_tensor(plan: Plan, parameters: QuantizedParameters) -> dict[int, Any]:
     tensors = {index: plan.graph.tensors[index] for index in layout_of(plan).biases}
-    shapes, found = [tensor.shape for tensor in tensors.values()], {}
+    shapes, found = [tensor.shape for tensor in tensors.values()], dict[int, Any]()
     for dtype, codes in parameters.biases.items():
         if isinstance(codes, Wide):
             pieces = list(map(Wide, split(codes.low, shapes), split(codes.high, shapes)))

@@ -136,7 +136,8 @@ def freeze(plan: Plan, state: QuantizerState) -> IntegerModel:
             _refuse_divergence(plan, state, quants)
         check(plan.program, quants, codes)
         _refuse_overflow(plan, quants, codes)
-    return IntegerModel(plan.graph, plan.target, *jax.device_put((quants, codes)), plan.loaded.source)
+    quants, codes = jax.device_put((quants, codes))
+    return IntegerModel(plan.graph, plan.target, quants, codes, plan.loaded.source)
 
 
 def bound_accumulators(plan: Plan, state: QuantizerState) -> Plan:

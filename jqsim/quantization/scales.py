@@ -153,7 +153,7 @@ def with_minimums(plan: Plan, learned: Array, zero_points: Array, reals: Mapping
         scales = _to_powers_of_two(plan, _raise_outputs(plan, scales, operands))
         return scales, (scales[:count] != previous[:count]).any(), rounds + 1
 
-    return lax.while_loop(unfinished, one_round, (learned, np.True_, np.int32(0)))[0]
+    return lax.while_loop(unfinished, one_round, (learned, jnp.bool_(True), jnp.int32(0)))[0]
 
 
 def _bias_room(plan: Plan, node: Node) -> Any:
@@ -191,6 +191,7 @@ def _fit_accumulator(
     plan: Plan, node: Node, scales: Array, previous: Array, zero_points: Array, reals: Mapping[int, Array]
 ) -> Array:
     """Raise the scales of one layer's weights until no input can overflow its accumulator."""
+    assert node.op.channel_axis is not None
     (x, w, bias), slots = node.inputs, layout_of(plan).slots
     rows, dtype = jnp.moveaxis(reals[w], node.op.channel_axis, 0), plan.graph.tensors[x].int_type
     offsets = reals[bias] / take(previous, slots[x]) if bias in reals else jnp.zeros(len(rows), jnp.float32)
@@ -238,11 +239,11 @@ def _factor(plan: Plan, output: int, factor: float) -> np.float32:
 
 
 def divide(x: Array, scales: Array, shared: np.ndarray) -> Array:
-    """`x / scales`. The mask `shared` says which scales serve several elements of their tensor.
+    """`x / scales`, rounded as XLA rounds it when each tensor is divided by itself, so stored states keep their codes.
 
-    On JAX 0.10, XLA divides by such a scale by multiplying with its reciprocal. This does the same in the flat arrays,
-    so that a stored state gives the codes that it gave when each tensor was divided by itself.
+    On JAX 0.10, XLA multiplies by the reciprocal of some divisors that it broadcasts. The mask `shared` marks those.
     """
     if jax.__version_info__ >= (0, 11) or not shared.any():
         return x / scales
-    return x * (1 / scales) if shared.all() else jnp.where(shared, x * (1 / scales), x / scales)
+    products = x * (1 / scales)
+    return products if shared.all() else jnp.where(shared, products, x / scales)

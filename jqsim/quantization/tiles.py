@@ -80,9 +80,9 @@ class Tiles:
 
     @property
     def shares_scales(self) -> np.ndarray:
-        """For each row, as [rows, 1]: whether its weight has fewer scales than elements."""
+        """For each row, as [rows, 1]: whether its weight has several channels, each with several elements."""
         members = self.members.values()
-        shares = [len(member.slots) < math.prod(member.shape) for member in members]
+        shares = [1 < len(member.slots) < math.prod(member.shape) for member in members]
         return np.repeat(shares, [math.prod(member.padded_shape) // WIDTH for member in members])[:, None]
 
     def pack(self, weights: Mapping[int, Array]) -> Array:

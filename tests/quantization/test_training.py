@@ -131,7 +131,7 @@ def test_folding_rounds_alike_in_training_and_in_the_file():
         return sum((value.real**2).sum() for value in constants.values()), {i: v.codes for i, v in constants.items()}
 
     state, gradient = qat._state(), jax.grad(loss, has_aux=True, allow_int=True)
-    for codes in (jax.jit(lambda s: gradient(s)[1])(state), jax.jit(lambda: gradient(state)[1])()):
+    for _, codes in (jax.jit(gradient)(state), jax.jit(lambda: gradient(state))()):
         jax.tree.map(assert_same, codes, qat.freeze()._constants)
 
 
