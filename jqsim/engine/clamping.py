@@ -37,11 +37,13 @@ def clamp(result: Result, bounds: Bounds, quant: Quant, dtype: IntType, surrogat
     return _clamp_with_gradient(dtype, exact, bounds, quant, surrogate)
 
 
+# This file uses `lax` where `jax.numpy` would do, because it is traced for every layer, and `lax` traces much faster.
 def _limit(codes: Array, bounds: Bounds, dtype: IntType) -> tuple[Array, Array]:
     """The int32 codes after the activation, and after the cast as well."""
-    # A bound past the type's range is held one step past it, so that the type binds first.
-    activated = jnp.clip(codes, *(b if b is None else b.clip(dtype.min - 1, dtype.max + 1) for b in bounds))
-    return activated, lax.clamp(np.int32(dtype.min), activated, np.int32(dtype.max))
+    for bound, limit in zip(bounds, (lax.max, lax.min), strict=True):
+        if bound is not None:  # A bound past the type's range is held one step past it, so that the type binds first.
+            codes = limit(codes, lax.clamp(np.int32(dtype.min - 1), bound, np.int32(dtype.max + 1)))
+    return codes, lax.clamp(np.int32(dtype.min), codes, np.int32(dtype.max))
 
 
 def _codes(codes: Array, bounds: Bounds, dtype: IntType) -> Array:
@@ -49,13 +51,13 @@ def _codes(codes: Array, bounds: Bounds, dtype: IntType) -> Array:
 
 
 def _centred(codes: Array, quant: Quant) -> Array:
-    return (codes.astype(jnp.int32) - quant.zero_point).astype(jnp.float32)
+    return lax.sub(codes.astype(jnp.int32), quant.zero_point).astype(jnp.float32)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _clamp_with_gradient(dtype: IntType, result: Result, bounds: Bounds, quant: Quant, surrogate: Array) -> Value:
     codes = _codes(result.codes, bounds, dtype)
-    return Value(codes, _centred(codes, quant) * quant.scale)
+    return Value(codes, lax.mul(_centred(codes, quant), quant.scale))
 
 
 @jax.jit(static_argnames=("dtype", "learns"))
@@ -67,24 +69,29 @@ def _slopes(
     if dtype.bits == 16:  # A code two steps outside the range still tells which bound was passed.
         wanted = once(lax.clamp(np.int32(dtype.min - 2), wanted, np.int32(dtype.max + 2)))
     activated, codes = _limit(wanted, bounds, dtype)
-    centred, inside = _centred(codes, quant), codes == wanted
-    slope = jnp.zeros_like(centred)
+    centred, inside = _centred(codes, quant), lax.eq(codes, wanted)
+    slope = zeros = lax.full_like(centred, 0)
     if learns:
         unrounded = surrogate if result.real is None else result.real
-        slope = jnp.where(inside, centred - unrounded * (1 / quant.scale), jnp.where(codes == activated, 0, centred))
+        error = lax.sub(centred, lax.mul(unrounded, 1 / quant.scale))
+        slope = lax.select(inside, error, lax.select(lax.eq(codes, activated), zeros, centred))
     if result.saturated is not None:
         inside &= ~result.saturated
     if dtype.bits <= 8:
         # The code and the flag replace the lowest 9 bits of the slope, which keeps 15 bits of precision. So one loop
         # makes all three, where XLA would compile and run the kernel's arithmetic again for each.
         # The slope must be a normal number, or moving it as a float could change those bits.
-        slope = jnp.where((jnp.abs(slope) > 2.0**-100) & (jnp.abs(slope) < 2.0**100), slope, 2.0**-100)
-        bits = lax.bitcast_convert_type(slope, jnp.int32) & -512 | inside.astype(jnp.int32) << 8 | codes & 255
-        slope = floats_once(lax.bitcast_convert_type(bits, jnp.float32))
+        size, least = lax.abs(slope), np.float32(2.0**-100)
+        slope = lax.select(
+            lax.bitwise_and(lax.gt(size, least), lax.lt(size, 1 / least)), slope, lax.full_like(slope, least)
+        )
+        bits = lax.bitwise_and(lax.bitcast_convert_type(slope, jnp.int32), np.int32(-512))
+        flag, byte = lax.shift_left(inside.astype(jnp.int32), np.int32(8)), lax.bitwise_and(codes, np.int32(255))
+        slope = floats_once(lax.bitcast_convert_type(lax.bitwise_or(lax.bitwise_or(bits, flag), byte), jnp.float32))
         codes = lax.bitcast_convert_type(slope, jnp.int32)
-        inside = codes & 256 != 0
+        inside = lax.ne(lax.bitwise_and(codes, np.int32(256)), np.int32(0))
     codes = codes.astype(dtype.storage)
-    return Value(codes, _centred(codes, quant) * quant.scale), inside, slope
+    return Value(codes, lax.mul(_centred(codes, quant), quant.scale)), inside, slope
 
 
 @functools.partial(_clamp_with_gradient.defjvp, symbolic_zeros=True)
@@ -95,8 +102,8 @@ def _clamp_jvp(dtype: IntType, primals: tuple[Any, ...], tangents: tuple[Any, ..
 
     def linear(surrogate: Any, scale: Array) -> Array:
         zeros = jnp.zeros_like(slope)
-        through = zeros if isinstance(surrogate, SymbolicZero) else jnp.where(inside, surrogate, zeros)
-        return through + slope * scale if learns else through
+        through = zeros if isinstance(surrogate, SymbolicZero) else lax.select(inside, surrogate, zeros)
+        return lax.add(through, lax.mul(slope, scale)) if learns else through
 
     real = ste(value.real, linear(surrogate, quant.scale))  # This gives second derivatives the same slopes.
     no_change = SymbolicZero(jax.typeof(value.codes).to_tangent_aval())
