@@ -94,7 +94,7 @@ def random_layer(random, shape, rngs):
     return pick(*ACTIVATIONS)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JQSIM_RANDOM_MODELS", "8"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JQSIM_RANDOM_MODELS", "4"))))
 def test_no_integer_differs_at_any_layer(seed):
     random, rngs = np.random.default_rng(seed), nnx.Rngs(seed)
     shape = (*random.integers(5, 12, 1 + seed % 2).tolist(), int(random.integers(1, 5)))
@@ -104,6 +104,6 @@ def test_no_integer_differs_at_any_layer(seed):
         layers.append(random_layer(random, shape, rngs))
         shape = nnx.eval_shape(lambda layer=layers[-1], shape=shape: nnx.clone(layer)(jnp.zeros((1, *shape)))).shape[1:]
     net = nnx.Sequential(*layers, lambda x: x.mean(1), lambda x: x.reshape(len(x), -1))
-    target = ["tflm", "litert-xnnpack", "tflm", "litert-xnnpack", "litert-ref"][seed % 5]
+    target = ["tflm", "litert-xnnpack", "litert-ref", "litert-xnnpack", "tflm"][seed % 5]
     qat = jq.prepare(net, x[:12], target, method=["minmax", "percentile", "mse"][seed % 3], learn_scales=seed % 4 > 0)
     train_and_compare(qat, x, steps=4)

@@ -33,7 +33,9 @@ class Encoder(nnx.Module):
         return self.wide(self.dense(nnx.relu(self.norm(self.embed(ids)))))
 
 
-@pytest.mark.parametrize("target", ["tflm", "litert-ref", "litert-xnnpack", "tosa"])
+@pytest.mark.parametrize(
+    "target", [pytest.param("tflm", marks=pytest.mark.optimized), "litert-ref", "litert-xnnpack", "tosa"]
+)
 def test_no_integer_differs_after_training(target):
     qat = jq.prepare(Encoder(), IDS, target)
     before = jax.device_get(nnx.to_pure_dict(nnx.state(qat, nnx.Param))["weights"])

@@ -103,7 +103,6 @@ def side_by_side(uses):
     return file, ports
 
 
-UNTRAINABLE = {"lstm", "svdf", "read_variable", "if", "while"}  # These are refused.
 WITHOUT_SLOPE = {"arg_max", "cast", "expect_shape", "floor_div", "less", "one_hot", "shape"}  # They work on indices.
 
 
@@ -120,7 +119,7 @@ def varied_use(kind):
 @pytest.mark.oldest
 @pytest.mark.parametrize("part", range(2))
 def test_every_operator_runs_forward_and_backward(part, tmp_path):
-    kinds = [kind for kind in trials.KINDS if kind not in UNTRAINABLE]
+    kinds = [kind for kind in trials.KINDS if kind not in trials.UNTRAINABLE]
     uses = [*map(varied_use, kinds[part::2]), ("pad fill", ("int8", "int16")[part], 0)]
     file, ports = side_by_side(uses)
     model = jq.load(file.save(tmp_path / "m.tflite"), "litert-ref")

@@ -48,6 +48,7 @@ def uses(kind, among=RUNTIMES):
 
 
 KINDS = sorted({kind for kind, _ in CASES.values()})
+UNTRAINABLE = ("lstm", "svdf", "read_variable", "if", "while")  # `prepare` refuses these.
 
 
 @functools.lru_cache(maxsize=1024)

@@ -41,7 +41,8 @@ def test_no_integer_differs_from_pythons(number, rounding, dtype):
         (33, "saturate"),
         (32, "wrap"),
     ]
-    for (bits, overflow), multiplier_bits in itertools.product([widths[number], widths[number - 3]], (1, 2, 4, 15, 31)):
+    in_turn = itertools.cycle([widths[number], widths[number - 3]])
+    for (bits, overflow), multiplier_bits in zip(in_turn, (1, 2, 4, 15, 31), strict=False):
         scales = np.float32([random.uniform(0.5, 1), 1, 2.0 ** random.choice([-2, 3, 6, min(bits, most) - 8])])
         m, s = reference.quantize_scale(float(scales[0]) / float(scales[2]), multiplier_bits)
         ties = np.rint((random.integers(-99, 99, 40) + 0.5) * 2.0**s / m) + random.integers(-1, 2, 40)

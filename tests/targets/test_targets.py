@@ -99,6 +99,16 @@ def test_no_integer_differs(kind):
     assert compared
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize("operator", trials.UNTRAINABLE)
+def test_the_operators_that_cannot_train_on_the_oldest_jax_too(operator):
+    """`test_fine_tuning.py` runs all the other operators there."""
+    target = jq.target("tflm")
+    name, types = next(iter(trials.uses(operator, [target])))
+    for seed, outputs in accepted(target, name, types, range(3)).items():
+        assert_runtime_agrees(target.name, outputs, name, types, seed)
+
+
 def test_every_row_is_reached_and_every_wrong_rule_is_exposed(kind):
     """The test above holds the right rule to the runtime on these very seeds, so it would fail on the wrong one."""
     reached = trials.rows_reached(kind)
