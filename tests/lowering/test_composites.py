@@ -33,9 +33,7 @@ class Encoder(nnx.Module):
         return self.wide(self.dense(nnx.relu(self.norm(self.embed(ids)))))
 
 
-@pytest.mark.parametrize(
-    "target", [pytest.param("tflm", marks=pytest.mark.optimized), "litert-ref", "litert-xnnpack", "tosa"]
-)
+@pytest.mark.parametrize("target", ["tflm", "litert-ref", "litert-xnnpack", "tosa"])
 def test_no_integer_differs_after_training(target):
     qat = jq.prepare(Encoder(), IDS, target)
     before = jax.device_get(nnx.to_pure_dict(nnx.state(qat, nnx.Param))["weights"])
@@ -85,6 +83,7 @@ def test_rows_that_calibration_never_saw(target):
         assert errors[:-1].max() < 0.03 and errors[-1] == 0, errors
 
 
+@pytest.mark.optimized
 def test_inner_scales_follow_the_input_as_its_scale_is_learned():
     x = rows((32,))
     qat = jq.prepare(jax.nn.standardize, x)
