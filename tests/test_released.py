@@ -136,6 +136,7 @@ def copy_project(project):
     shutil.copy(RELEASE / "network.py", ".")
 
 
+@pytest.mark.optimized  # The recorded scales come from optimized code, whose floats can differ in the last bit.
 @pytest.mark.usefixtures("runtimes_installed", "compiled_once")
 @pytest.mark.parametrize("project", [RELEASE / "killed", SAVED / "run1"], ids=["killed", "run1"])
 def test_the_state_of_a_stopped_run_freezes_to_the_same_model(project, jqsim, tmp_path):
