@@ -1,7 +1,23 @@
 """The one exception that jqsim raises for input it refuses."""
 
 import difflib
+import errno
 from collections.abc import Iterable
+
+from jqsim.text import printable
+
+_WRITE_ADVICE: dict[int | None, str] = {
+    **dict.fromkeys((errno.EACCES, errno.EPERM), "Choose a folder that you may write in, or change its permissions."),
+    errno.EROFS: "Choose a folder on a disk that can be written.",
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Make room, or choose another disk."),
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or choose a disk that takes larger files.",
+    errno.ENOENT: "Make its folder first, or choose a folder that exists.",
+    errno.EISDIR: "A folder has that name. Move it away, or choose another name.",
+    **dict.fromkeys(
+        (errno.ENOTDIR, errno.EEXIST), "A file is where a folder must be. Move it away, or choose another path."
+    ),
+    errno.ENAMETOOLONG: "Choose a shorter name.",
+}
 
 
 class Error(ValueError):
@@ -26,3 +42,9 @@ def require(condition: object, message: str) -> None:
     """Raise an Error with this message unless the condition holds."""
     if not condition:
         raise Error(message)
+
+
+def cannot_write(path: object, error: OSError) -> Error:
+    """The refusal for a file or folder that could not be written, with advice that fits the cause."""
+    advice = _WRITE_ADVICE.get(error.errno, "Check the disk, or choose another path.")
+    return Error(f"Cannot write {printable(path)}: {error.strerror or error}. {advice}")

@@ -13,7 +13,7 @@ from jqsim.engine import hazards
 from jqsim.engine.checks import check, refuse
 from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.structure import check_structure
-from jqsim.errors import Error
+from jqsim.errors import Error, cannot_write
 from jqsim.formats import native, tosa
 from jqsim.formats.tflite import reader as tflite_reader
 from jqsim.formats.tflite import writer as tflite_writer
@@ -111,4 +111,4 @@ def write_atomically(path: Path, data: bytes | Callable[[IO[bytes]], object]) ->
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror}. Choose a folder that exists and has room.") from None
+        raise cannot_write(path, error) from None
