@@ -25,6 +25,8 @@ class Tensor:
         stray_axis: Whether the file gives it one scale, yet names a quantized dimension other than 0.
         narrow: The name of a type narrower than `dtype` if its codes stay inside one, such as "int3" in an int8.
         per_channel: Whether its scale is a vector, with one entry for each output channel.
+        keyed: Whether it is an input or an output whose name is its key in a dict of the user's model. Files keep
+            that name as the port's key in the signature, where other ports are `input0`, `output0` and so on.
     """
 
     name: str
@@ -34,6 +36,7 @@ class Tensor:
     stray_axis: bool = False
     narrow: str = ""
     per_channel: bool = False
+    keyed: bool = False
 
     @property
     def int_type(self) -> IntType:
