@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from jqsim.training.config.reading import SECTIONS
 
@@ -10,8 +11,23 @@ HEAD = """# Config keys
 <!-- tools/config_page.py generates this page from jqsim/training/config/schema.py. -->
 
 A config is a TOML file of at most 1 MiB, nested at most 32 deep. Paths are relative to it, even with `--set`.
+A leading `~` is the home folder.
 `format_version` at the top is optional, and is 1. `[sweep]` is described under [Experiments](training.md#sweeps).
 """
+BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
+
+
+def limits(described: dict[str, Any]) -> str:
+    """A sentence with the range of a number, or of each number in a list, from the key's JSON schema."""
+    bounds = dict(described)
+    for kind in described.get("anyOf", ()):
+        bounds |= kind.get("items", kind)
+    parts = [f"{words} {number(bounds[key])}" for key, words in BOUNDS.items() if key in bounds]
+    return f" {' and '.join(parts).capitalize()}." if parts else ""
+
+
+def number(value: float) -> str:
+    return f"2^{int(value).bit_length() - 1}" if value >= 2**31 else f"{value:,}"
 
 
 def page() -> str:
@@ -24,7 +40,7 @@ def page() -> str:
             names = ", ".join(f"`{json.dumps(x)}`" for x in choices).replace("|", "\\|")
             listed = f" One of {names}." if choices else ""
             default = "" if field.default is None else f"`{json.dumps(field.default)}`"
-            parts.append(f"| `{key}` | {default} | {field.description}{listed} |")
+            parts.append(f"| `{key}` | {default} | {field.description}{listed}{limits(described[key])} |")
         parts.append("")
     return "\n".join(parts)
 

@@ -1,6 +1,7 @@
 """`jqsim train`: do one run or a sweep, and print the results."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from rich.table import Column, Table
 
 from jqsim.cli.display import print_table
 from jqsim.errors import Error
+from jqsim.text import printable
 from jqsim.training.cluster import Cluster, is_leader, joined
 from jqsim.training.config.reading import read_keys, set_key, validate
 from jqsim.training.report.summary import check_failed, summary_rows, verdict
@@ -25,7 +27,7 @@ from jqsim.training.sweep.runs import run_sweep
 
 def _progress_bars(title: str = "") -> Progress:
     if title:
-        print(title, flush=True)
+        print(printable(title), flush=True)
     columns = (
         TextColumn("{task.description}"),
         BarColumn(8),
@@ -38,15 +40,16 @@ def _progress_bars(title: str = "") -> Progress:
 
 def train(path: Path, out: Path | None, settings: Sequence[str], mode: Mode, flags: dict[str, Any]) -> int:
     """Train, print the results, and return the exit status. `flags` override the keys of `[distributed]`."""
+    path, out = Path(os.path.expanduser(path)), out and Path(os.path.expanduser(out))
     keys = read_keys(path, settings)
     for key, value in flags.items():
         set_key(keys, f"distributed.{key}", value, f"--{key}")
     if "sweep" in keys:
         cells = expand(path, keys)
-        if mode == "overwrite" or cells[0].configs[0].distributed.cluster() != Cluster():
-            raise Error(
-                "A sweep runs in one process, and always resumes. Leave out --overwrite and the cluster's keys."
-            )
+        if mode == "overwrite":
+            raise Error("A sweep always resumes. Leave out --overwrite. To start again, choose another --out.")
+        if any(cell.configs[0].distributed.cluster() != Cluster() for cell in cells):
+            raise Error("A sweep runs in one process. Leave out the keys of [distributed], and their flags.")
         return _train_sweep(cells, out or Path("runs", path.stem))
     config = validate(path, keys)
     with (
@@ -55,7 +58,7 @@ def train(path: Path, out: Path | None, settings: Sequence[str], mode: Mode, fla
     ):
         if not folder.needs_training(config):
             if is_leader():
-                print(f"{folder.path} is finished, so there is nothing to resume.")
+                print(f"{printable(folder.path)} is finished, so there is nothing to resume.")
             return 0
         try:
             with _progress_bars() as progress:
@@ -76,7 +79,7 @@ def _print_results(metrics: dict[str, Any], folder: RunFolder) -> None:
         table.add_row(*row)
     Console(highlight=False).print(table)
     print(verdict(metrics["runtime"]))
-    print(f"Wrote {', '.join(map(str, folder.models))} and {folder.report}.")
+    print(f"Wrote {', '.join(map(printable, folder.models))} and {printable(folder.report)}.")
 
 
 def _mean_and_spread(row: dict[str, Any], stage: str) -> str:
@@ -86,10 +89,12 @@ def _mean_and_spread(row: dict[str, Any], stage: str) -> str:
 
 def _train_sweep(cells: Sequence[GridCell], out: Path) -> int:
     rows, axes = run_sweep(cells, out, _progress_bars), list(cells[0].labels)
-    table = [[*row["settings"].values(), *(_mean_and_spread(row, stage) for stage in STAGES)] for row in rows]
+    table = [
+        [*map(printable, row["settings"].values()), *(_mean_and_spread(row, stage) for stage in STAGES)] for row in rows
+    ]
     print_table([*axes, *STAGES.values()], table, left=len(axes))
     inexact = [row for row in rows if not row["exact"]]
     for row in inexact:
-        print(f"The runtime gave other integers, or failed, for a run under {out / row['folder']}.")
-    print(f"Wrote {out / 'results.csv'}, results.json and results.png, over {rows[0]['seeds']} seed(s).")
+        print(f"The runtime gave other integers, or failed, for a run under {printable(out / row['folder'])}.")
+    print(f"Wrote {printable(out / 'results.csv')}, results.json and results.png, over {rows[0]['seeds']} seed(s).")
     return 1 if inexact else 0

@@ -107,7 +107,7 @@ def from_leader(work: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarr
     try:
         data = to_npz(work()) if is_leader() else b""
     except Error as error:
-        data = _ERROR_MARK + str(error).encode()
+        data = _ERROR_MARK + str(error).encode(errors="backslashreplace")
     size = int(broadcast_one_to_all(np.int32(len(data))))
     data = np.asarray(broadcast_one_to_all(np.frombuffer(data.ljust(size), np.uint8)), np.uint8).tobytes()
     if data.startswith(_ERROR_MARK):

@@ -10,10 +10,13 @@ from pydantic import ValidationError
 
 from jqsim.errors import Error, suggestion
 from jqsim.formats.text import decode
+from jqsim.text import printable
 from jqsim.training.config.schema import FORMAT_VERSION, Config, RuleSection
+from jqsim.training.messages import cannot_read, one_line_errors
 
 MAX_BYTES = 2**20
 MAX_NESTING = 32
+_NUMBER_OR_BOOL = re.compile(r"[-+]?\d[\d_]*(\.\d+)?([eE][-+]?\d+)?|true|false")
 SECTIONS: dict[str, Any] = {
     name: field.annotation for name, field in Config.model_fields.items() if name != "format_version"
 }
@@ -23,30 +26,35 @@ def read_config(path: Path, settings: Sequence[str] = ()) -> Config:
     return validate(path, read_keys(path, settings))
 
 
+@one_line_errors()
 def read_keys(path: Path, settings: Sequence[str]) -> dict[str, Any]:
     """The TOML at `path`, with each "section.key=value" of `settings` applied."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror}. Give the path of a TOML config.") from None
+        raise cannot_read(path, error, "Give the path of a TOML config.") from None
     if len(data) > MAX_BYTES:
         raise Error(f"{path} is larger than 1 MiB, the limit for a config. Give the path of a TOML config.")
     text = decode(data, path)
     try:
         raw = _parse(text, str(path))
     except tomllib.TOMLDecodeError as error:
-        hint = ""
-        if "\\" in text:
-            hint += " Write paths with / or in 'single quotes'."
-        if "\u201c" in text:
-            hint += ' Use plain "quotes".'
-        raise Error(f"{path} is not valid TOML: {error}. Correct that line.{hint}") from None
+        raise Error(f"{path} is not valid TOML: {error}. Correct that line.{_syntax_hint(text, error)}") from None
     for setting in settings:
         _apply_setting(raw, setting)
     if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
         raise Error(f"{path} has format_version {version}, which needs a newer jqsim. Upgrade jqsim.")
     return raw
+
+
+def _syntax_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Advice on the usual mistakes, if the line at fault has one. An error without a line is at the end."""
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1 if place else -1]
+    if "\u201c" in line:
+        return ' Use plain "quotes".'
+    return " Write paths with / or in 'single quotes'." if "\\" in line else ""
 
 
 def _parse(text: str, source: str) -> dict[str, Any]:
@@ -81,7 +89,8 @@ def validate(path: Path, raw: dict[str, Any]) -> Config:
     try:
         config = Config.model_validate(raw, context={"folder": path.absolute().parent})
     except ValidationError as error:
-        raise Error("\n  ".join([f"{path} needs correcting:", *map(_explain, error.errors()[:20])])) from None
+        lines = [f"{path} needs correcting:", *map(_explain, error.errors()[:20])]
+        raise Error("\n  ".join(map(printable, lines))) from None
     if config.model.weights and "float_epochs" not in config.train.model_fields_set:
         return config.model_copy(update={"train": config.train.model_copy(update={"float_epochs": 0})})
     return config
@@ -106,7 +115,7 @@ def set_key(raw: dict[str, Any], name: str, value: Any, source: str) -> None:
     except (ValueError, IndexError, AttributeError):
         table = None
     if not (path and key and isinstance(table, dict)):
-        raise Error(f"Cannot apply {source}. Write it as section.key=value, such as train.seed=1.")
+        raise Error(f"Cannot apply {printable(source)}. Write it as section.key=value, such as train.seed=1.")
     table[key] = value
 
 
@@ -137,8 +146,12 @@ def _explain(problem: Any) -> str:
             return f"{name}: {str(problem['ctx']['error']).removesuffix('.')}."
         case "literal_error":
             hint = suggestion(str(given), re.findall(r"'([^']+)'", problem["ctx"]["expected"]))
-        case "int_type" | "float_type" | "bool_type" if isinstance(given, str):
+        case "int_type" | "float_type" | "bool_type" if isinstance(given, str) and _NUMBER_OR_BOOL.fullmatch(given):
             hint = " Leave out the quotes."
+        case "bool_type":
+            hint = " Write true or false."
+        case "string_type" if not isinstance(given, dict | list):
+            hint = " Put it in quotes."
         case _:
             hint = ""
     return f"{name}: {problem['msg'].replace('Input should', 'it must')}, not {given!r:.80}.{hint}"

@@ -66,7 +66,7 @@ class Section(BaseModel):
 
 
 class ModelSection(Section):
-    """Give one of `source`, `name` and `file`."""
+    """Give one of `source`, `name` and `file`. A built-in network may have up to 2^28 weights."""
 
     source: Annotated[str, AfterValidator(_source)] | None = _key(
         None, 'Your own NNX or Linen model, as `"FILE.py:FUNCTION"`.'
@@ -82,11 +82,10 @@ class ModelSection(Section):
     width: Count | None = _key(
         None, "Units or channels of a built-in network. In the order above, the defaults are 128, 16, 64, 16 and 128."
     )
-    depth: Count | None = _key(
+    depth: Annotated[int, Field(ge=1, le=256)] | None = _key(
         None,
         "Layers, stages or blocks of a built-in network. The defaults are 2, 3, 4, 3 and 2, which give "
-        " MLPerf Tiny's ResNet-8 and DS-CNN.",
-        le=256,
+        "MLPerf Tiny's ResNet-8 and DS-CNN.",
     )
 
     @model_validator(mode="after")
@@ -273,4 +272,5 @@ class Config(Section):
 
     def to_toml(self) -> str:
         """The config as text. It leaves out `distributed`, which belongs to one process and not to the run."""
-        return tomli_w.dumps(self.model_dump(exclude_none=True, exclude={"distributed"}))
+        text = tomli_w.dumps(self.model_dump(exclude_none=True, exclude={"distributed"}))
+        return text.encode(errors="replace").decode()  # TOML cannot hold the bytes of a path that are not UTF-8.

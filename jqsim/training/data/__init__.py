@@ -9,6 +9,7 @@ from jqsim.formats.arrays import blocks
 from jqsim.training.config.schema import Config, DataSection
 from jqsim.training.data import augment, builtin, labels, sources, splitting
 from jqsim.training.data.rows import Dataset, DataSplit, RawData, Rows
+from jqsim.training.messages import one_line_errors
 
 OffsetAndScale = tuple[Any, Any]
 
@@ -21,6 +22,7 @@ class _Selection(NamedTuple):
     rows: np.ndarray
 
 
+@one_line_errors()
 def load_data(config: Config) -> Dataset:
     keys, notes = config.data, list[str]()
     parts = sources.read_all(keys, notes)

@@ -10,6 +10,7 @@ import numpy as np
 from jqsim.errors import Error
 from jqsim.formats.arrays import read_arrays, unpack
 from jqsim.training.data.rows import RawData
+from jqsim.training.messages import cannot_read
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _GZIP = b"\x1f\x8b"
@@ -25,7 +26,7 @@ def first_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             return file.read(32)
     except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror}. Paths are relative to the config.") from None
+        raise cannot_read(path, error) from None
 
 
 def _read_idx(path: Path) -> np.ndarray:

@@ -12,6 +12,7 @@ from jqsim.errors import Error, suggestion
 from jqsim.formats import text
 from jqsim.training.config.schema import DataSection
 from jqsim.training.data.labels import canonical
+from jqsim.training.messages import cannot_read
 
 MAX_LINE_LENGTH = 2**20  # In characters.
 _SAMPLE_LINES = 200  # The delimiter and the header are found from this many lines.
@@ -63,7 +64,7 @@ class CsvFile:
         try:
             self._encoding = _encoding(path, notes)
         except OSError as error:
-            raise Error(f"Cannot read {path}: {error.strerror}. Paths are relative to the config.") from None
+            raise cannot_read(path, error) from None
         sample = list(itertools.islice(self._lines(), _SAMPLE_LINES))
         if not sample:
             raise Error(f"{path} is empty. Give a file with a header and some rows.")
@@ -153,13 +154,12 @@ class CsvFile:
                 yield number, cells + [""] * (width - len(cells))
         self._check_marks()
 
-    def number(self, line: int, cells: list[str], column: int) -> float:
+    def number(self, line: int, cells: list[str], column: int, is_target: bool) -> float:
         cell = cells[column]
         if not _NUMBER.fullmatch(cell) or abs(value := float(cell.replace(",", "."))) > _FLOAT32_MAX:
             problem = f"holds {cell!r:.40}, which is not a plain finite number" if cell else "is empty"
-            raise self.error(
-                line, f"column {self.names[column]!r} {problem}. Correct it, or leave the column out of data.columns"
-            )
+            way_out = "remove the line" if is_target else "leave the column out of data.columns"
+            raise self.error(line, f"column {self.names[column]!r} {problem}. Correct it, or {way_out}")
         if "." in cell or "," in cell:
             self._marks.setdefault("." if "." in cell else ",", (line, cell))
             self._mark_is_decimal = self._mark_is_decimal or not _AMBIGUOUS.fullmatch(cell)

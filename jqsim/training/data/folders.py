@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from jqsim.errors import Error
+from jqsim.training.messages import cannot_read
 
 MAX_DEPTH = 8
 _SYSTEM_FILES = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir")
@@ -20,13 +21,13 @@ def walk(folder: Path, depth: int = 0) -> list[Path]:
     try:
         names = sorted(os.listdir(folder), key=lambda name: (name.casefold(), name))
     except OSError as error:
-        raise Error(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from None
+        raise cannot_read(folder, error) from None
     files = []
     for name in names:
         if name.startswith((".", "~$")) or name.casefold() in _SYSTEM_FILES:
             continue
         path = folder / name
-        files += walk(path, depth + 1) if path.is_dir() else [path]
+        files += walk(path, depth + 1) if os.path.isdir(path) else [path]
     return files
 
 

@@ -11,6 +11,7 @@ from jqsim.formats.arrays import blocks, spool
 from jqsim.training.config.schema import DataSection
 from jqsim.training.data import folders
 from jqsim.training.data.rows import RawData, TextLabels
+from jqsim.training.messages import cannot_read
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm")
 MAX_PIXELS = 2**26
@@ -26,6 +27,8 @@ def _open_image(path: Path) -> Image.Image:
             image = ImageOps.exif_transpose(file)
     except Image.DecompressionBombError:
         raise Error(f"{path} has more than {MAX_PIXELS:,} pixels, the limit. Make it smaller.") from None
+    except (PermissionError, FileNotFoundError) as error:
+        raise cannot_read(path, error, "If it is a link, mend it or remove it.") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise Error(f"{path} cannot be read as an image ({error}). Replace it or remove it.") from None
     if image.mode.startswith("I;16"):

@@ -153,7 +153,8 @@ def read(
                 if cells is None:  # The header came again, so another log was appended here.
                     lines.end_recording()
                     continue
-                numbers.write(array.array("f", [file.number(line, cells, column) for column in numeric_columns]))
+                values = [file.number(line, cells, column, column in label_columns) for column in numeric_columns]
+                numbers.write(array.array("f", values))
                 label = cells[label_columns[0]] if classifies and label_columns else file_label
                 lines.add(label, [cells[column] for column in group_columns], path, line)
             if len(lines.indices) == lines_before:

@@ -1,5 +1,6 @@
 """Find out what kind of data each path in the config holds, and call its reader."""
 
+import os
 from pathlib import Path
 
 from jqsim.errors import Error
@@ -47,12 +48,12 @@ def _holds_arrays(path: Path) -> bool:
 def _read(path: Path, split: str, keys: DataSection, train: RawData | None, notes: list[str]) -> RawData:
     """`train` is the training data, once it has been read. The other splits get the same columns and channels."""
     labels_file = getattr(keys, f"{split}_labels")
-    if not path.is_dir() and _holds_arrays(path):
+    if not os.path.isdir(path) and _holds_arrays(path):
         return arrays.read(path, labels_file and Path(labels_file), keys.task != "autoencoder", split)
     if labels_file:
         raise Error(f"{path} holds its own labels. Leave data.{split}_labels out.")
     columns = train.columns if train else ()
-    if not path.is_dir():
+    if not os.path.isdir(path):
         return logs.read(path, [path], None, keys, columns, notes)
 
     files = folders.walk(path)

@@ -16,6 +16,7 @@ from flax import linen, nnx
 
 from jqsim.errors import Error, suggestion
 from jqsim.ir.tensor import Shape
+from jqsim.text import printable
 from jqsim.training.config import schema
 from jqsim.training.models.linen import LinenWrapper
 from jqsim.training.models.networks import NETWORKS
@@ -55,7 +56,10 @@ def _built_in(model: schema.ModelSection, shape: Shape, outputs: int, seed: int)
     build = jax.jit(lambda key: NETWORKS[str(model.name)](shape, outputs, nnx.Rngs(key), **sizes))
     too_deep = model.name == "resnet" and (model.depth or 0) > _MAX_RESNET_DEPTH
     if too_deep or sum(x.size for x in jax.tree.leaves(build.eval_shape(jax.random.key(seed)))) > _MAX_WEIGHTS:
-        raise Error("That network would have more than 2**28 weights. Lower model.width or model.depth.")
+        raise Error(
+            f"For rows of shape {shape}, that network would have more than 2**28 weights, the limit. "
+            "Lower model.width or model.depth, or make the rows smaller."
+        )
     return build(jax.random.key(seed))
 
 
@@ -76,7 +80,7 @@ def explaining_errors(source: str | None, shape: Shape, always: bool = True) -> 
             raise
         place = f"{file}, line {lines[-1]}" if lines else file
         raise Error(
-            f"{place} raised {type(error).__name__}: {error!s:.600}. "
+            f"{printable(place)} raised {type(error).__name__}: {error!s:.600}. "
             f"Correct the file. The data's rows have shape {shape}."
         ) from None
 
@@ -86,7 +90,9 @@ def _from_source(source: str, offered: dict[str, Any]) -> nnx.Module:
     file, _, function = source.rpartition(":")
     spec = importlib.util.spec_from_file_location("_jqsim_model", file)
     if not Path(file).is_file() or spec is None or spec.loader is None:
-        raise Error(f"model.source: there is no Python file {file}. Paths are relative to the config.")
+        raise Error(f"model.source: there is no Python file {printable(file)}. Paths are relative to the config.")
+    if file != file.encode(errors="replace").decode():
+        raise Error(f"model.source: JAX cannot trace code whose path is not UTF-8. Rename or move {printable(file)}.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(Path(file).parent))  # Like a script, the file can import the modules beside it.
     with explaining_errors(source, offered["shape"]):
@@ -100,7 +106,10 @@ def _from_source(source: str, offered: dict[str, Any]) -> nnx.Module:
             net = LinenWrapper(net, variables, jnp.zeros((1, *offered["shape"])), offered["rngs"])
     if not isinstance(net, nnx.Module):
         hint = "" if hasattr(module, function) else suggestion(function, vars(module))
-        raise Error(f"model.source: {file} must define {function}(rngs), which returns an NNX or a Linen module.{hint}")
+        raise Error(
+            f"model.source: {printable(file)} must define {function}(rngs), "
+            f"which returns an NNX or a Linen module.{hint}"
+        )
     return net
 
 

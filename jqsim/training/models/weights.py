@@ -1,7 +1,9 @@
 """Load float weights from an Orbax checkpoint or a safetensors file."""
 
 import collections
+import errno
 import json
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -12,6 +14,7 @@ import numpy as np
 from flax import nnx
 
 from jqsim.errors import Error, suggestion
+from jqsim.training.messages import cannot_read, one_line_errors
 from jqsim.training.models.orbax import read_checkpoint
 
 Key = tuple[str, ...]
@@ -27,13 +30,17 @@ def _key(name: str) -> Key:
 
 def _read(path: Path) -> dict[str, Any]:
     from safetensors import SafetensorError
-    from safetensors.numpy import load_file
+    from safetensors.numpy import load
 
-    if not path.exists():
+    if not os.path.exists(path):
         raise Error(f"model.weights: there is no {path}. Paths are relative to the config.")
     try:
-        return read_checkpoint(path) if path.is_dir() else load_file(path)
+        return read_checkpoint(path) if path.is_dir() else load(path.read_bytes())
     except (OSError, ValueError, KeyError, TypeError, AttributeError, json.JSONDecodeError, SafetensorError) as error:
+        if isinstance(error, PermissionError):
+            raise cannot_read(error.filename, error) from None
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            raise Error(f"There is no room for a working copy of {path}. Make room, or set TMPDIR.") from None
         raise Error(
             f"{path} is not a whole Orbax checkpoint or safetensors file ({error!s:.200}). Save it again as one."
         ) from None
@@ -53,6 +60,7 @@ def _common_prefix(stored: Collection[Key], wanted: Collection[Key], path: Path)
     return best[0] if best else ()
 
 
+@one_line_errors()
 def load_weights(net: nnx.Module, path: Path) -> None:
     """Set the float variables of `net` from the arrays of the same names, which may all stand under one prefix.
 

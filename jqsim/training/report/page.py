@@ -5,6 +5,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from jqsim.text import printable
 from jqsim.training.data.rows import Dataset, Rows
 from jqsim.training.data.scores import predictions
 from jqsim.training.report import plots
@@ -58,7 +59,7 @@ def render(name: str, metrics: dict[str, Any], data: Dataset, outputs: np.ndarra
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["format_as"] = format
+    environment.filters |= {"format_as": format, "printable": printable}
     if isinstance(data.test.y, Rows):
         errors = {"scatter_svg": _scatter_plot(data.test.y, outputs)}
     else:

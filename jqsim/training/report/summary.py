@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from jqsim.text import printable
+
 _STAGES = {"float": "Float", "ptq": "Post-training integer", "qat": "Trained integer"}
 
 
@@ -31,5 +33,5 @@ def verdict(check: dict[str, Any]) -> str:
         return f"The file was not run on {name}: {check['skipped']}."
     runtime = f"{name[0].upper()}{name[1:]} {check['version']}"
     if "failure" in check:
-        return f"{runtime} could not run the file: {check['failure']}"
+        return f"{runtime} could not run the file: {printable(check['failure'])}"
     return f"{runtime}: {check['differing']:,} of {check['outputs']:,} outputs differ."

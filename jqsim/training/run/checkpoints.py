@@ -11,10 +11,10 @@ import numpy as np
 from jqsim.errors import Error
 from jqsim.formats.arrays import read_arrays
 from jqsim.quantization.module import TrainableModel
+from jqsim.training.messages import cannot_read
 
 FORMAT_VERSION = 1
 _STATE = "state/"  # The prefix of the variables' names in a resume file.
-_RESTORE_OR_RESTART = "Put it back as it was, or start again with --overwrite."
 
 
 def scale_tensors(model: object) -> dict[str, np.ndarray]:
@@ -35,7 +35,7 @@ def scale_tensors(model: object) -> dict[str, np.ndarray]:
     return {"scale_tensors": np.frombuffer(json.dumps(record).encode(), np.uint8)}
 
 
-def _check_scale_tensors(stored_json: np.ndarray, current_json: np.ndarray, path: Path) -> None:
+def _check_scale_tensors(stored_json: np.ndarray, current_json: np.ndarray, path: Path, way_out: str) -> None:
     """Refuse a checkpoint whose scales would be restored to other tensors than those that they were learned for."""
     stored, current = json.loads(stored_json.tobytes()), json.loads(current_json.tobytes())
     for kind in ("activations", "weights"):
@@ -44,7 +44,7 @@ def _check_scale_tensors(stored_json: np.ndarray, current_json: np.ndarray, path
                 old_names, new_names = (", ".join(map(repr, x if kind == "activations" else x[:1])) for x in (old, new))
                 raise Error(
                     f"The model has changed since {path} was written: the scale that it holds for {old_names} "
-                    f"would go to {new_names}. {_RESTORE_OR_RESTART}"
+                    f"would go to {new_names}. {way_out}"
                 )
 
 
@@ -75,18 +75,18 @@ class PhaseSnapshot:
             arrays[_STATE + name] = array
         return arrays | self.scale_tensors
 
-    def restored_from(self, arrays: dict[str, np.ndarray], path: Path) -> "PhaseSnapshot":
+    def restored_from(self, arrays: dict[str, np.ndarray], path: Path, way_out: str) -> "PhaseSnapshot":
         """The snapshot in a resume file's `arrays`, which must be of the same data and model as this one."""
         position = json.loads(str(arrays["position"]))
         if position["digest"] != self.digest:
-            raise Error(f"The training data has changed since {path} was written. {_RESTORE_OR_RESTART}")
+            raise Error(f"The training data has changed since {path} was written. {way_out}")
         stored = {key.removeprefix(_STATE): array for key, array in arrays.items() if key.startswith(_STATE)}
         for name in sorted({*self.state, *stored}):
             old, new = stored.get(name), self.state.get(name)
             if old is None or new is None or (old.shape, old.itemsize) != (new.shape, new.itemsize):
-                raise Error(f"The model has changed at {name} since {path} was written. {_RESTORE_OR_RESTART}")
+                raise Error(f"The model has changed at {name} since {path} was written. {way_out}")
         if "scale_tensors" in arrays and self.scale_tensors:  # The first release did not write this record.
-            _check_scale_tensors(arrays["scale_tensors"], self.scale_tensors["scale_tensors"], path)
+            _check_scale_tensors(arrays["scale_tensors"], self.scale_tensors["scale_tensors"], path, way_out)
         return dataclasses.replace(
             self,
             state={name: np.array(stored[name]).view(new.dtype) for name, new in self.state.items()},
@@ -98,15 +98,22 @@ class PhaseSnapshot:
         )
 
 
+def read_stored(path: Path, if_damaged: str) -> dict[str, np.ndarray]:
+    """The arrays of a file that a run wrote. One that only lacks permissions is not called damaged."""
+    try:
+        return read_arrays(path)
+    except Error as error:
+        if isinstance(error.__context__, PermissionError):
+            raise cannot_read(path, error.__context__) from None
+        raise Error(f"The checkpoint {path} is damaged. {if_damaged}") from None
+
+
 def read_snapshot(path: Path) -> dict[str, np.ndarray]:
     """The arrays of a resume file. There are none if the file does not exist."""
     if not path.exists():
         return {}
     way_out = "Delete it, and --resume will repeat that phase."
-    try:
-        arrays = read_arrays(path)
-    except Error:
-        raise Error(f"The checkpoint {path} is damaged. {way_out}") from None
+    arrays = read_stored(path, way_out)
     if not {"format_version", "position"} <= arrays.keys():
         raise Error(f"{path} is not a checkpoint of jqsim's. {way_out}")
     if arrays["format_version"] > FORMAT_VERSION:

@@ -11,11 +11,13 @@ from jqsim.ops.softmax import Softmax
 from jqsim.quantization import module
 from jqsim.training.config.schema import Config
 from jqsim.training.data.rows import Dataset
+from jqsim.training.messages import one_line_errors
 
 # These operators may follow a softmax, and change only the shape or the type of its values.
 _PASSES_VALUES = ("reshape", "squeeze", "expand_dims", "requantize", "dequantize")
 
 
+@one_line_errors()
 def open_file(config: Config, data: Dataset) -> tuple[IntegerModel, Config, Dataset]:
     """Load the model, and fit the config and the data to it.
 

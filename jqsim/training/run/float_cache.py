@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jqsim.errors import Error
+from jqsim.errors import Error, cannot_write
 from jqsim.formats import write_atomically
-from jqsim.formats.arrays import read_arrays, to_npz
+from jqsim.formats.arrays import to_npz
 from jqsim.training.config.schema import Config
 from jqsim.training.data.rows import Dataset
+from jqsim.training.messages import one_line_errors
+from jqsim.training.run.checkpoints import read_stored
 from jqsim.training.run.folder import FORMAT_VERSION
 from jqsim.training.run.loop import History
 
@@ -42,15 +44,20 @@ def store(path: Path, net: nnx.Module, history: History) -> None:
         # An .npz cannot name a type such as bfloat16. float32 holds its values exactly.
         arrays[name] = array.astype(np.float32) if array.dtype.kind == "V" else array
     arrays |= {key: np.array(values) for key, values in history.items()}
-    path.parent.mkdir(exist_ok=True)
+    try:
+        path.parent.mkdir(exist_ok=True)
+    except OSError as error:
+        raise cannot_write(path.parent, error) from None
     write_atomically(path, to_npz(arrays))
 
 
+@one_line_errors()
 def restore(path: Path, net: nnx.Module) -> History:
     """Put the trained variables into `net`, and return the history of their training."""
-    arrays, variables = read_arrays(path), _variables(net)
+    way_out = "Delete it, and the sweep will train again."
+    arrays, variables = read_stored(path, way_out), _variables(net)
     if any(name not in arrays or arrays[name].shape != variable.shape for name, variable in variables.items()):
-        raise Error(f"{path} holds the float training of another model. Delete it, and the sweep will train again.")
+        raise Error(f"{path} holds the float training of another model. {way_out}")
     for name, variable in variables.items():
         variable[...] = jnp.asarray(arrays[name], variable.dtype)
     net.eval()

@@ -1,9 +1,11 @@
 """A run's folder. Where several processes train together, only the leader reads or writes it."""
 
+import contextlib
 import itertools
 import json
+import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -11,12 +13,13 @@ import filelock
 import numpy as np
 from flax import nnx
 
-from jqsim.errors import Error
+from jqsim.errors import Error, cannot_write
 from jqsim.formats import write_atomically
 from jqsim.formats.arrays import write_npz
 from jqsim.training.cluster import from_leader, is_leader
 from jqsim.training.config.reading import SECTIONS, read_config
 from jqsim.training.config.schema import Config
+from jqsim.training.messages import one_line_errors
 from jqsim.training.models import orbax
 from jqsim.training.run import checkpoints
 from jqsim.training.run.checkpoints import PhaseSnapshot
@@ -26,28 +29,67 @@ Mode = Literal["new", "resume", "overwrite"]
 # These config keys hold paths, whose folders may change because a project can move. The resume files still know the
 # data by a checksum, and the model by its variables.
 _PATH_KEYS = {"source", "file", "weights", "directory", "train", "test", "validation"}
+_LOCK = ".lock"
 
 
 def default_path(name: str, mode: Mode) -> Path:
     """A new run takes the first free one of runs/NAME, runs/NAME-2 and so on. Other modes take the last used one."""
     latest = path = Path("runs", name)
     numbers = itertools.count(2)
-    while path.exists():
+    while os.path.exists(path):
         latest, path = path, Path("runs", f"{name}-{next(numbers)}")
     return path if mode == "new" else latest
 
 
+def _is_path(key: str, value: Any) -> bool:
+    return key.removesuffix("_labels") in _PATH_KEYS and isinstance(value, str)
+
+
+def _files_read(config: Config) -> list[str]:
+    keys = config.model.model_dump() | config.data.model_dump()
+    return [value for key, value in keys.items() if _is_path(key, value)]
+
+
 def _has_only_moved(key: str, old: Any, new: Any) -> bool:
     """Whether a config key names a file of the same name in another folder."""
-    is_path = key.removesuffix("_labels") in _PATH_KEYS and isinstance(old, str) and isinstance(new, str)
-    return is_path and Path(old).name == Path(new).name
+    if not (_is_path(key, old) and _is_path(key, new)):
+        return False
+    return Path(old).name.encode() == Path(new).name.encode(errors="replace")  # As `Config.to_toml` stores it.
+
+
+@one_line_errors()
+def lock_folder(path: Path) -> filelock.BaseFileLock:
+    """Make a folder, and lock it until the lock is released or the process ends."""
+    lock = filelock.FileLock(path / _LOCK, blocking=False)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise _in_use(path) from None
+    except OSError as error:
+        raise cannot_write(path, error) from None
+    return lock
+
+
+def _in_use(path: Path) -> Error:
+    return Error(f"Another process is training in {path}. Stop it, or choose another --out.")
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        if (path / _LOCK).exists():
+            with filelock.FileLock(path / _LOCK, blocking=False):
+                pass
+    except OSError as error:  # A folder that cannot be locked may still hold a finished run.
+        return isinstance(error, filelock.Timeout)
+    return False
 
 
 class RunFolder:
-    """The paths of a run's files, and the writing of them. Nothing is made on disk until `create` is called."""
+    """The paths of a run's files, and the writing of them. Nothing is made on disk until it is claimed."""
 
-    def __init__(self, path: Path, mode: Mode) -> None:
-        self.path, self.mode = path, mode
+    def __init__(self, path: Path, mode: Mode, how_to_restart: str = "start again with --overwrite") -> None:
+        self.path, self.mode, self.how_to_restart = path, mode, how_to_restart
         self.tflite = path / "model.tflite"
         self.native = path / "model.jqsim"
         self.tosa = path / "model.tosa"
@@ -58,23 +100,36 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.preprocessing = path / "preprocessing.json"
         self.started = False
-        self._lock = filelock.FileLock(path / ".lock", blocking=False)
+        self._lock: filelock.BaseFileLock | None = None
+        self._first_seen = self._stamps()
 
     @property
     def models(self) -> list[Path]:
         """The files that hold the trained model. The last is the one for its target."""
-        return [path for path in (self.tflite, self.native, self.tosa) if path.exists()]
+        return [path for path in (self.tflite, self.native, self.tosa) if os.path.exists(path)]
 
     def _results(self) -> list[Path]:
         """The files of a run that exist, apart from its config."""
         others = self.test, self.metrics, self.report, self.checkpoints, self.preprocessing
-        return self.models + [path for path in others if path.exists()]
+        return self.models + [path for path in others if os.path.exists(path)]
+
+    def _stamps(self) -> dict[Path, tuple[int, int]]:
+        """What tells the run's files from any that replace them."""
+        stamps = {}
+        for path in (self.config, *self._results()):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                stamps[path] = status.st_ino, status.st_mtime_ns
+        return stamps
 
     def needs_training(self, config: Config) -> bool:
         """False for a finished run of this config. Raises an error if the folder holds something else."""
         return bool(from_leader(lambda: {"answer": np.array(self._needs_training(config))})["answer"])
 
+    @one_line_errors()
     def _needs_training(self, config: Config) -> bool:
+        if _is_locked(self.path):
+            raise _in_use(self.path)
         results = self._results()
         if not results:
             return True
@@ -85,11 +140,11 @@ class RunFolder:
             raise Error(f"{self.path} already holds {names}. Choose another --out, or {way_out}.")
         if self.mode == "overwrite":
             doomed = [path.resolve() for path in results]
-            for source in (config.model.file, config.model.weights, config.data.train, config.data.test):
-                if isinstance(source, str) and any(Path(source).resolve().is_relative_to(path) for path in doomed):
+            for source in _files_read(config):
+                if any(Path(source).resolve().is_relative_to(path) for path in doomed):
                     raise Error(f"--overwrite would delete {source}, which this run reads. Choose another --out.")
             return True
-        if changed := self._changed_keys(config):
+        if changed := self.changed_keys(config):
             raise Error(
                 f"{self.path} was started with {'; '.join(changed)}. "
                 "Resume it with those values, or choose another --out, or start again with --overwrite."
@@ -108,7 +163,7 @@ class RunFolder:
                 keys.add("target")
         return keys
 
-    def _changed_keys(self, config: Config) -> list[str]:
+    def changed_keys(self, config: Config) -> list[str]:
         """Each key that differs from the stored config, as "section.key = its stored value"."""
         stored, ignored = read_config(self.config), self._keys_that_may_change(config)
         changed = []
@@ -119,42 +174,49 @@ class RunFolder:
                     changed.append(f"{section}.{key} = {old!r}")
         return sorted(changed)
 
-    def create(self, config: str) -> None:
-        """Make and lock the folder, clear what an earlier run left, and write the config."""
-        self.started = True
-        if not is_leader():
-            return
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-            stale = [*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]
-            if self.mode == "overwrite":
-                self.metrics.unlink(missing_ok=True)  # This goes first, because it marks a run as finished.
-                stale += self._results()
-            for path in stale:
-                if path.is_dir():
+    @one_line_errors()
+    def claim(self) -> None:
+        """Make and lock the folder. It must still hold what it held when it was judged fit for this run."""
+        if self._lock is None:
+            self._lock = lock_folder(self.path)
+            if self._stamps() != self._first_seen:
+                raise Error(f"Another run wrote to {self.path} while this one was starting. Choose another --out.")
+
+    def remove(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            try:
+                if path.is_dir() and not path.is_symlink():
                     shutil.rmtree(path)
                 else:
                     path.unlink(missing_ok=True)
-        except filelock.Timeout:
-            raise Error(f"Another process is training in {self.path}. Stop it, or choose another --out.") from None
-        except OSError as error:
-            raise Error(f"Cannot make the folder {self.path}: {error.strerror}. Choose another --out.") from None
+            except OSError as error:
+                raise cannot_write(path, error) from None
+
+    def create(self, config: str) -> None:
+        """Claim the folder, clear what an earlier run left, and write the config."""
+        if is_leader():
+            self.claim()
+            self.remove([*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")])
+            if self.mode == "overwrite":
+                self.remove([self.metrics, *self._results()])  # The first goes first, as it marks a run as finished.
+        self.started = True
         self.write(self.config, config.encode())
 
     def close(self) -> None:
         """Unlock the folder. The system also does that if the process dies."""
-        self._lock.release()
+        if self._lock:
+            self._lock.release()
 
+    @one_line_errors()
     def _write_as_leader(self, path: Path, write: Callable[[], object]) -> None:
         if not is_leader():
             return
         try:
             path.parent.mkdir(exist_ok=True)
             write()
-        except (OSError, ValueError) as error:
-            cause = getattr(error.__context__ or error, "strerror", None) or f"{error!s:.200}"
-            raise Error(f"Cannot write {path}: {cause}. Make room, then run the same command with --resume.") from None
+        except (OSError, Error) as error:
+            refusal = cannot_write(path, error) if isinstance(error, OSError) else error
+            raise Error(f"{refusal} Then go on with --resume.") from None
 
     def write(self, path: Path, data: bytes | Callable[[IO[bytes]], object]) -> None:
         self._write_as_leader(path, lambda: write_atomically(path, data))
@@ -174,8 +236,9 @@ class RunFolder:
     def write_snapshot(self, phase: str, snapshot: PhaseSnapshot) -> None:
         self.write(self.resume_file(phase), lambda file: write_npz(file, snapshot.to_arrays()))
 
+    @one_line_errors()
     def resume(self, phase: str, start: PhaseSnapshot) -> PhaseSnapshot:
         """The snapshot in the phase's resume file, or `start` if there is none. Every process gets the leader's."""
         path = self.resume_file(phase)
         arrays = from_leader(lambda: checkpoints.read_snapshot(path) or start.to_arrays())
-        return start.restored_from(arrays, path)
+        return start.restored_from(arrays, path, f"Put it back as it was, or {self.how_to_restart}.")

@@ -13,6 +13,7 @@ from rich.progress import Progress
 
 from jqsim.engine import devices
 from jqsim.errors import Error
+from jqsim.text import printable
 from jqsim.training.config.schema import Config
 from jqsim.training.data.augment import augmented
 from jqsim.training.data.rows import Dataset
@@ -108,8 +109,8 @@ def fit(
                 raise Error(
                     f"{_TITLES[phase]} reached NaN or infinity in epoch {now.step // steps_per_epoch + 1}, "
                     f"at {trainer.describe_divergence(state, next_state, batch)}. The last good state is kept in "
-                    f"{folder.resume_file(phase)}. Lower train.{phase}_learning_rate, or mend that layer, then run "
-                    "again with --resume or --overwrite."
+                    f"{printable(folder.resume_file(phase))}. Lower train.{phase}_learning_rate and go on with "
+                    f"--resume. Or mend that layer, and {folder.how_to_restart}."
                 )
             state, last_good, now = next_state, now, advanced(now, next_state, loss)
             if time.monotonic() - saved_at >= config.train.checkpoint_seconds:

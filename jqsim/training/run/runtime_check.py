@@ -58,7 +58,7 @@ def check_on_runtime(target: str, model: Path, test: Path, arena_bytes: int) -> 
         return result | {"skipped": f"the installed {runtime.package} {version} has other rules than {target}"}
 
     command: list[Any] = [sys.executable, "-P", __file__, family, model, test, str(arena_bytes)]
-    child = subprocess.run(command, capture_output=True, text=True)
+    child = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if child.returncode:
         lines = child.stderr.strip().splitlines()
         return result | {"failure": lines[-1] if lines else f"it ended with status {child.returncode}"}
@@ -83,7 +83,7 @@ def _litert(model: str, reference: bool) -> Callable[[np.ndarray], np.ndarray]:
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     resolver = OpResolverType.BUILTIN_REF if reference else OpResolverType.AUTO
-    interpreter = Interpreter(model, experimental_op_resolver_type=resolver)
+    interpreter = Interpreter(model_content=Path(model).read_bytes(), experimental_op_resolver_type=resolver)
     interpreter.allocate_tensors()
 
     def call(x: np.ndarray) -> np.ndarray:

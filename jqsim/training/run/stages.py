@@ -23,6 +23,7 @@ from jqsim.errors import Error
 from jqsim.lowering.passes import lower
 from jqsim.pipeline import prepare
 from jqsim.quantization import module
+from jqsim.text import printable
 from jqsim.training.cluster import is_leader
 from jqsim.training.config.schema import Config
 from jqsim.training.data import load_data
@@ -87,7 +88,7 @@ def _describe_data(data: Dataset, progress: Progress) -> None:
             listed.append("...")
         lines.append(f"Classes, from output 0 on: {', '.join(listed)}.")
     for line in lines:
-        progress.console.print(line, markup=False, emoji=False, soft_wrap=True)
+        progress.console.print(printable(line), markup=False, emoji=False, soft_wrap=True)
 
 
 def _prepare_float_model(

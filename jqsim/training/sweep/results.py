@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jqsim.formats import write_atomically
+from jqsim.text import printable
 from jqsim.training.report.summary import check_failed
 from jqsim.training.run.folder import FORMAT_VERSION
 from jqsim.training.sweep.grid import GridCell
@@ -28,7 +29,7 @@ def summarise(cell: GridCell, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def write(out: Path, rows: Sequence[dict[str, Any]]) -> None:
-    write_atomically(out / "results.csv", _csv(rows).encode())
+    write_atomically(out / "results.csv", _csv(rows).encode(errors="backslashreplace"))
     content = {"format_version": FORMAT_VERSION, "rows": rows}
     write_atomically(out / "results.json", json.dumps(content, indent=2).encode())
     write_atomically(out / "results.png", _plot(rows))
@@ -61,7 +62,8 @@ def _plot(rows: Sequence[dict[str, Any]]) -> bytes:
         means = [factor * row[f"{stage}_mean"] for row in rows]
         spreads = [factor * row[f"{stage}_spread"] for row in rows]
         axes.errorbar(means, [i + offset for i in range(len(rows))], xerr=spreads, fmt="o", markersize=4, label=label)
-    axes.set_yticks(range(len(rows)), [", ".join(row["settings"].values()) or "base" for row in rows], parse_math=False)
+    labels = [printable(", ".join(row["settings"].values())) or "base" for row in rows]
+    axes.set_yticks(range(len(rows)), labels, parse_math=False)
     axes.set_ylabel(", ".join(key.rpartition(".")[2] for key in rows[0]["settings"]), parse_math=False)
     axes.set(xlabel=f"test {title}, mean and standard deviation over seeds", ylim=(len(rows) - 0.5, -0.5))
     axes.grid(axis="x", alpha=0.3)
