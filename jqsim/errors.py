@@ -29,7 +29,7 @@ def choose(what: str, value: object, choices: Iterable[str]) -> str:
     names = list(choices)
     if isinstance(value, str) and value in names:
         return value
-    raise Error(f"Unknown {what} {value!r}.{suggestion(str(value), names)} Choose from: {', '.join(names)}.")
+    raise Error(f"Unknown {what} {value!r}.{suggestion(str(value), names)} Choose from: {printable(', '.join(names))}.")
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Match a user's files of arrays to a model: its inputs, labels, and tensors dumped from a device."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,11 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jqsim.analysis.preprocessing import Units
 from jqsim.engine.execution import Feeds
 from jqsim.engine.model import IntegerModel, contents, feed
 from jqsim.engine.ports import Port
 from jqsim.errors import Error, suggestion
-from jqsim.formats.arrays import blocks, read_arrays, spool
+from jqsim.formats.arrays import array_names, blocks, read_array, spool
+from jqsim.formats.tflite import signatures
+from jqsim.text import printable
 
 _NOT_INPUTS = re.compile(r"labels?|y|outputs?\d*|golden", re.IGNORECASE)
 
@@ -26,47 +30,59 @@ class Inputs(NamedTuple):
         return len(next(iter(self.feeds.values())))
 
 
-def read_inputs(model: IntegerModel, paths: Sequence[Path]) -> Inputs:
-    """Read one file for each input of the model, or one `.npz` that holds all of them."""
-    ports, files, notes = model.inputs, [read_arrays(path) for path in paths], list[str]()
-    if len(files) == len(ports):
-        chosen = [
-            (path, _pick(path, arrays, ports, i, True))
-            for i, (path, arrays) in enumerate(zip(paths, files, strict=True))
-        ]
-    elif len(files) == 1 and "" not in files[0]:
-        chosen = [(paths[0], _pick(paths[0], files[0], ports, i, False)) for i in range(len(ports))]
-    else:
+def read_inputs(model: IntegerModel, paths: Sequence[Path], units: Units | None = None) -> Inputs:
+    """Read one file for each input of the model, or one `.npz` that holds all of them.
+
+    With `units`, the first input holds raw values, whatever their type.
+    """
+    ports, stored, notes = model.inputs, [array_names(path) for path in paths], list[str]()
+    alone = len(paths) == len(ports)
+    if not alone and (len(paths) != 1 or "" in stored[0]):
         raise Error(
             f"The model takes {len(ports)} input(s) and was given {len(paths)} file(s). Give one for each, or one .npz."
         )
-    codes = []
-    for port, (path, x) in zip(ports, chosen, strict=True):
+    codes, keys = [], [pair for signature in signatures.of_model(model) for pair in signature.inputs.items()]
+    for index, port in enumerate(ports):
+        path, names = (paths[index], stored[index]) if alone else (paths[0], stored[0])
+        own_names = [port.name, f"input{index}", *(key for key, position in keys if position == index)]
+        x = read_array(path, _pick(path, names, own_names, index, len(ports), alone))
         try:
-            codes.append(_codes(port, _shaped(port, x), notes))
+            x = _shaped(port, x)
+            codes.append(_codes(port, _from_raw(port, x, units) if units and index == 0 else x, notes))
         except Error as error:
-            raise Error(f"{path}: {error}") from None
+            raise Error(f"{printable(path)}: {error}") from None
     return Inputs(*feed(model, codes), notes)
 
 
-def _pick(path: Path, arrays: dict[str, np.ndarray], ports: Sequence[Port], index: int, alone: bool) -> np.ndarray:
-    """Find the array for input `index` in a file. `alone` says that the file was given for this input only."""
-    names = [ports[index].name, f"input{index}"]
-    if len(ports) == 1:
+def _pick(path: Path, stored: list[str], own_names: list[str], index: int, count: int, alone: bool) -> str:
+    """The name of the array for input `index` of `count`. `alone` says that the file was given for this input only."""
+    names = list(own_names)
+    if count == 1:
         names += ["inputs", "input", "x"]
-    others = [name for name in arrays if not _NOT_INPUTS.fullmatch(name)]
-    if alone and len(arrays) == 1:
-        names += list(arrays)
+    others = [name for name in stored if not _NOT_INPUTS.fullmatch(name)]
+    if alone and len(stored) == 1:
+        names += stored
     elif alone and len(others) == 1:
         names += others
-    if not alone and len(arrays) == len(ports):
+    if not alone and len(stored) == count:
         names.append(f"arr_{index}")
     for name in names:
-        if name in arrays:
-            return arrays[name]
+        if name in stored:
+            return name
     raise Error(
-        f"{path} has the arrays {list(arrays)}, and none is plainly input {index}. Name that one 'input{index}'."
+        f"{printable(path)} has the arrays {stored}, and none is plainly input {index}. Name that one 'input{index}'."
     )
+
+
+def _from_raw(port: Port, x: np.ndarray, units: Units) -> np.ndarray:
+    """Raw values as the floats that the model was trained on. Indices stay as they are."""
+    if port.scale is None and port.dtype != "float32":
+        return x
+    rows = x.reshape(-1, math.prod(port.shape))
+    values = spool(rows.shape, np.float32)
+    for part in blocks(rows.shape):
+        values[part] = units.from_raw(rows[part])
+    return values.reshape(x.shape)
 
 
 def _shaped(port: Port, x: np.ndarray) -> np.ndarray:
@@ -112,25 +128,49 @@ def _codes(port: Port, x: np.ndarray, notes: list[str]) -> np.ndarray:
     return codes.reshape(x.shape)
 
 
-def read_labels(path: Path, port: Port, rows: int) -> Callable[[np.ndarray], tuple[int, int]]:
+def _class_indices(path: Path, labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    """Labels as the training data had them, as positions in `classes`.
+
+    Text is a class's name. So is a number if every class is named by one, and otherwise it is a position already.
+    """
+    positions: dict[object, int]
+    if labels.dtype.kind in "US":
+        labels = np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
+        positions = {name: index for index, name in enumerate(classes)}
+    elif labels.dtype.kind in "biuf" and all(re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name) for name in classes):
+        positions = {float(name): index for index, name in enumerate(classes)}
+    else:
+        return labels
+    given = labels.ravel().tolist()
+    for row, label in enumerate(given):
+        if label not in positions:
+            raise Error(f"{printable(path)}: label {row} is {label!r}. Give one of the run's classes: {list(classes)}.")
+    return np.array([positions[label] for label in given], int)
+
+
+def read_labels(
+    path: Path, port: Port, rows: int, class_names: Sequence[str] = ()
+) -> Callable[[np.ndarray], tuple[int, int]]:
     """Read labels, and return a function that counts the first output's correct predictions and all its predictions."""
-    arrays = read_arrays(path)
-    names = list(arrays) if len(arrays) == 1 else ["labels", "y"]
-    name = next((name for name in names if name in arrays), None)
+    stored = array_names(path)
+    name = next((name for name in (stored if len(stored) == 1 else ["labels", "y"]) if name in stored), None)
     if name is None:
-        raise Error(f"{path} has the arrays {list(arrays)}. Name the labels 'labels' or 'y'.")
-    labels, indices = np.asarray(arrays[name]), port.scale is None and port.dtype != "float32"
+        raise Error(f"{printable(path)} has the arrays {stored}. Name the labels 'labels' or 'y'.")
+    labels, indices = np.asarray(read_array(path, name)), port.scale is None and port.dtype != "float32"
     width = 1 if indices or not port.shape else port.shape[-1]
     count = rows * int(np.prod(port.shape)) // width
     if width > 1 and labels.size == count * width and labels.shape[-1] == width and labels.dtype.kind in "biuf":
         one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(-1) == 1).all()
         labels = labels.argmax(-1) if one_hot else labels
+    elif class_names and labels.size == count:
+        labels = _class_indices(path, labels, class_names)
     if labels.dtype.kind not in "biuf" or labels.size != count:
-        raise Error(f"{path} holds {labels.dtype} of shape {labels.shape}. Give {count:,} class indices.")
+        raise Error(f"{printable(path)} holds {labels.dtype} of shape {labels.shape}. Give {count:,} class indices.")
     labels, classes = labels.ravel(), 2**31 if indices else max(width, 2)
     if (bad := ~((labels >= 0) & (labels < classes) & (labels == np.floor(labels.astype(np.float64))))).any():
         raise Error(
-            f"{path}: label {bad.argmax()} is {labels[bad.argmax()]}. Give class indices from 0 to {classes - 1}."
+            f"{printable(path)}: label {bad.argmax()} is {labels[bad.argmax()]}. "
+            f"Give class indices from 0 to {classes - 1}."
         )
 
     def score(outputs: np.ndarray) -> tuple[int, int]:
@@ -147,35 +187,37 @@ def read_observed(model: IntegerModel, path: Path, rows: int) -> dict[int, np.nd
 
     An array is named after its tensor, or `output0` and so on.
     """
-    graph, arrays = contents(model).graph, read_arrays(path)
+    graph, stored = contents(model).graph, array_names(path)
     known = {graph.tensors[i].name: i for i in graph.activations}
     known |= {f"output{n}": i for n, i in enumerate(graph.outputs)}
     if len(graph.outputs) == 1:
         aliases = ["outputs", "output", "golden"]
-        if len(arrays) == 1:
-            aliases += list(arrays)
+        if len(stored) == 1:
+            aliases += stored
         for alias in aliases:
             known.setdefault(alias, graph.outputs[0])
     observed = {}
-    for name, y in arrays.items():
+    for name in stored:
         if name not in known:
-            if re.fullmatch(r"labels?|[xy]|inputs?\d*|.*:accumulator", name):
+            if re.fullmatch(r"labels?|[xy]|inputs?\d*|.*:(accumulator|raw)", name):
                 continue
             raise Error(
-                f"{path}: the model has no output or layer {name!r}.{suggestion(name, known)} "
+                f"{printable(path)}: the model has no output or layer {name!r}.{suggestion(name, known)} "
                 "Name outputs 'output0' and so on."
             )
-        tensor = graph.tensors[known[name]]
+        tensor, y = graph.tensors[known[name]], read_array(path, name)
         if y.dtype.kind not in "biuf" or y.size != rows * tensor.size:
             raise Error(
-                f"{path} holds {y.dtype} of shape {y.shape} for {tensor.name!r}. "
+                f"{printable(path)} holds {y.dtype} of shape {y.shape} for {tensor.name!r}. "
                 f"It needs {rows:,} row(s) of shape {tensor.shape}."
             )
         with np.errstate(all="ignore"):
             codes: np.ndarray = np.asarray(y).astype(tensor.storage)
         if tensor.dtype != "float32" and not np.array_equal(codes, y):
-            raise Error(f"{path}: the values for {tensor.name!r} are not {tensor.dtype} codes. Dump the raw codes.")
+            raise Error(
+                f"{printable(path)}: the values for {tensor.name!r} are not {tensor.dtype} codes. Dump the raw codes."
+            )
         observed[known[name]] = codes.reshape(rows, *tensor.shape)
     if not observed.keys() - set(graph.inputs):
-        raise Error(f"{path} has the arrays {list(arrays)}, and no output. Name outputs 'output0' and so on.")
+        raise Error(f"{printable(path)} has the arrays {stored}, and no output. Name outputs 'output0' and so on.")
     return observed

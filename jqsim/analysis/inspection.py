@@ -1,6 +1,6 @@
 """A model's layers and findings, as plain data."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from jqsim.engine.hazards import ExaminedLayer, examine, width
 from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.setup import Setup
+from jqsim.formats.tflite.signatures import Signature
 from jqsim.ir.graph import Graph, Node
 from jqsim.ir.tensor import Quant, Tensor
 from jqsim.kernels.base import lanes_of
@@ -15,7 +16,7 @@ from jqsim.kernels.base import lanes_of
 FORMAT_VERSION = 1  # This is the version of the JSON that `inspect` and `diff` print.
 
 
-def inspect(model: IntegerModel) -> dict[str, Any]:
+def inspect(model: IntegerModel, signatures: Sequence[Signature] = ()) -> dict[str, Any]:
     parts = contents(model)
     graph = parts.graph
     layers, findings = examine(parts.program, parts.quants, parts.constants)
@@ -27,6 +28,7 @@ def inspect(model: IntegerModel) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "target": model.target.name,
+        "signatures": [_signature(signature) for signature in signatures],
         "inputs": [_tensor(graph.tensors[i], parts.quants[i]) for i in graph.inputs],
         "outputs": [_tensor(graph.tensors[i], parts.quants[i]) for i in graph.outputs],
         "layers": described,
@@ -35,6 +37,12 @@ def inspect(model: IntegerModel) -> dict[str, Any]:
         "state_bytes": sum(graph.tensors[i].bytes for i, _ in graph.states),
         "findings": [finding._asdict() for finding in findings],
     }
+
+
+def _signature(signature: Signature) -> dict[str, Any]:
+    """The rest of the report is about the signature that is "shown". The keys are in the order of the ports."""
+    inputs, outputs = (sorted(keys, key=keys.__getitem__) for keys in (signature.inputs, signature.outputs))
+    return {"name": signature.name, "shown": signature.subgraph == 0, "inputs": inputs, "outputs": outputs}
 
 
 def _enclosing(graph: Graph, nodes: Iterable[Node], outer: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:

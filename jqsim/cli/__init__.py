@@ -1,6 +1,7 @@
 """The `jqsim` command. Each subcommand imports its own code when it runs, so that `--help` is quick."""
 
 import errno
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -11,8 +12,22 @@ import typer
 import jqsim
 from jqsim.cli.cache import use_compilation_cache
 from jqsim.errors import Error
+from jqsim.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _path(given: str) -> Path:
+    """A shell leaves `~` as it is inside quotes and after `--out=`, and Windows's always does."""
+    return Path(os.path.expanduser(given))
+
+
+def _path_argument(metavar: str, help: str) -> Any:
+    return typer.Argument(parser=_path, metavar=metavar, help=help)
+
+
+def _path_option(metavar: str, help: str) -> Any:
+    return typer.Option(parser=_path, metavar=metavar, help=help)
 
 
 def _show_version(asked: bool) -> None:
@@ -50,7 +65,7 @@ def _given(**flags: Any) -> dict[str, Any]:
 
 
 @app.command()
-def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="The project's folder.")]) -> None:
+def init(directory: Annotated[Path, _path_argument("DIR", "The project's folder.")]) -> None:
     """Write a config.toml and a model.py that train as they are."""
     from jqsim.cli.starting import init
 
@@ -59,10 +74,8 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="The proj
 
 @app.command()
 def train(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML config, such as `jqsim init` writes.")],
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run's folder. By default, a new one under runs/.")
-    ] = None,
+    config: Annotated[Path, _path_argument("CONFIG", "A TOML config, such as `jqsim init` writes.")],
+    out: Annotated[Path | None, _path_option("DIR", "The run's folder. By default, a new one under runs/.")] = None,
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in train.seed=1. May be repeated."),
@@ -96,9 +109,9 @@ def train(
     raise typer.Exit(train(config, out, settings or [], mode, flags))
 
 
-ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A quantized .tflite, or a .jqsim.")]
+ModelArgument = Annotated[Path, _path_argument("MODEL", "A quantized .tflite, or a .jqsim.")]
 InputsArgument = Annotated[
-    list[Path], typer.Argument(metavar="INPUT...", help="A .npy or .npz for each input of the model, or one .npz.")
+    list[Path], _path_argument("INPUT...", "A .npy or .npz for each input of the model, or one .npz.")
 ]
 TargetOption = Annotated[
     str | None,
@@ -107,6 +120,9 @@ TargetOption = Annotated[
         help="tflm, litert-ref, litert-xnnpack, cmsis-nn, cmsis-nn-single, tosa, tosa-single, ethos-u55, ethos-u65, "
         "ethos-u85, or an older tflm@2026-10-09 or litert-ref@2.3. By default the file's own, or tflm.",
     ),
+]
+SignatureOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Which of the file's signatures to take. `inspect` lists them.")
 ]
 SequenceOption = Annotated[bool, typer.Option("--sequence", help="Carry the model's state from each row to the next.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, with every name and number in full.")]
@@ -117,10 +133,14 @@ def run(
     model: ModelArgument,
     inputs: InputsArgument,
     target: TargetOption = None,
+    signature: SignatureOption = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="The inputs are raw values: apply the preprocessing.json beside the model.")
+    ] = False,
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE.npz", help="Write output0, output1 and so on here, and print less.")
+        Path | None, _path_option("FILE.npz", "Write output0, output1 and so on here, and print less.")
     ] = None,
-    labels: Annotated[Path | None, typer.Option(metavar="FILE", help="Class indices, to report accuracy.")] = None,
+    labels: Annotated[Path | None, _path_option("FILE", "Class indices, to report accuracy.")] = None,
     sequence: SequenceOption = False,
     tensor: Annotated[
         list[str] | None, typer.Option(metavar="LAYER", help="Also give this layer's codes, or all. May be repeated.")
@@ -143,16 +163,30 @@ def run(
 
     use_compilation_cache()
     with joined(Cluster(coordinator, processes, process_index, detect_cluster), "Start them all again."):
-        status = run(model, inputs, target, output, labels, sequence, tensor or [], accumulator or [], check_range)
+        status = run(
+            model,
+            inputs,
+            target,
+            signature,
+            raw,
+            output,
+            labels,
+            sequence,
+            tensor or [],
+            accumulator or [],
+            check_range,
+        )
     raise typer.Exit(status)
 
 
 @app.command()
-def inspect(model: ModelArgument, target: TargetOption = None, as_json: JsonOption = False) -> None:
+def inspect(
+    model: ModelArgument, target: TargetOption = None, signature: SignatureOption = None, as_json: JsonOption = False
+) -> None:
     """List the layers, and flag what a runtime may get wrong."""
     from jqsim.cli.inspecting import inspect
 
-    raise typer.Exit(inspect(model, target, as_json))
+    raise typer.Exit(inspect(model, target, signature, as_json))
 
 
 @app.command()
@@ -162,8 +196,9 @@ def diff(
     targets: Annotated[tuple[str, str] | None, typer.Option(metavar="A B", help="Compare these two targets.")] = None,
     observed: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Outputs dumped from a device, to find the target that gives them."),
+        _path_option("FILE", "Outputs dumped from a device, to find the target that gives them."),
     ] = None,
+    signature: SignatureOption = None,
     sequence: SequenceOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -172,52 +207,54 @@ def diff(
 
     use_compilation_cache()
     if targets and not observed:
-        raise typer.Exit(between_targets(model, inputs, targets, sequence, as_json))
+        raise typer.Exit(between_targets(model, signature, inputs, targets, sequence, as_json))
     if observed and not targets:
-        raise typer.Exit(against_observed(model, inputs, observed, sequence, as_json))
+        raise typer.Exit(against_observed(model, signature, inputs, observed, sequence, as_json))
     raise Error("diff needs one of --targets A B and --observed FILE.")
 
 
 @app.command()
 def export(
     model: ModelArgument,
-    out: Annotated[Path, typer.Argument(metavar="OUT.tosa|OUT.h", help="The file to write.")],
+    out: Annotated[Path, _path_argument("OUT", "The file to write: a .h, a .tosa, a .tflite or a .jqsim.")],
     inputs: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="INPUT", help="For a header's check, inputs as for `run`. By default, random codes."),
+        _path_argument("INPUT", "For a header's check, inputs as for `run`. By default, random codes."),
     ] = None,
     target: Annotated[
         str | None,
         typer.Option(metavar="T", help="Whose integers it must give. By default the file's own, or tosa or tflm."),
     ] = None,
+    signature: SignatureOption = None,
+    input_type: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="uint8, int8, int16 or float32. By default the model's own.")
+    ] = None,
+    output_type: Annotated[str | None, typer.Option(metavar="TYPE", help="The same, for the outputs.")] = None,
 ) -> None:
-    """Write a model as a C header for TFLite Micro, or as a TOSA 1.0 graph."""
+    """Write a model as a C header for TFLite Micro, as a TOSA 1.0 graph, or with other types at its ends."""
     from jqsim.cli.exporting import export
 
     use_compilation_cache()
-    export(model, out, inputs or [], target)
+    export(model, out, inputs or [], target, signature, input_type, output_type)
 
 
 @app.command()
 def vectors(
-    source: Annotated[
-        Path, typer.Argument(metavar="PLAN|MODEL", help="A test plan in JSON or TOML, or a .tflite or .jqsim model.")
-    ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where each case or layer gets its folder.")],
-    inputs: Annotated[
-        list[Path] | None, typer.Argument(metavar="INPUT", help="With a model, its inputs, as for `run`.")
-    ] = None,
+    source: Annotated[Path, _path_argument("PLAN|MODEL", "A test plan in JSON or TOML, or a .tflite or .jqsim model.")],
+    out: Annotated[Path, _path_option("DIR", "Where each case or layer gets its folder.")],
+    inputs: Annotated[list[Path] | None, _path_argument("INPUT", "With a model, its inputs, as for `run`.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="For a plan's data. By default 0.")] = None,
     target: Annotated[
         str | None,
         typer.Option(metavar="T", help="Whose integers are expected. By default cmsis-nn, or a model's own."),
     ] = None,
+    signature: SignatureOption = None,
 ) -> None:
     """Write test vectors: the cases of a plan, or every layer of a model on an input."""
     from jqsim.cli.vectors import vectors
 
     use_compilation_cache()
-    vectors(source, inputs or [], out, seed, target)
+    vectors(source, inputs or [], out, seed, target, signature)
 
 
 @app.command()
@@ -230,16 +267,23 @@ def selftest(
     raise typer.Exit(selftest(gpu_paths))
 
 
+def _shown(message: object) -> str:
+    """A message may have several lines, but no other control character reaches the terminal."""
+    return "\n".join(printable(line) for line in str(message).split("\n"))
+
+
 def main() -> None:
     """Run the command. A refusal or a full disk gets a message and the exit status 2, and no traceback."""
-    warnings.formatwarning = lambda message, *_, **__: f"jqsim: warning: {message}\n"
+    # The output's encoding may lack the letters of a name. Python already treats stderr in this way.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.formatwarning = lambda message, *_, **__: f"jqsim: warning: {_shown(message)}\n"
     try:
         app(prog_name="jqsim")
     except Error as error:
-        print(f"jqsim: {error}", file=sys.stderr)
+        print(f"jqsim: {_shown(error)}", file=sys.stderr)
         sys.exit(2)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EFBIG):
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         print(f"jqsim: {error.strerror}, for working files. Make room, or set TMPDIR, and run again.", file=sys.stderr)
         sys.exit(2)

@@ -12,9 +12,11 @@ from jqsim.cli.display import print_table, progress, shorten
 from jqsim.engine.model import contents
 
 
-def between_targets(path: Path, files: Sequence[Path], names: Sequence[str], sequence: bool, as_json: bool) -> int:
+def between_targets(
+    path: Path, signature: str | None, files: Sequence[Path], names: Sequence[str], sequence: bool, as_json: bool
+) -> int:
     """Print the comparison, and return the exit status. Both targets get inputs that the first one quantized."""
-    first = formats.load(path, names[0])
+    first = formats.load(path, names[0], signature=signature)
     second, inputs = comparison.retarget(first, names[1]), read_inputs(first, files)
     with progress("Rows", inputs.rows) as advance:
         report = comparison.compare(first, second, inputs.feeds, sequence, advance)
@@ -77,9 +79,11 @@ def _print_example(example: dict[str, Any]) -> None:
     print_table(["", *(result["target"] for result in results)], rows, left=1)
 
 
-def against_observed(path: Path, files: Sequence[Path], observed: Path, sequence: bool, as_json: bool) -> int:
+def against_observed(
+    path: Path, signature: str | None, files: Sequence[Path], observed: Path, sequence: bool, as_json: bool
+) -> int:
     """Print which targets give the outputs that a device gave, and return the exit status."""
-    model = formats.load_unchecked(path)
+    model = formats.load_unchecked(path, signature=signature)
     inputs = read_inputs(model, files)
     seen = read_observed(model, observed, inputs.rows)
     with progress("Rows, over all targets", inputs.rows * len({model.target.name, *targets.TARGETS})) as advance:

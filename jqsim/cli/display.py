@@ -1,4 +1,4 @@
-"""Tables and progress bars for the commands."""
+"""Lines, tables and progress bars for the commands."""
 
 import contextlib
 import sys
@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
+
+from jqsim.text import printable
 
 _BAR_DELAY = 1.0  # A bar appears after this many seconds of work.
 _NAME_WIDTH = 32
@@ -36,6 +38,12 @@ def progress(label: str, rows: int) -> Iterator[Callable[[int], None]]:
             bar.stop()
 
 
+def say(*lines: str) -> None:
+    """Print each line, with any control characters that a name brought into it shown as text."""
+    for line in lines:
+        print(printable(line))
+
+
 def shorten(name: str) -> str:
     """Keep only the end of a long name. That is where the names from a converter differ most."""
     return name if len(name) <= _NAME_WIDTH else "..." + name[3 - _NAME_WIDTH :]
@@ -45,8 +53,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], left:
     """The first `left` columns are text, and the rest numbers. No cell is ever cut or wrapped."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, heading in enumerate(headings):
-        table.add_column(Text(heading), justify="left" if position < left else "right", no_wrap=True)
+        table.add_column(Text(printable(heading)), justify="left" if position < left else "right", no_wrap=True)
     for row in rows:
-        table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
+        table.add_row(*(Text("" if cell is None else printable(cell)) for cell in row))
     console = Console(width=1000, highlight=False, file=sys.stdout)
     console.print(table)

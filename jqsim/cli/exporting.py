@@ -1,7 +1,7 @@
-"""`jqsim export`: write a model as a C header or as a TOSA graph."""
+"""`jqsim export`: write a model as a C header, as a TOSA graph, or with other types at its ends."""
 
 import dataclasses
-import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,79 +10,102 @@ import numpy as np
 
 from jqsim import formats, targets
 from jqsim.analysis.inputs import read_inputs
-from jqsim.engine.execution import Request, execute
+from jqsim.analysis.preprocessing import beside, read_preprocessing
+from jqsim.cli.display import say
+from jqsim.engine.execution import Feeds, Request, execute
 from jqsim.engine.model import IntegerModel, contents, numbers
 from jqsim.errors import Error
 from jqsim.formats import c_header
+from jqsim.formats.port_types import with_port_types
 from jqsim.formats.tflite.flatbuffer import FILE_IDENTIFIER, unpack
 from jqsim.formats.tflite.tables import names_target
+from jqsim.text import printable
 
 
-def export(path: Path, out: Path, inputs: Sequence[Path], target: str | None) -> None:
-    if out.suffix.lower() not in (".tosa", ".h"):
-        raise Error(f"The name {str(out)!r} does not say which format to write. End it in .tosa or .h.")
-    if out.exists() and path.exists() and out.samefile(path):
-        raise Error(f"{out} is the model itself. Choose another name.")
-    if out.suffix.lower() == ".h":
-        _export_header(path, out, inputs, target)
-    elif inputs:
-        raise Error("Inputs are for the check in a C header. Leave them out for a .tosa.")
-    else:
-        _export_tosa(path, out, target)
+def export(
+    path: Path,
+    out: Path,
+    inputs: Sequence[Path],
+    target: str | None,
+    signature: str | None,
+    input_type: str | None,
+    output_type: str | None,
+) -> None:
+    suffix = out.suffix.lower()
+    if suffix not in (".tosa", ".h", ".tflite", ".jqsim"):
+        raise Error(
+            f"The name {str(out)!r} does not say which format to write. End it in .tosa, .h, .tflite or .jqsim."
+        )
+    if os.path.exists(out) and os.path.exists(path) and out.samefile(path):
+        raise Error(f"{printable(out)} is the model itself. Choose another name.")
+    if inputs and suffix != ".h":
+        raise Error(f"Inputs are for the check in a C header. Leave them out for a {suffix}.")
+    loaded = (
+        _load_for_tosa(path, target, signature)
+        if suffix == ".tosa"
+        else formats.load(path, target, signature=signature)
+    )
+    model = with_port_types(loaded, input_type, output_type)
+    if suffix == ".h":
+        _export_header(path, loaded, model, out, inputs)
+        return
+    formats.write_atomically(out, data := formats.serialise(model, out))
+    kind = "TOSA 1.0, " if suffix == ".tosa" else ""
+    say(f"Wrote {out}: {kind}{len(data):,} bytes, with the integers of {model.target.name}.")
 
 
-def _is_tflite(data: bytes) -> bool:
-    return data[4:8] == FILE_IDENTIFIER
+def _tflite_bytes(path: Path, model: IntegerModel) -> bytes | None:
+    """The `.tflite` that the model was read from, or None if it was read from a `.jqsim`."""
+    with path.open("rb") as file:
+        return contents(model).source if file.read(8)[4:] == FILE_IDENTIFIER else None
 
 
-def _export_tosa(path: Path, out: Path, target: str | None) -> None:
+def _load_for_tosa(path: Path, target: str | None, signature: str | None) -> IntegerModel:
     """If neither the user nor the file names a target, the target is `tosa`."""
-    model = formats.load_unchecked(path, target)
-    data = path.read_bytes()
-    if target is None and _is_tflite(data) and not names_target(unpack(data)):
-        model = dataclasses.replace(model, target=targets.target("tosa"))
-    formats.save(model, out)
-    print(f"Wrote {out}: TOSA 1.0, {out.stat().st_size:,} bytes, with the integers of {model.target.name}.")
+    model = formats.load_unchecked(path, target, signature)
+    if target is None and (data := _tflite_bytes(path, model)) and not names_target(unpack(data)):
+        return dataclasses.replace(model, target=targets.target("tosa"))
+    return model
 
 
-def _export_header(path: Path, out: Path, inputs: Sequence[Path], target: str | None) -> None:
-    model = formats.load(path, target)
+def _export_header(path: Path, loaded: IntegerModel, model: IntegerModel, out: Path, inputs: Sequence[Path]) -> None:
+    """`loaded` is the model in the file, and `model` is that with the ports that the header is to have."""
     if not model.target.name.startswith(("tflm", "cmsis-nn")):
         raise Error(
-            f"A header is for TFLite Micro, and {path} is for {model.target.name}. "
+            f"A header is for TFLite Micro, and {printable(path)} is for {model.target.name}. "
             "Add --target tflm or --target cmsis-nn, if the device is to run it so."
         )
     data = formats.serialise(model, out.with_suffix(".tflite"))  # This also makes the checks that precede a save.
-    original = path.read_bytes()
-    if _is_tflite(original):
-        data = original  # The header holds the very file that the user has tested.
+    data = _tflite_bytes(path, model) or data  # The header holds the very file that the user has tested, if it can.
 
     graph = contents(model).graph
-    feeds = read_inputs(model, inputs).feeds if inputs else c_header.random_inputs(model)
-    rows = len(feeds[graph.inputs[0]])
-    sample = np.linspace(0, rows - 1, min(rows, c_header.check_rows(model))).astype(int)
-    feeds = {index: x[sample] for index, x in feeds.items()}
+    feeds = _check_inputs(loaded, model, inputs) if inputs else _sample(model, c_header.random_inputs(model))
     outputs, _ = execute(Request(graph, graph.outputs), numbers(model), feeds)
-    text = c_header.write(out.stem, model, data, [*feeds.values()], outputs, _preprocessing(path, model))
+    text = c_header.write(out.stem, model, data, [*feeds.values()], outputs, _preprocessing(path, loaded))
     formats.write_atomically(out, text.encode())
-    print(f"Wrote {out}: a model of {len(data):,} bytes, and {len(outputs[0])} check(s) for {model.target.name}.")
+    say(f"Wrote {out}: a model of {len(data):,} bytes, and {len(outputs[0])} check(s) for {model.target.name}.")
+
+
+def _sample(model: IntegerModel, feeds: Feeds) -> Feeds:
+    """As many rows as the header's check takes, evenly spread."""
+    rows = len(next(iter(feeds.values())))
+    chosen = np.linspace(0, rows - 1, min(rows, c_header.check_rows(model))).astype(int)
+    return {index: x[chosen] for index, x in feeds.items()}
+
+
+def _check_inputs(loaded: IntegerModel, model: IntegerModel, files: Sequence[Path]) -> Feeds:
+    """Read inputs for the model in the file, such as a run's test set, and convert those whose type was changed."""
+    given, feeds = _sample(model, read_inputs(loaded, files).feeds).values(), {}
+    for index, x, old, new in zip(contents(model).graph.inputs, given, loaded.inputs, model.inputs, strict=True):
+        feeds[index] = x if old.dtype == new.dtype else np.asarray(new.quantize(old.dequantize(x)))
+    return feeds
 
 
 def _preprocessing(path: Path, model: IntegerModel) -> dict[str, Any]:
     """The preprocessing of the run that wrote this model, if the model is still in that run's folder."""
-    file = path.with_name("preprocessing.json")
-    if path.stem != "model" or not file.exists():
+    if path.stem != "model" or not beside(path).exists():
         return {}
-    try:
-        found = json.loads(file.read_bytes())
-        units = {
-            f"{side}_{key}": np.array(found[side][key], np.float32).ravel()
-            for side in ("input", "output")
-            for key in ("offset", "divisor")
-        }
-        names = {key: [*map(str, found[key])] for key in ("classes", "columns")}
-        if (found["format_version"], found["input"]["scale"]) == (1, model.inputs[0].scale):
-            return names | units
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        pass
-    raise Error(f"{file} is damaged, or is not that of {path}. Move it away, and the header will leave it out.")
+    found = read_preprocessing(path, model, "Move it away, and the header will leave it out.")
+    sides = {"input": found.input, "output": found.output}
+    units = {f"{side}_{key}": values for side in sides for key, values in sides[side]._asdict().items()}
+    return {"classes": found.classes, "columns": found.columns, **units}

@@ -8,7 +8,7 @@ import numpy as np
 
 from jqsim import formats
 from jqsim.analysis import inspection
-from jqsim.cli.display import print_table, shorten
+from jqsim.cli.display import print_table, say, shorten
 
 _HEADINGS = (
     "layer",
@@ -26,14 +26,15 @@ _HEADINGS = (
 )
 
 
-def inspect(path: Path, target: str | None, as_json: bool) -> int:
+def inspect(path: Path, target: str | None, signature: str | None, as_json: bool) -> int:
     """Print the report, and return the exit status."""
-    report = inspection.inspect(formats.load_unchecked(path, target))
+    report = inspection.inspect(*formats.load_with_signatures(path, target, signature))
     problems = [finding for finding in report["findings"] if finding["level"] != "note"]
     if as_json:
         print(json.dumps(report))
         return int(bool(problems))
-    print(f"{path} on {report['target']}")
+    say(f"{path} on {report['target']}")
+    _print_signatures(report["signatures"])
     for role in ("input", "output"):
         for port in report[f"{role}s"]:
             line = f"{role} {port['name']!r}: {_type_and_shape(port)}"
@@ -50,9 +51,19 @@ def inspect(path: Path, target: str | None, as_json: bool) -> int:
     if any("inside" in layer for layer in report["layers"]):
         print("Indented layers are inside a loop or a branch. Each is counted once, however often it runs.")
     for finding in report["findings"]:
-        print(f"{finding['level']} ({finding['code']}): Layer {finding['layer']!r} {finding['message']}")
+        say(f"{finding['level']} ({finding['code']}): Layer {finding['layer']!r} {finding['message']}")
     print(f"{len(problems) or 'No'} problem{'' if len(problems) == 1 else 's'} found.")
     return int(bool(problems))
+
+
+def _print_signatures(signatures: list[dict[str, Any]]) -> None:
+    others = not all(signature["shown"] for signature in signatures)
+    for signature in signatures:
+        inputs, outputs = (", ".join(signature[side]) for side in ("inputs", "outputs"))
+        note = ""
+        if others:
+            note = ", shown below" if signature["shown"] else ", which --signature chooses"
+        say(f"signature {signature['name']!r}: ({inputs}) -> ({outputs}){note}")
 
 
 def _type_and_shape(tensor: dict[str, Any]) -> str:

@@ -1,13 +1,15 @@
 """`jqsim run`: compute a model's outputs exactly as its target would."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from jqsim import formats
-from jqsim.analysis.inputs import read_inputs, read_labels
-from jqsim.cli.display import progress
+from jqsim.analysis.inputs import Inputs, read_inputs, read_labels
+from jqsim.analysis.preprocessing import Preprocessing, Units, beside, read_preprocessing
+from jqsim.cli.display import progress, say
 from jqsim.engine.devices import all_devices
 from jqsim.engine.execution import Request, execute
 from jqsim.engine.model import (
@@ -20,8 +22,10 @@ from jqsim.engine.model import (
     reset_state,
     warn_of_inner_layers,
 )
+from jqsim.engine.ports import Port
 from jqsim.errors import Error
-from jqsim.formats.arrays import spool, write_npz
+from jqsim.formats.arrays import blocks, spool, write_npz
+from jqsim.text import printable
 from jqsim.training.cluster import is_leader
 
 
@@ -29,6 +33,8 @@ def run(
     path: Path,
     files: Sequence[Path],
     target: str | None,
+    signature: str | None,
+    raw: bool,
     output: Path | None,
     labels: Path | None,
     sequence: bool,
@@ -37,9 +43,11 @@ def run(
     check_range: bool,
 ) -> int:
     """Run the model, print or write its results, and return the exit status."""
-    model = formats.load(path, target)
-    graph, inputs = contents(model).graph, read_inputs(model, files)
-    score = labels and read_labels(labels, model.outputs[0], inputs.rows)
+    model, recipe = formats.load(path, target, signature=signature), None
+    if raw:
+        recipe = read_preprocessing(path, model, "--raw needs the one that `jqsim train` wrote beside this model.")
+    graph, inputs = contents(model).graph, _read_inputs(path, model, files, recipe)
+    score = labels and read_labels(labels, model.outputs[0], inputs.rows, recipe.classes if recipe else ())
     wanted = find_tensors(graph, None if "all" in tensors else tensors)
     summed = find_accumulators(graph, None if "all" in accumulators else accumulators)
     if "all" in (*tensors, *accumulators):
@@ -59,11 +67,13 @@ def run(
     for name, array in zip(output_names + other_names, arrays, strict=True):
         if name not in results:  # An output keeps its name, even if a layer has that name too.
             results[name] = inputs.join(array)
+    if recipe and recipe.task != "classification":
+        output_names.append("output0:raw")
+        results["output0:raw"] = _in_raw_units(results["output0"], model.outputs[0], recipe.output)
     if output:
         formats.write_atomically(output, lambda file: write_npz(file, results))
 
-    for note in inputs.notes:
-        print(note)
+    say(*inputs.notes)
     calls = ""
     if sequence:
         calls = " as one sequence"
@@ -71,19 +81,43 @@ def run(
         calls = ", each from a reset state"
     print(f"Ran {inputs.rows:,} row{'' if inputs.rows == 1 else 's'} on {model.target.name}{calls}.")
     for name in output_names if output else results:
-        print(f"{name}: {results[name].dtype} {results[name].shape}")
+        say(f"{name}: {results[name].dtype} {results[name].shape}")
         if not output:
             print(np.array2string(results[name], threshold=200))
     if score:
         right, count = score(arrays[0])
         print(f"Accuracy: {right / count:.2%} ({right:,} of {count:,})")
     if output:
-        print(f"Wrote {output}.")
+        say(f"Wrote {output}.")
     if not check_range:
         return 0
     outside = out_of_range(model, inputs.feeds, state)
     _print_range_check(model, outside)
     return 1 if outside else 0
+
+
+def _read_inputs(path: Path, model: IntegerModel, files: Sequence[Path], recipe: Preprocessing | None) -> Inputs:
+    """Read the inputs. If they could be raw values, and the run's preprocessing was not asked for, say so."""
+    if recipe:
+        inputs = read_inputs(model, files, recipe.input)
+        return inputs._replace(notes=[f"Applied {beside(path)}.", *inputs.notes])
+    is_test_set = files[0].resolve() == path.with_name("test.npz").resolve()  # A run stores that one as codes.
+    if is_test_set or not beside(path).is_file():
+        return read_inputs(model, files)
+    hint = f"{printable(beside(path))} was not applied. If the inputs are raw values, as in training's data, add --raw."
+    try:
+        inputs = read_inputs(model, files)
+    except Error as error:
+        raise Error(f"{error} {hint}") from None
+    return inputs._replace(notes=[*inputs.notes, hint])
+
+
+def _in_raw_units(codes: np.ndarray, port: Port, units: Units) -> np.ndarray:
+    rows = codes.reshape(-1, math.prod(port.shape))
+    values = spool(rows.shape, np.float32)
+    for part in blocks(rows.shape):
+        values[part] = units.to_raw(np.asarray(port.dequantize(rows[part])))
+    return values.reshape(codes.shape)
 
 
 def _print_range_check(model: IntegerModel, outside: dict[str, int]) -> None:
@@ -97,7 +131,6 @@ def _check_output(output: Path, sources: Sequence[Path]) -> None:
     """Check the output's path before the model runs, so that a mistake in it wastes no work."""
     if output.suffix.lower() != ".npz":
         raise Error(f"--output writes an .npz, with output0, output1 and so on. End {str(output)!r} in .npz.")
-    if not output.absolute().parent.is_dir() or output.is_dir():
-        raise Error(f"Cannot write {output}. Choose a file in a folder that exists.")
+    formats.check_writable(output)
     if output.exists() and any(output.samefile(source) for source in sources):
-        raise Error(f"{output} is one of the inputs. Choose another --output.")
+        raise Error(f"{printable(output)} is one of the inputs. Choose another --output.")

@@ -89,10 +89,20 @@ def refusals(
     setups = set_up(program, quants, sound(), tables=False)
     check_each(lambda node, site: _check_scales(graph, node, site, setups[node.output][0].kernel, quants))
     used = {index for node in graph.nodes for index in (*node.inputs, *node.outputs)}
-    for index in {*graph.inputs, *graph.outputs} - used:
-        _check_quant(graph.tensors[index], quants[index])
+    for index in (*graph.inputs, *graph.outputs):
+        if not found or index not in used:  # A layer's finding may already be about a port that it uses.
+            _check_port(graph.tensors[index], quants[index], constants.get(index))
     findings = [found[index] for node in graph.all_nodes for index in node.results if index in found]
     return findings, {node.output: setups[node.output] for node in sound()}
+
+
+def _check_port(tensor: Tensor, quant: Quant, value: Any) -> None:
+    """A layer asks less of its weights and its bias than a caller does of an input or an output."""
+    try:
+        require(not isinstance(value, Wide), f"{tensor.name!r} is a layer's 64-bit bias")
+        _check_quant(tensor, quant)
+    except Error as error:
+        raise Error(f"An input or output cannot be used: {error}. Export the model again.") from None
 
 
 def _check_quant(tensor: Tensor, quant: Quant) -> None:

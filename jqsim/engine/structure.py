@@ -31,6 +31,13 @@ def check_structure(graph: Graph, constants: Collection[int]) -> None:
     ends = {*graph.outputs, *(later for _, later in graph.states)}
     if not graph.outputs or not 0 < len(graph.inputs) == len(set(graph.inputs) - set(constants)) or not ends <= known:
         raise Error("The model lacks an input, an output, or a layer that writes one. Export it again.")
+    for side, ports in (("input", graph.inputs), ("output", graph.outputs)):
+        for index in ports:
+            if graph.tensors[index].per_channel:
+                raise Error(
+                    f"The {side} {graph.tensors[index].name!r} has a scale for each channel, which only weights and "
+                    f"biases may have. Export the model with one scale there, or without that {side}."
+                )
 
 
 def _check_nodes(

@@ -13,6 +13,7 @@ from jqsim.ir.graph import Graph, walk
 from jqsim.ir.tensor import Quant
 from jqsim.numerics.arrays import is_traced
 from jqsim.ops.weighted import Weighted
+from jqsim.text import printable
 
 
 def layer_table(title: str, graph: Graph, quants: Mapping[int, Quant]) -> str:
@@ -33,7 +34,7 @@ def layer_table(title: str, graph: Graph, quants: Mapping[int, Quant]) -> str:
         numbers = [f"{quant.scale:.4g}", str(quant.zero_point)] if quant and tensor.scaled else ["", ""]
         shape = "x".join(map(str, tensor.shape))
         counted = f"{weights:,}{widths.get(index, '')}" if weights else ""
-        table.add_row(Text(tensor.name), operator, shape, tensor.narrow or tensor.dtype, *numbers, counted)
+        table.add_row(Text(printable(tensor.name)), operator, shape, tensor.narrow or tensor.dtype, *numbers, counted)
     text = io.StringIO()
     Console(file=text, width=400, color_system=None, force_jupyter=False).print(table)
     heading = f"{title}: {len(graph.layers)} layers, {sum(row[2] for row in rows):,} weights"

@@ -1,6 +1,8 @@
 """Load and save models. The subpackages read and write one format each."""
 
+import errno
 import os
+import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -15,16 +17,35 @@ from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.structure import check_structure
 from jqsim.errors import Error, cannot_write
 from jqsim.formats import native, tosa
+from jqsim.formats.port_types import with_port_types
+from jqsim.formats.tflite import editing
 from jqsim.formats.tflite import reader as tflite_reader
+from jqsim.formats.tflite import signatures as tflite_signatures
 from jqsim.formats.tflite import writer as tflite_writer
+from jqsim.formats.tflite.signatures import Signature
 from jqsim.formats.tosa.fitness import under_tosa
+from jqsim.text import printable
+
+_ZIP = b"PK\x03\x04"  # A `.jqsim` is a zip archive, and starts with these bytes.
 
 
-def save(model: IntegerModel, path: str | os.PathLike[str]) -> None:
-    """Write `model` as a `.tflite`, a TOSA 1.0 `.tosa` or a `.jqsim`. A failed write leaves an older file whole."""
+def save(
+    model: IntegerModel,
+    path: str | os.PathLike[str],
+    *,
+    input_type: str | None = None,
+    output_type: str | None = None,
+) -> None:
+    """Write `model` as a `.tflite`, a TOSA 1.0 `.tosa` or a `.jqsim`. A failed write leaves an older file whole.
+
+    With an `input_type` or an `output_type`, such as "uint8" or "float32", the file converts at that end.
+    """
     if not isinstance(model, IntegerModel):
         raise Error(f"jq.save takes an IntegerModel, not {type(model).__name__}. Call .freeze() on a prepared model.")
-    write_atomically(Path(path), serialise(model, Path(path)))
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"jq.save takes the path of a file, not {type(path).__name__}. Give one, such as 'net.tflite'.")
+    file = Path(os.path.expanduser(path))
+    write_atomically(file, serialise(with_port_types(model, input_type, output_type), file))
 
 
 def serialise(model: IntegerModel, path: Path) -> bytes:
@@ -52,44 +73,101 @@ def check_before_saving(model: IntegerModel) -> None:
             warnings.warn(str(finding), stacklevel=4)
 
 
-def load(path: str | os.PathLike[str], target: str | targets.Target | None = None) -> IntegerModel:
-    """Read a quantized `.tflite` or a `.jqsim`. By default it has the target that it was saved for, or else `tflm`."""
-    model = load_unchecked(path, target)
-    parts = contents(model)
+def load(
+    path: str | os.PathLike[str], target: str | targets.Target | None = None, *, signature: str | None = None
+) -> IntegerModel:
+    """Read a quantized `.tflite` or a `.jqsim`. By default it has the target that it was saved for, or else `tflm`.
+
+    `signature` names one of the file's entry points. By default it is the one that a runtime runs unasked.
+    """
+    model, signatures = load_with_signatures(path, target, signature)
+    others = tflite_signatures.mention_of_others(signatures) if signature is None else ""
+    parts, shown = contents(model), printable(path)
     graph, quants = parts.graph, jax.device_get(parts.quants)
     try:
         check(parts.program, quants, parts.constants)
     except Error as error:
-        raise Error(f"{path}: {error}") from None
+        raise Error(f"{shown}: {error} {others}".rstrip()) from None
+    if others:
+        warnings.warn(f"{shown}: {others}", stacklevel=2)
     for node in graph.all_nodes:
         for finding in hazards.faults(node, graph.site(node, quants)):
-            warnings.warn(f"{path}: {finding}", stacklevel=2)
+            warnings.warn(f"{shown}: {finding}", stacklevel=2)
     # The full examination is slow, and only a target that stands for one of Arm's libraries can have such findings.
     if any(row.kernel and row.kernel.arithmetic.library for row in targets.all_rows(model.target)):
         for finding in hazards.examine(parts.program, quants, parts.constants)[1]:
             if finding.code in hazards.NOT_REPRODUCED:
-                warnings.warn(f"{path}: {finding}", stacklevel=2)
+                warnings.warn(f"{shown}: {finding}", stacklevel=2)
     return model
 
 
-def load_unchecked(path: str | os.PathLike[str], target: str | targets.Target | None = None) -> IntegerModel:
+def load_unchecked(
+    path: str | os.PathLike[str], target: str | targets.Target | None = None, signature: str | None = None
+) -> IntegerModel:
     """Read a model and check that it is well formed, but not that its target can run it."""
+    model, signatures = load_with_signatures(path, target, signature)
+    if signature is None and (others := tflite_signatures.mention_of_others(signatures)):
+        warnings.warn(f"{printable(path)}: {others}", stacklevel=2)
+    return model
+
+
+def load_with_signatures(
+    path: str | os.PathLike[str], target: str | targets.Target | None, signature: str | None
+) -> tuple[IntegerModel, list[Signature]]:
+    """A well-formed model, and all the signatures that its file offers. The model's own has subgraph 0."""
     chosen = None if target is None else targets.target(target)
     if not isinstance(path, str | os.PathLike):
         raise Error(f"jq.load takes the path of a file, not {type(path).__name__}. Write the model to a file first.")
     try:
-        data = Path(path).read_bytes()
+        with open(os.path.expanduser(path), "rb") as file:
+            if file.peek().startswith(_ZIP):
+                return _read_native(file, chosen, signature)
+            return _read_tflite(file.read(), chosen, signature)
     except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    try:
-        return read(data, chosen)
+        raise Error(f"Cannot read {printable(path)}: {error.strerror}. Check the path.") from None
     except Error as error:
-        raise Error(f"{path}: {error}") from None
+        raise Error(f"{printable(path)}: {error}") from None
+
+
+def _read_native(
+    file: IO[bytes], target: targets.Target | None, signature: str | None
+) -> tuple[IntegerModel, list[Signature]]:
+    """A `.jqsim` holds the graph of only one signature, whatever the file that it came from had."""
+    model = native.read(file, target)
+    signatures = tflite_signatures.of_model(model)
+    if signature is not None:
+        tflite_signatures.find(signatures, signature)
+    return model, signatures
+
+
+def _read_tflite(
+    data: bytes, target: targets.Target | None, signature: str | None
+) -> tuple[IntegerModel, list[Signature]]:
+    signatures = tflite_signatures.of_file(data)
+    if signature is not None and (index := tflite_signatures.find(signatures, signature).subgraph):
+        data = editing.with_main_subgraph(data, index)
+        signatures = tflite_signatures.of_file(data)
+    try:
+        return tflite_reader.read(data, target), signatures
+    except Error as error:
+        raise Error(
+            f"{error} {tflite_signatures.mention_of_others(signatures) if signature is None else ''}".rstrip()
+        ) from None
 
 
 def read(data: bytes, target: targets.Target | None) -> IntegerModel:
-    """The model in the bytes of a `.jqsim`, which is a zip archive, or of a `.tflite`."""
-    return (native if data.startswith(b"PK\x03\x04") else tflite_reader).read(data, target)
+    """The model in the bytes of a `.jqsim` or of a `.tflite`."""
+    return (native if data.startswith(_ZIP) else tflite_reader).read(data, target)
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a path that `write_atomically` would, before any work is spent on what goes there."""
+    try:
+        if path.is_dir():
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise cannot_write(path, error) from None
 
 
 def write_atomically(path: Path, data: bytes | Callable[[IO[bytes]], object]) -> None:
@@ -97,7 +175,7 @@ def write_atomically(path: Path, data: bytes | Callable[[IO[bytes]], object]) ->
 
     Wherever the process stops, `path` holds either the whole old file or the whole new one.
     """
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name[:50]}.{os.getpid()}.partial")  # A name may already be as long as is allowed.
     try:
         try:
             with partial.open("wb") as file:

@@ -1,5 +1,6 @@
 """NumPy's `.npy` and `.npz` files, never unpickled. Large arrays stay on disk, mapped into memory."""
 
+import contextlib
 import io
 import math
 import shutil
@@ -8,18 +9,20 @@ import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from jqsim.errors import Error
+from jqsim.text import printable
 
 # NumPy raises any of these when it parses a damaged file.
 DAMAGE = (ValueError, EOFError, SyntaxError, TypeError, OverflowError, RuntimeError, tokenize.TokenError)
 IN_MEMORY = 2**22  # An array of more bytes than this is mapped from disk, not read into memory.
 MOST_UNPACKED = 2**36  # One compressed array may unpack to this many bytes.
+MOST_HEADER_BYTES = 2**14  # NumPy refuses an array whose header is longer.
 
 
 def spool(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -28,7 +31,7 @@ def spool(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     if size <= IN_MEMORY:
         return np.empty(shape, dtype)
     if size > shutil.disk_usage(folder := tempfile.gettempdir()).free:
-        raise Error(f"{folder} has no room for {size:,} bytes of working data. Free some, or set TMPDIR.")
+        raise Error(f"{printable(folder)} has no room for {size:,} bytes of working data. Free some, or set TMPDIR.")
     with tempfile.TemporaryFile() as file:
         return np.memmap(file, dtype, "w+", shape=shape)
 
@@ -52,19 +55,26 @@ def unpack(stream: IO[bytes], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return data.view(dtype).reshape(shape)
 
 
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """An array's shape, whether it is in Fortran's order, its type, and where its data starts."""
+    start = io.BytesIO(stream.read(MOST_HEADER_BYTES))  # NumPy would unpack as long a header as the file claims.
+    if np.lib.format.read_magic(start) == (1, 0):
+        return *np.lib.format.read_array_header_1_0(start), start.tell()
+    return *np.lib.format.read_array_header_2_0(start), start.tell()
+
+
 def _member(path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> np.ndarray:
     """One array of an `.npz`. If it is large and not compressed, it is mapped from its place inside the archive."""
     with archive.open(info) as stream:
-        if np.lib.format.read_magic(stream) == (1, 0):
-            shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
-        else:
-            shape, fortran, dtype = np.lib.format.read_array_header_2_0(stream)
-        start, size = stream.tell(), math.prod(shape) * dtype.itemsize
-        if dtype.hasobject:
-            raise ValueError(f"{info.filename} would have to be unpickled")
-        if start + size != info.file_size:
-            raise ValueError(f"{info.filename} does not have the size that its header gives")
-        shape = shape[::-1] if fortran else shape
+        shape, fortran, dtype, start = _header(stream)
+    size = math.prod(shape) * dtype.itemsize
+    if dtype.hasobject:
+        raise ValueError(f"{info.filename} would have to be unpickled")
+    if start + size != info.file_size:
+        raise ValueError(f"{info.filename} does not have the size that its header gives")
+    shape = shape[::-1] if fortran else shape
+    with archive.open(info) as stream:
+        stream.read(start)
         if info.compress_type != zipfile.ZIP_STORED or size <= IN_MEMORY:
             array = unpack(stream, shape, dtype)
         else:
@@ -80,30 +90,53 @@ def _member_offset(path: Path, info: zipfile.ZipInfo) -> int:
     return info.header_offset + 30 + sum(lengths)
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """The arrays by name. The one array of a `.npy` has the name ""."""
+def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    stored = [info for info in archive.infolist() if info.filename.endswith(".npy")]
+    return {info.filename.removesuffix(".npy"): info for info in stored if "__MACOSX/" not in info.filename}
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile | None]:
+    """The archive of an `.npz`, or None for a `.npy`. A failure to read it becomes an Error that names the file."""
+    shown = printable(path)
     try:
         with path.open("rb") as file:
             start = file.read(32)
-        if start.startswith(b"PK"):
-            with zipfile.ZipFile(path) as archive:
-                stored = [
-                    i for i in archive.infolist() if i.filename.endswith(".npy") and "__MACOSX/" not in i.filename
-                ]
-                return {info.filename[:-4]: _member(path, archive, info) for info in stored}
-        if start.startswith(b"\x93NUMPY"):
-            return {"": np.load(path, mmap_mode="r", allow_pickle=False)}
+        if start.startswith((b"PK", b"\x93NUMPY")):
+            with zipfile.ZipFile(path) if start.startswith(b"PK") else contextlib.nullcontext() as archive:
+                yield archive
+            return
     except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
+        raise Error(f"Cannot read {shown}: {error.strerror or error}. Check the path.") from None
     except Error as error:
-        raise Error(f"{path}: {str(error).removesuffix('.')}.") from None
+        raise Error(f"{shown}: {str(error).removesuffix('.')}.") from None
     except (*DAMAGE, zipfile.BadZipFile, zlib.error) as error:
         raise Error(
-            f"{path} is cut short, damaged or holds Python objects ({error}). Save plain arrays again."
+            f"{shown} is cut short, damaged or holds Python objects ({printable(error)}). Save plain arrays again."
         ) from None
     if start.startswith(b"version https://git-lfs"):
-        raise Error(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
-    raise Error(f"{path} is {'not a .npy or .npz file' if start else 'empty'}. Write it with np.save or np.savez.")
+        raise Error(f"{shown} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+    raise Error(f"{shown} is {'not a .npy or .npz file' if start else 'empty'}. Write it with np.save or np.savez.")
+
+
+def array_names(path: Path) -> list[str]:
+    """The names of a file's arrays, none of which is read. The one array of a `.npy` has the name ""."""
+    with _opened(path) as archive:
+        return [""] if archive is None else list(_members(archive))
+
+
+def read_arrays(path: Path, names: Collection[str] | None = None) -> dict[str, np.ndarray]:
+    """The arrays by name. With `names`, the other members of an `.npz` are not read."""
+    with _opened(path) as archive:
+        if archive is None:
+            return {"": np.load(path, mmap_mode="r", allow_pickle=False)}
+        members = _members(archive).items()
+        return {name: _member(path, archive, info) for name, info in members if names is None or name in names}
+
+
+def read_array(path: Path, name: str) -> np.ndarray:
+    """One of the arrays that `array_names` lists."""
+    return read_arrays(path, [name])[name]
 
 
 def write_npz(file: IO[bytes], arrays: Mapping[str, np.ndarray], compress: bool = False) -> None:

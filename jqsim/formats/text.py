@@ -4,6 +4,7 @@ import codecs
 from pathlib import Path
 
 from jqsim.errors import Error
+from jqsim.text import printable
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -24,4 +25,4 @@ def decode(data: bytes, path: Path) -> str:
         return data.decode(encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
-        raise Error(f"{path} is not UTF-8 text, from line {line} on. Save it as UTF-8.") from None
+        raise Error(f"{printable(path)} is not UTF-8 text, from line {line} on. Save it as UTF-8.") from None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jqsim.errors import Error
-from jqsim.formats.tflite import tables, variables
+from jqsim.formats.tflite import signatures, tables, variables
 from jqsim.formats.tflite.builtins import builtin_for
 from jqsim.formats.tflite.builtins.record import Builtin, Encoded, NodeToWrite
 from jqsim.formats.tflite.flatbuffer import Table
@@ -17,22 +17,14 @@ from jqsim.ir.tensor import Quant, Tensor
 from jqsim.ops.unscaled import ExpectShape
 from jqsim.ops.weighted import Weighted
 
-SIGNATURE = "serving_default"
-
 
 def build(graph: Graph, quants: Mapping[int, Quant], constants: Mapping[int, Any]) -> Table:
     """The file's root table. If the file needs every tensor of the graph in its main subgraph, ids become indices."""
     builder = _Builder(graph, quants, constants)
     root = builder.root
     builder.subgraph(0, graph, variables.with_accesses(graph, builder.resources))
-    main = root["Subgraphs"][0]
-    inputs, outputs = _tensor_maps("input", main["Inputs"]), _tensor_maps("output", main["Outputs"])
-    root["SignatureDefs"] = [Table("SignatureDef", SignatureKey=SIGNATURE, Inputs=inputs, Outputs=outputs)]
+    root["SignatureDefs"] = [signatures.to_table(signatures.of_graph(graph), root["Subgraphs"][0])]
     return root
-
-
-def _tensor_maps(prefix: str, indices: np.ndarray) -> list[Table]:
-    return [Table("TensorMap", Name=f"{prefix}{i}", TensorIndex=index) for i, index in enumerate(indices.tolist())]
 
 
 class _EncodedNode(NamedTuple):

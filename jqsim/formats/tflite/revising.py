@@ -20,7 +20,7 @@ _MEMORY_PLAN = b"OfflineMemoryAllocation"  # This metadata has an entry for each
 
 def revise(source: bytes, graph: Graph, quants: Mapping[int, Quant], constants: Mapping[int, Any]) -> Table:
     """The root table of `source`, with the scales and constants of the graph that was read from it."""
-    root = _self_contained(source)
+    root = self_contained(source)
     subgraphs = _distinct(called_subgraphs(root), graph, quants, constants)
     stored = {subgraph.first_id + i: table for subgraph in subgraphs for i, table in enumerate(subgraph.tensors)}
     _revise_scales(stored, graph, quants)
@@ -39,11 +39,15 @@ def revise(source: bytes, graph: Graph, quants: Mapping[int, Quant], constants: 
             if bias is not None:
                 added = tables.add_tensor(root, graph.tensors[bias], quants[bias], constants[bias], 0, subgraph.index)
                 operator["Inputs"] = tables.int32s([*operator["Inputs"][:2], added])
-                root["Metadata"] = [entry for entry in root["Metadata"] or () if entry["Name"] != _MEMORY_PLAN]
+                drop_memory_plan(root)
     return root
 
 
-def _self_contained(source: bytes) -> Table:
+def drop_memory_plan(root: Table) -> None:
+    root["Metadata"] = [entry for entry in root["Metadata"] or () if entry["Name"] != _MEMORY_PLAN]
+
+
+def self_contained(source: bytes) -> Table:
     """The file's tables, with any data that followed the flatbuffer moved into it, since packing changes offsets."""
     root, losses = unpack_with_losses(source)
     if losses:

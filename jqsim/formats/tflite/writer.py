@@ -15,6 +15,8 @@ from jqsim.formats.tflite.flatbuffer import Table, pack
 from jqsim.formats.tflite.revising import revise
 from jqsim.ops.conv_3d import Conv3d
 
+MOST_ATTACHED = 2**30  # The files that are attached to a model may unpack to this many bytes.
+
 
 def beyond_tflite(model: IntegerModel) -> str:
     """Why no runtime would get this model's integers from a `.tflite`, and the way out. Empty if a runtime would."""
@@ -44,7 +46,7 @@ def write(model: IntegerModel) -> bytes:
         root = revise(parts.source, parts.graph, quants, constants)
     tables.record_target(root, model.target)
     _drop_unused_data(root)
-    return _with_attachments(pack(root), parts.source or b"")
+    return with_attachments(pack(root), parts.source or b"")
 
 
 def _drop_unused_data(root: Table) -> None:
@@ -55,13 +57,15 @@ def _drop_unused_data(root: Table) -> None:
     root["Buffers"] = [buffer if i in used else Table("Buffer") for i, buffer in enumerate(kept)]
 
 
-def _with_attachments(data: bytes, source: bytes) -> bytes:
+def with_attachments(data: bytes, source: bytes) -> bytes:
     """Copy the files that go with a model's metadata, such as labels. They follow the flatbuffer as a zip archive."""
     if not zipfile.is_zipfile(io.BytesIO(source)):
         return data
     file = io.BytesIO(data)
     try:
         with zipfile.ZipFile(io.BytesIO(source)) as old, zipfile.ZipFile(file, "a") as new:
+            if sum(entry.file_size for entry in old.infolist()) > MOST_ATTACHED:
+                raise Error("The files attached to the model unpack to over 1 GiB, the limit. Attach smaller ones.")
             for entry in old.infolist():
                 new.writestr(entry, old.read(entry))
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError) as error:
