@@ -48,3 +48,16 @@ def cannot_write(path: object, error: OSError) -> Error:
     """The refusal for a file or folder that could not be written, with advice that fits the cause."""
     advice = _WRITE_ADVICE.get(error.errno, "Check the disk, or choose another path.")
     return Error(f"Cannot write {printable(path)}: {error.strerror or error}. {advice}")
+
+
+def cannot_read(path: object, error: OSError, if_missing: str = "Check the path.") -> Error:
+    """The refusal for a file or folder that could not be read, with advice that fits the cause."""
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        advice = if_missing
+    elif isinstance(error, IsADirectoryError):
+        advice = "Name a file in it."
+    elif isinstance(error, PermissionError):
+        advice = "Change its permissions, or those of its folder."
+    else:
+        advice = "Check the path and the disk."
+    return Error(f"Cannot read {printable(path)}: {error.strerror or error}. {advice}")

@@ -8,7 +8,7 @@ import numpy as np
 
 from jqsim.engine.model import IntegerModel
 from jqsim.engine.ports import Port
-from jqsim.errors import Error
+from jqsim.errors import Error, cannot_read
 from jqsim.text import printable
 
 FORMAT_VERSION = 1
@@ -61,7 +61,7 @@ def read_preprocessing(model_path: Path, model: IntegerModel, way_out: str) -> P
     except Error:
         raise
     except OSError as error:
-        raise Error(f"Cannot read {printable(path)}: {error.strerror}. {way_out}") from None
+        raise cannot_read(path, error, way_out) from None
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         raise Error(f"{printable(path)} is damaged, or is not that of {printable(model_path)}. {way_out}") from None
 

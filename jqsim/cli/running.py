@@ -45,7 +45,7 @@ def run(
     """Run the model, print or write its results, and return the exit status."""
     model, recipe = formats.load(path, target, signature=signature), None
     if raw:
-        recipe = read_preprocessing(path, model, "--raw needs the one that `jqsim train` wrote beside this model.")
+        recipe = read_preprocessing(path, model, "Put the one from the model's run beside it, or leave --raw out.")
     graph, inputs = contents(model).graph, _read_inputs(path, model, files, recipe)
     score = labels and read_labels(labels, model.outputs[0], inputs.rows, recipe.classes if recipe else ())
     wanted = find_tensors(graph, None if "all" in tensors else tensors)
@@ -80,8 +80,9 @@ def run(
     elif graph.states:
         calls = ", each from a reset state"
     print(f"Ran {inputs.rows:,} row{'' if inputs.rows == 1 else 's'} on {model.target.name}{calls}.")
+    keys = {f"output{n}": f" {graph.tensors[i].name!r}" for n, i in enumerate(graph.outputs) if graph.tensors[i].keyed}
     for name in output_names if output else results:
-        say(f"{name}: {results[name].dtype} {results[name].shape}")
+        say(f"{name}{keys.get(name, '')}: {results[name].dtype} {results[name].shape}")
         if not output:
             print(np.array2string(results[name], threshold=200))
     if score:

@@ -15,7 +15,7 @@ from jqsim.engine import hazards
 from jqsim.engine.checks import check, refuse
 from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.structure import check_structure
-from jqsim.errors import Error, cannot_write
+from jqsim.errors import Error, cannot_read, cannot_write
 from jqsim.formats import native, tosa
 from jqsim.formats.port_types import with_port_types
 from jqsim.formats.tflite import editing
@@ -124,7 +124,7 @@ def load_with_signatures(
                 return _read_native(file, chosen, signature)
             return _read_tflite(file.read(), chosen, signature)
     except OSError as error:
-        raise Error(f"Cannot read {printable(path)}: {error.strerror}. Check the path.") from None
+        raise cannot_read(path, error) from None
     except Error as error:
         raise Error(f"{printable(path)}: {error}") from None
 

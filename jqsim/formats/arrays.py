@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jqsim.errors import Error
+from jqsim.errors import Error, cannot_read
 from jqsim.text import printable
 
 # NumPy raises any of these when it parses a damaged file.
@@ -107,7 +107,7 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile | None]:
                 yield archive
             return
     except OSError as error:
-        raise Error(f"Cannot read {shown}: {error.strerror or error}. Check the path.") from None
+        raise cannot_read(path, error) from None
     except Error as error:
         raise Error(f"{shown}: {str(error).removesuffix('.')}.") from None
     except (*DAMAGE, zipfile.BadZipFile, zlib.error) as error:

@@ -2,13 +2,14 @@
 
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.ports import Port
+from jqsim.formats.tflite import signatures
 from jqsim.formats.tflite.flatbuffer import unpack
 from jqsim.formats.tflite.schema import enum_name
 
@@ -108,6 +109,23 @@ def _port_macros(label: str, port: Port, size: int) -> list[str]:
     return lines
 
 
+def _key_macros(prefix: str, side: str, keys: Mapping[str, int], ports: Sequence[Port]) -> list[str]:
+    """For each port with a key of its own, such as "image", its index and its numbered macros under that name."""
+    lines, taken = [], set()
+    for key, index in keys.items():
+        if key == signatures.numbered_key(side, index):
+            continue
+        word = "_".join(re.findall(r"[A-Za-z0-9]+", key)).upper() or str(index)
+        while word in taken:
+            word = f"{word}_{index}"
+        taken.add(word)
+        named, numbered = f"{prefix}_{side.upper()}_{word}", f"{prefix}_{side.upper()}{index}"
+        lines.append(f"#define {named}_INDEX {index}  // {_literal(key)}")
+        facts = ["SIZE"] if ports[index].scale is None else ["SIZE", "SCALE", "ZERO_POINT"]
+        lines += [f"#define {named}_{fact} {numbered}_{fact}" for fact in facts]
+    return lines
+
+
 def _check_array(name: str, port: Port, rows: np.ndarray) -> str:
     c_type = {"float32": "float", "bool": "uint8_t"}.get(port.dtype, f"{port.dtype}_t")
     body = "".join(f"\n  {_braced(np.ravel(row).tolist(), '  ')}," for row in rows)
@@ -171,6 +189,9 @@ def write(
         for index, (port, rows) in enumerate(zip(ports, values, strict=True)):
             lines += _port_macros(f"{upper}_{side.upper()}{index}", port, rows[0].size)
             arrays.append(_check_array(f"{name}_check_{side}{index}", port, rows))
+    for signature in signatures.of_model(model)[:1]:
+        lines += _key_macros(upper, "input", signature.inputs, model.inputs)
+        lines += _key_macros(upper, "output", signature.outputs, model.outputs)
     lines += _preprocessing_arrays(name, preprocessing)
     lines += [
         "",

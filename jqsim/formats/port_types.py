@@ -58,7 +58,7 @@ class _Editor:
         self.target, self.quants = model.target, jax.device_get(dict(parts.quants))
         self.tensors, self.nodes = list(parts.graph.tensors), list(parts.graph.nodes)
         self.ports = {"input": parts.graph.inputs, "output": parts.graph.outputs}
-        self.names = [tensor.name for tensor in self.tensors]
+        self.originals = parts.graph.tensors
         self.states = {index for pair in parts.graph.states for index in pair}
 
     def convert(self, side: str, port: int, dtype: str) -> None:
@@ -70,16 +70,17 @@ class _Editor:
         """Each new port takes the name of the one that it replaces, which gets its type as a suffix."""
         for old, new in dict.fromkeys(zip(old_ports, (*self.ports["input"], *self.ports["output"]), strict=True)):
             if not self.is_port(old):
-                self.rename(old, f"{self.names[old]}:{self.tensors[old].dtype}")
-                self.rename(new, self.names[old])
+                original = self.originals[old]
+                self.rename(old, f"{original.name}:{original.dtype}")
+                self.rename(new, original.name, original.keyed)
 
     def is_port(self, index: int) -> bool:
         return index in (*self.ports["input"], *self.ports["output"])
 
-    def rename(self, index: int, name: str) -> None:
+    def rename(self, index: int, name: str, keyed: bool = False) -> None:
         while any(tensor.name == name for i, tensor in enumerate(self.tensors) if i != index):
             name = f"{name}#{index}"
-        self.tensors[index] = dataclasses.replace(self.tensors[index], name=name)
+        self.tensors[index] = dataclasses.replace(self.tensors[index], name=name, keyed=keyed)
 
     def remove_conversion(self, side: str, port: int) -> int:
         """If a layer only changes the port's type, remove it and return the tensor behind it. Else return the port."""

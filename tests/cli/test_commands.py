@@ -212,3 +212,29 @@ def test_diff_of_a_sequence(jqsim):
     status, out, _ = jqsim("diff", "m.tflite", "x.npy", "--observed", "y.npy")
     assert (status, "add --sequence" in out) == (1, True)
     assert jqsim("diff", "m.tflite", "x.npy", "--observed", "y.npy", "--sequence")[0] == 0
+
+
+def test_any_tensor_with_a_scale_for_each_channel_that_is_not_a_weight_is_refused(jqsim, model):
+    for index, shape, is_output in [(1, 9, True), (2, 9, True), (0, 6, False), (3, 9, False), (7, 3, False)]:
+        file = rescaled(classifier(), index, np.full(shape, 0.004))
+        file.outputs += [index] * is_output
+        with pytest.raises(jq.Error, match=r"a scale for each channel|must have one scale"):
+            jq.load(file.save(Path("m.tflite")))
+        status, out, error = jqsim("inspect", "m.tflite")
+        assert status and "No problems" not in out and "scale" in out + error
+        for command in ("run m.tflite x.npy", "diff m.tflite x.npy --observed x.npy", "export m.tflite m.tosa"):
+            assert jqsim(*command.split())[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("file", "output", "message"),
+    [
+        (dense([0], (1, 1, 1), dtype="int16"), 1, "a layer's 64-bit bias"),
+        (rescaled(dense([0], (1, 1, 1)), 0, [0]), 0, "has scale 0"),
+    ],
+)
+def test_a_constant_that_only_its_layer_can_use_is_refused_as_an_output(jqsim, file, output, message):
+    file.outputs = [output]
+    with pytest.raises(jq.Error, match=message):
+        jq.load(file.save(Path("m.tflite")))
+    assert message in jqsim("inspect", "m.tflite")[2]

@@ -2,7 +2,8 @@
 
 A file is an `.npz` of plain arrays. The array "model" holds JSON with the format's version, the target and the graph.
 Tensor `i` has the arrays "i/scale" and "i/zero_point", and "i/values" if it is a constant. A model that was loaded from
-a `.tflite` keeps that file's bytes in "source".
+a `.tflite` keeps that file's bytes in "source". The JSON's "keyed", which the first release ignores, lists the ports
+whose names are their keys in the signature.
 
 A model is written in version 1 whenever that can hold it, so that the first release can still open it. The modules
 that describe the versions need pydantic, so they are imported only when a file is read or written.
@@ -45,6 +46,8 @@ def write(model: IntegerModel) -> bytes:
     version = version1 if version1.can_hold(parts.graph) else version2
     graph = version.to_record(parts.graph).model_dump()
     header = {"format_version": version.VERSION, "target": model.target.name, "graph": graph}
+    if keyed := [index for index, tensor in enumerate(parts.graph.tensors) if tensor.keyed]:
+        header["keyed"] = keyed
     arrays = {"model": np.frombuffer(json.dumps(header).encode(), np.uint8)}
     for index, quant in sorted(quants.items()):
         arrays[f"{index}/scale"] = np.asarray(quant.scale)
@@ -108,9 +111,9 @@ def _model(arrays: _Arrays, target: targets.Target | None) -> IntegerModel:
         raise Error("A newer jqsim wrote this file. Upgrade jqsim.")
     version = {version1.VERSION: version1, version2.VERSION: version2}[header["format_version"]]
     graph = version.from_record(records.validated(version.RECORD, header["graph"]))
-    quants = _quants(graph, arrays)
+    quants, keyed = _quants(graph, arrays), set(header.get("keyed", ()))
     tensors = [
-        dataclasses.replace(tensor, per_channel=index in quants and quants[index].scale.ndim > 0)
+        dataclasses.replace(tensor, per_channel=index in quants and quants[index].scale.ndim > 0, keyed=index in keyed)
         for index, tensor in enumerate(graph.tensors)
     ]
     graph = dataclasses.replace(graph, tensors=tuple(tensors))

@@ -12,7 +12,7 @@ from jqsim.engine.model import IntegerModel
 from jqsim.engine.program import bind
 from jqsim.engine.structure import check_size, check_structure
 from jqsim.errors import Error, require
-from jqsim.formats.tflite import variables
+from jqsim.formats.tflite import signatures, variables
 from jqsim.formats.tflite.builtins import BUILTINS
 from jqsim.formats.tflite.builtins.control import VARIABLE_BUILTINS
 from jqsim.formats.tflite.builtins.record import Builtin, StoredOperator
@@ -37,6 +37,7 @@ def read(data: bytes, target: targets.Target | None) -> IntegerModel:
         target = target or recorded_target(root, data)
         reader = _Reader(root, data)
         graph = reader.graph(target)
+        graph = signatures.with_keyed(graph, signatures.keyed_ports(root, graph))
         check_structure(graph, reader.constants)
     except Error:
         raise

@@ -1,5 +1,7 @@
 """A file's signatures: its named entry points, each a subgraph with a key for each input and output."""
 
+import dataclasses
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from jqsim.engine.model import IntegerModel, contents
@@ -20,11 +22,42 @@ class Signature(NamedTuple):
     outputs: dict[str, int]
 
 
+def numbered_key(side: str, position: int) -> str:
+    """The key of a port that has no other, such as "input0"."""
+    return f"{side}{position}"
+
+
 def of_graph(graph: Graph) -> Signature:
     """The one signature of a file that jqsim builds."""
-    inputs = {f"input{position}": position for position in range(len(graph.inputs))}
-    outputs = {f"output{position}": position for position in range(len(graph.outputs))}
-    return Signature(DEFAULT_NAME, 0, inputs, outputs)
+    return Signature(DEFAULT_NAME, 0, _keys(graph, "input", graph.inputs), _keys(graph, "output", graph.outputs))
+
+
+def _keys(graph: Graph, side: str, ports: Sequence[int]) -> dict[str, int]:
+    keys: dict[str, int] = {}
+    for position, tensor in enumerate(graph.tensors[index] for index in ports):
+        key = tensor.name if tensor.keyed else numbered_key(side, position)
+        while key in keys:
+            key = f"{key}_{position}"
+        keys[key] = position
+    return keys
+
+
+def keyed_ports(root: Table, graph: Graph) -> set[int]:
+    """The ports of a file's graph that `of_graph` must call by name to give them the keys that they have there."""
+    found = set()
+    for signature in (_read(root, table) for table in of_main_subgraph(root)):
+        for side, keys, ports in (
+            ("input", signature.inputs, graph.inputs),
+            ("output", signature.outputs, graph.outputs),
+        ):
+            named = {ports[position]: key for key, position in keys.items() if key != numbered_key(side, position)}
+            found |= {index for index, key in named.items() if graph.tensors[index].name == key}
+    return found
+
+
+def with_keyed(graph: Graph, ports: Collection[int]) -> Graph:
+    tensors = (dataclasses.replace(x, keyed=True) if i in ports else x for i, x in enumerate(graph.tensors))
+    return dataclasses.replace(graph, tensors=tuple(tensors))
 
 
 def of_file(data: bytes) -> list[Signature]:
