@@ -25,10 +25,11 @@ def inspect(model: IntegerModel, signatures: Sequence[Signature] = ()) -> dict[s
     weights = {
         node.inputs[position] for node, _, _, constants, *_ in layers for position in _stored(node.op, constants)
     }
+    has_choice = len(signatures) > 1 or any(signature.subgraph for signature in signatures)
     return {
         "format_version": FORMAT_VERSION,
         "target": model.target.name,
-        "signatures": [_signature(signature) for signature in signatures],
+        **({"signatures": [_signature(signature) for signature in signatures]} if has_choice else {}),
         "inputs": [_tensor(graph.tensors[i], parts.quants[i]) for i in graph.inputs],
         "outputs": [_tensor(graph.tensors[i], parts.quants[i]) for i in graph.outputs],
         "layers": described,

@@ -34,7 +34,7 @@ def inspect(path: Path, target: str | None, signature: str | None, as_json: bool
         print(json.dumps(report))
         return int(bool(problems))
     say(f"{path} on {report['target']}")
-    _print_signatures(report["signatures"])
+    say(*map(_signature_line, report.get("signatures", ())))
     for role in ("input", "output"):
         for port in report[f"{role}s"]:
             line = f"{role} {port['name']!r}: {_type_and_shape(port)}"
@@ -56,14 +56,10 @@ def inspect(path: Path, target: str | None, signature: str | None, as_json: bool
     return int(bool(problems))
 
 
-def _print_signatures(signatures: list[dict[str, Any]]) -> None:
-    others = not all(signature["shown"] for signature in signatures)
-    for signature in signatures:
-        inputs, outputs = (", ".join(signature[side]) for side in ("inputs", "outputs"))
-        note = ""
-        if others:
-            note = ", shown below" if signature["shown"] else ", which --signature chooses"
-        say(f"signature {signature['name']!r}: ({inputs}) -> ({outputs}){note}")
+def _signature_line(signature: dict[str, Any]) -> str:
+    inputs, outputs = (", ".join(signature[side]) for side in ("inputs", "outputs"))
+    note = "shown below" if signature["shown"] else "which --signature chooses"
+    return f"signature {signature['name']!r}: ({inputs}) -> ({outputs}), {note}"
 
 
 def _type_and_shape(tensor: dict[str, Any]) -> str:
