@@ -33,8 +33,7 @@ class Units(NamedTuple):
 
 
 class Preprocessing(NamedTuple):
-    task: str
-    classes: list[str]
+    classes: list[str]  # A regression and an autoencoder have none.
     columns: list[str]
     input: Units
     output: Units
@@ -57,7 +56,7 @@ def read_preprocessing(model_path: Path, model: IntegerModel, way_out: str) -> P
             raise ValueError("the input has another scale")
         classes, columns = ([str(name) for name in found[key]] for key in ("classes", "columns"))
         units = _units(found["input"], model.inputs[0]), _units(found["output"], model.outputs[0])
-        return Preprocessing(str(found["task"]), classes, columns, *units)
+        return Preprocessing(classes, columns, *units)
     except Error:
         raise
     except OSError as error:

@@ -1,14 +1,15 @@
 """`jqsim run`: compute a model's outputs exactly as its target would."""
 
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from jqsim import formats
-from jqsim.analysis.inputs import Inputs, read_inputs, read_labels
-from jqsim.analysis.preprocessing import Preprocessing, Units, beside, read_preprocessing
+from jqsim.analysis.inputs import read_inputs, read_labels
+from jqsim.analysis.preprocessing import Units, beside, read_preprocessing
 from jqsim.cli.display import progress, say
 from jqsim.engine.devices import all_devices
 from jqsim.engine.execution import Request, execute
@@ -46,8 +47,12 @@ def run(
     model, recipe = formats.load(path, target, signature=signature), None
     if raw:
         recipe = read_preprocessing(path, model, "Put the one from the model's run beside it, or leave --raw out.")
-    graph, inputs = contents(model).graph, _read_inputs(path, model, files, recipe)
-    score = labels and read_labels(labels, model.outputs[0], inputs.rows, recipe.classes if recipe else ())
+    graph, hint = contents(model).graph, "" if raw else _hint_of_raw(path, files)
+    try:
+        inputs = read_inputs(model, files, recipe.input if recipe else None)
+        score = labels and read_labels(labels, model.outputs[0], inputs.rows, recipe.classes if recipe else ())
+    except Error as error:
+        raise Error(f"{error} {hint}".rstrip()) from None
     wanted = find_tensors(graph, None if "all" in tensors else tensors)
     summed = find_accumulators(graph, None if "all" in accumulators else accumulators)
     if "all" in (*tensors, *accumulators):
@@ -67,13 +72,17 @@ def run(
     for name, array in zip(output_names + other_names, arrays, strict=True):
         if name not in results:  # An output keeps its name, even if a layer has that name too.
             results[name] = inputs.join(array)
-    if recipe and recipe.task != "classification":
+    if recipe and not recipe.classes:
         output_names.append("output0:raw")
         results["output0:raw"] = _in_raw_units(results["output0"], model.outputs[0], recipe.output)
     if output:
         formats.write_atomically(output, lambda file: write_npz(file, results))
 
+    if raw:
+        say(f"Applied {beside(path)}.")
     say(*inputs.notes)
+    if hint:
+        say(hint)
     calls = ""
     if sequence:
         calls = " as one sequence"
@@ -97,20 +106,12 @@ def run(
     return 1 if outside else 0
 
 
-def _read_inputs(path: Path, model: IntegerModel, files: Sequence[Path], recipe: Preprocessing | None) -> Inputs:
-    """Read the inputs. If they could be raw values, and the run's preprocessing was not asked for, say so."""
-    if recipe:
-        inputs = read_inputs(model, files, recipe.input)
-        return inputs._replace(notes=[f"Applied {beside(path)}.", *inputs.notes])
-    is_test_set = files[0].resolve() == path.with_name("test.npz").resolve()  # A run stores that one as codes.
-    if is_test_set or not beside(path).is_file():
-        return read_inputs(model, files)
-    hint = f"{printable(beside(path))} was not applied. If the inputs are raw values, as in training's data, add --raw."
-    try:
-        inputs = read_inputs(model, files)
-    except Error as error:
-        raise Error(f"{error} {hint}") from None
-    return inputs._replace(notes=[*inputs.notes, hint])
+def _hint_of_raw(path: Path, files: Sequence[Path]) -> str:
+    """A message that names `--raw`, if the model has a run's preprocessing and the inputs could be raw values."""
+    is_test_set = os.path.realpath(files[0]) == os.path.realpath(path.with_name("test.npz"))  # That one holds codes.
+    if is_test_set or not os.path.isfile(beside(path)):
+        return ""
+    return f"{printable(beside(path))} was not applied. If the inputs are raw values, as in training's data, add --raw."
 
 
 def _in_raw_units(codes: np.ndarray, port: Port, units: Units) -> np.ndarray:

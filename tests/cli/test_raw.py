@@ -41,6 +41,8 @@ def test_raw_rows_are_right_with_the_option_and_draw_a_message_without(jqsim, ex
     assert (status, "(16 of 16)" in out, np.load("y.npz").files) == (0, True, ["output0"])
     assert_same(np.load("y.npz")["output0"], expected)
     assert "preprocessing.json was not applied. If" in "".join(jqsim("run", "model.tflite", "raw.npz")[1:])
+    np.save("names.npy", ["ant"] * 16)
+    assert "add --raw" in jqsim("run", "model.tflite", "raw.npz", "--labels", "names.npy")[2]
     np.savez("test.npz", inputs=CODES)
     assert "--raw" not in jqsim("run", "model.tflite", "test.npz")[1]
 

@@ -18,8 +18,8 @@ _CALLS = ("Subgraph", "SubgraphIndex", "SubgraphIndices", "CalledComputations")
 def with_main_subgraph(data: bytes, index: int) -> bytes:
     """The file with this subgraph and the first one swapped, so that it is the one that a runtime runs by default."""
     root = self_contained(data)
-    subgraphs, swapped = root["Subgraphs"], {0: index, index: 0}
-    subgraphs[0], subgraphs[index] = tables.item(root, "Subgraphs", index), subgraphs[0]
+    chosen, subgraphs, swapped = tables.item(root, "Subgraphs", index), root["Subgraphs"], {0: index, index: 0}
+    subgraphs[0], subgraphs[index] = chosen, subgraphs[0]
     operators = [operator for subgraph in subgraphs for operator in subgraph["Operators"] or ()]
     options = [operator[key] for operator in operators for key in ("BuiltinOptions", "BuiltinOptions2")]
     for table in filter(None, [*root["SignatureDefs"], *options]):

@@ -56,9 +56,9 @@ def self_contained(source: bytes) -> Table:
             "The saved file lacks them. Upgrade jqsim to keep them.",
             stacklevel=2,
         )
-    buffers = (tables.buffer_data(buffer, source) for buffer in root["Buffers"])
+    buffers = (tables.buffer_data(buffer, source) for buffer in root["Buffers"] or ())
     root["Buffers"] = [Table("Buffer", Data=data if data.size else None) for data in buffers]
-    for subgraph in root["Subgraphs"]:
+    for subgraph in root["Subgraphs"] or ():
         for operator in subgraph["Operators"] or ():
             start, size = operator["LargeCustomOptionsOffset"], operator["LargeCustomOptionsSize"]
             if start > 1:
