@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jqsim.numerics.scales import FixedScale, effective_scale, quantize_scale
     from jqsim.numerics.wide import wide
     from jqsim.pipeline import prepare
+    from jqsim.quantization.health import QuantizationWarning
     from jqsim.quantization.module import TrainableModel
     from jqsim.targets import Target, target
 
@@ -28,6 +29,7 @@ __all__ = [
     "Error",
     "FixedScale",
     "IntegerModel",
+    "QuantizationWarning",
     "Rule",
     "Target",
     "TrainableModel",
@@ -59,6 +61,7 @@ _MODULES = {
     "numerics.rescale": ["rescale"],
     "numerics.scales": ["FixedScale", "effective_scale", "quantize_scale"],
     "numerics.wide": ["wide"],
+    "quantization.health": ["QuantizationWarning"],
     "quantization.module": ["TrainableModel"],
     "pipeline": ["prepare"],
     "lowering.rules": ["Rule"],

@@ -123,11 +123,15 @@ def _select(context: Context) -> Any:
 
 
 def _masked(context: Context, mask: Expr, if_false: Any, if_true: Any) -> Layer | None:
-    """A choice between an activation and a finite constant, by a mask that does not depend on the input."""
+    """A choice between an activation and a constant, by a mask that does not depend on the input."""
     for x, fill, keep in ((if_true, if_false, mask), (if_false, if_true, apply(_complement, mask))):
-        if isinstance(fill, Expr) and (fill.known is None or np.isfinite(fill.known).all()):
-            return context.affine(context.translate(x), keep, apply(operator.mul, apply(_complement, keep), fill))
+        if isinstance(fill, Expr):
+            return context.affine(context.translate(x), keep, apply(_filled, keep, fill))
     return None
+
+
+def _filled(keep: Any, fill: Any) -> Any:
+    return keep.__array_namespace__().where(keep == 0, fill, 0)
 
 
 def _complement(mask: Any) -> Any:

@@ -106,12 +106,24 @@ def _reduction(x: Any, name: str, shape: Sequence[int]) -> tuple[TracedArray, tu
     return (source, axes) if kept == tuple(1 if i in axes else n for i, n in enumerate(shape)) else None
 
 
+def _without_mask(terms: TracedArray) -> TracedArray:
+    """The terms of `sum(exp(...), where=mask)`, if the same mask has set their logits to -inf, which makes them 0."""
+    choice = made_by(terms, "select_n")
+    exp = made_by(choice.inputs[2], "exp") if choice and scalar_of(choice.inputs[1]) == 0 else None
+    shift = made_by(exp.inputs[0], "sub") if exp else None
+    hiding = made_by(shift.inputs[0], "select_n") if shift else None
+    if choice is None or hiding is None or scalar_of(hiding.inputs[1]) != -math.inf:
+        return terms
+    first, second = (x.known if isinstance(x, Expr) else None for x in (choice.inputs[0], hiding.inputs[0]))
+    return choice.inputs[2] if first is not None and second is not None and (first == second).all() else terms
+
+
 def softmax(context: Context) -> Layer | None:
     """The pattern for exp(x) over its sum, with or without the maximum taken off x first."""
     if context.equation.name != "div" or (exp := made_by(context.equation.inputs[0], "exp")) is None:
         return None
     total = _reduction(context.equation.inputs[1], "reduce_sum", context.value.shape)
-    summed = made_by(total[0], "exp") if total else None
+    summed = made_by(_without_mask(total[0]), "exp") if total else None
     if total is None or summed is None or summed.inputs[0] is not exp.inputs[0]:
         return None
     logits, axes = exp.inputs[0], total[1]

@@ -36,9 +36,16 @@ class Source:
         pairs = [(path, (*path[:-1], "var")) for path in self.variables if path[-1] == "mean"]
         return tuple((mean, variance) for mean, variance in pairs if variance in self.variables)
 
+    def with_arguments(self, structure: Any) -> "Source":
+        """A source that takes plain arrays, and passes them to this one in the dicts that `structure` describes."""
+        return dataclasses.replace(self, call=lambda variables, *x: self.call(variables, *structure.unflatten(x)))
 
-def as_source(model: Any, variables: Any) -> Source:
-    """The source for the `model` and `variables` arguments of `jq.prepare`."""
+
+def as_source(model: Any, variables: Any, kwargs: Mapping[str, Any] | None = None) -> Source:
+    """The source for these arguments of `jq.prepare`."""
+    if not isinstance(kwargs, Mapping | None):
+        raise Error(f'kwargs must be a dict, such as {{"train": False}}, not {type(kwargs).__name__}.')
+    kwargs = dict(kwargs or {})
     if isinstance(model, linen.Module):
         if variables is None:
             raise Error("A Linen module needs its variables: jq.prepare(module.apply, calibration, variables=v).")
@@ -50,14 +57,15 @@ def as_source(model: Any, variables: Any) -> Source:
     if isinstance(model, nnx.Module):
         if variables is not None:
             raise Error("An NNX module holds its own variables. Leave out `variables`.")
-        return _from_nnx(model)
+        return _from_nnx(model, "__call__", kwargs)
     if variables is None:
         if isinstance(getattr(model, "__self__", None), nnx.Module):
-            return _from_nnx(model.__self__, model.__name__)
-        return _from_tree(lambda _, *inputs: model(*inputs), {}, lambda _: False)
+            return _from_nnx(model.__self__, model.__name__, kwargs)
+        return _from_tree(lambda _, *inputs: model(*inputs, **kwargs), {}, lambda _: False)
+    function = functools.partial(model, **kwargs)
     if isinstance(variables, Mapping) and "params" in variables:
-        return _from_tree(model, variables, lambda path: path[0] == "params")
-    return _from_tree(model, variables, lambda path: "batch_stats" not in path)
+        return _from_tree(function, variables, lambda path: path[0] == "params")
+    return _from_tree(function, variables, lambda path: "batch_stats" not in path)
 
 
 def _path(keys: tuple[Any, ...]) -> Path:
@@ -83,7 +91,7 @@ def _copy(leaf: Any) -> jax.Array:
     return jax.device_put(leaf if isinstance(leaf, jax.Array) else np.array(leaf), may_alias=False)
 
 
-def _from_nnx(model: nnx.Module, method: str = "__call__") -> Source:
+def _from_nnx(model: nnx.Module, method: str, kwargs: Mapping[str, Any]) -> Source:
     private = nnx.merge(*nnx.split(model), copy=True)  # The user's own module must stay in the mode that it is in.
     private.eval()
     definition, state = nnx.split(private)
@@ -91,7 +99,7 @@ def _from_nnx(model: nnx.Module, method: str = "__call__") -> Source:
     def run(state: nnx.State, *inputs: jax.Array) -> Any:
         module = nnx.merge(definition, state, copy=True)
         _name_scopes(module)
-        return getattr(module, method)(*inputs)
+        return getattr(module, method)(*inputs, **kwargs)
 
     def name(keys: tuple[Any, ...]) -> Path:
         return _path(tuple(key for key in keys if key != jax.tree_util.GetAttrKey("value")))

@@ -54,10 +54,14 @@ def _centred(codes: Array, quant: Quant) -> Array:
     return lax.sub(codes.astype(jnp.int32), quant.zero_point).astype(jnp.float32)
 
 
+def dequantized(codes: Array, quant: Quant) -> Array:
+    return lax.mul(_centred(codes, quant), quant.scale)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _clamp_with_gradient(dtype: IntType, result: Result, bounds: Bounds, quant: Quant, surrogate: Array) -> Value:
     codes = _codes(result.codes, bounds, dtype)
-    return Value(codes, lax.mul(_centred(codes, quant), quant.scale))
+    return Value(codes, dequantized(codes, quant))
 
 
 @jax.jit(static_argnames=("dtype", "learns"))
@@ -91,7 +95,7 @@ def _slopes(
         codes = lax.bitcast_convert_type(slope, jnp.int32)
         inside = lax.ne(lax.bitwise_and(codes, np.int32(256)), np.int32(0))
     codes = codes.astype(dtype.storage)
-    return Value(codes, lax.mul(_centred(codes, quant), quant.scale)), inside, slope
+    return Value(codes, dequantized(codes, quant)), inside, slope
 
 
 @functools.partial(_clamp_with_gradient.defjvp, symbolic_zeros=True)

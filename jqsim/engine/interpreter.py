@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -134,15 +134,20 @@ def _finish(
 
 
 def evaluate_float(
-    graph: Graph, constants: Mapping[int, Array], inputs: Sequence[Array], wanted: Sequence[int]
+    graph: Graph,
+    constants: Mapping[int, Array],
+    inputs: Sequence[Array],
+    wanted: Sequence[int],
+    adjust: Callable[[int, Array], Array] = lambda index, value: value,
 ) -> list[Array]:
-    """The tensors `wanted` with nothing quantized, as calibration observes them. It needs no target."""
+    """The tensors `wanted` with nothing quantized. Each input and each result passes through `adjust`."""
 
     def one_row(*row: Array) -> list[Array]:
-        values = {**constants, **dict(zip(graph.inputs, row, strict=True))}
+        values = {**constants, **{i: adjust(i, x) for i, x in zip(graph.inputs, row, strict=True)}}
         for node in graph.nodes:
             outputs = _references(node.op, [values[i] for i in node.inputs])
-            values.update(zip(node.outputs, (activate(y, node.op.activation) for y in outputs), strict=True))
+            for index, y in zip(node.outputs, outputs, strict=True):
+                values[index] = adjust(index, activate(y, node.op.activation))
         return [values[i] for i in wanted]
 
     return jax.vmap(one_row)(*inputs)

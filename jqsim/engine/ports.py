@@ -1,7 +1,7 @@
 """Describe a model's inputs and outputs, and convert a caller's arrays to rows."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 
 from jqsim.errors import Error
 from jqsim.ir.graph import Graph
+from jqsim.ir.keys import flatten_arguments
 from jqsim.ir.tensor import Quant, Shape, Tensor
 from jqsim.kernels.conversions import to_codes
 from jqsim.numerics import affine, casts
@@ -81,6 +82,21 @@ def as_codes(x: AnyArray, tensor: Tensor) -> AnyArray:
     return x if x.dtype == tensor.storage else x.astype(tensor.storage)
 
 
+def _in_order(tensors: Sequence[Tensor], arguments: Sequence[Any]) -> list[Any]:
+    """The arrays of a call, in the order of the inputs. An array in a dict goes to the input that its key names."""
+    if not any(isinstance(argument, Mapping) for argument in arguments):
+        return list(arguments)
+    keys, arrays, _ = flatten_arguments(arguments)
+    names = [tensor.name for tensor in tensors]
+    if sorted(filter(None, keys)) == sorted(set(keys) & set(names)) and len(keys) == len(names):
+        unnamed = (x for key, x in zip(keys, arrays, strict=True) if not key)
+        return [arrays[keys.index(name)] if name in keys else next(unnamed) for name in names]
+    raise Error(
+        f"The model's inputs are {names}, and it was given the keys {list(filter(None, keys))}. Pass one array "
+        "for each input, by its name or in that order."
+    )
+
+
 def as_rows(graph: Graph, inputs: Sequence[Any]) -> tuple[list[AnyArray], Callable[[AnyArray], AnyArray]]:
     """Check the inputs' shapes, and reshape each to [rows, *the file's shape]. Also return a function that undoes that.
 
@@ -88,6 +104,7 @@ def as_rows(graph: Graph, inputs: Sequence[Any]) -> tuple[list[AnyArray], Callab
     input that comes without that axis is used for every row.
     """
     tensors = [graph.tensors[i] for i in graph.inputs]
+    inputs = _in_order(tensors, inputs)
     if len(inputs) != len(tensors):
         raise Error(f"The model takes {len(tensors)} input(s) and was given {len(inputs)}. Pass one array for each.")
     rows, counts, stacked = [], [], False

@@ -26,11 +26,13 @@ class Part:
         layer: The composite's name. The rules that match it apply to this tensor.
         name: The tensor is called "layer:name". It is empty for the composite's result, which is called "layer".
         at_least: The narrowest type that its operator may compute in. If it is empty, the rules alone decide.
+        keeps_type: Whether it has its operand's type where no rule gives it one.
     """
 
     layer: str
     name: str
     at_least: str = ""
+    keeps_type: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -95,6 +95,13 @@ class Expr:
         return None if self.paths else np.asarray(self._on_host)
 
     @functools.cached_property
+    def holds_matrix(self) -> bool:
+        """Whether it is computed from a given array of two or more axes, and not only from numbers and vectors."""
+        if isinstance(self.function, _Literal):
+            return len(self.shape) > 1
+        return any(x.holds_matrix for x in self.arguments)
+
+    @functools.cached_property
     def _on_host(self) -> Any:
         with np.errstate(all="ignore"):
             return self.function.on_host(*(x._on_host for x in self.arguments))

@@ -29,6 +29,8 @@ class FloatModel:
         parts: The tensors that come from the expansion of a composite.
         bounds: The tensors whose range is known without calibration.
         powers_of_two: The tensors whose scales must be powers of two.
+        keyed_inputs: The inputs that are named by their keys in a dict. No pass changes their indices.
+        lowering: The oldest version of lowering that gives these layers.
     """
 
     graph: Graph
@@ -41,3 +43,5 @@ class FloatModel:
     parts: Mapping[int, Part] = dataclasses.field(default_factory=dict)
     bounds: Mapping[int, Bound] = dataclasses.field(default_factory=dict)
     powers_of_two: frozenset[int] = frozenset()
+    keyed_inputs: tuple[int, ...] = ()
+    lowering: int = 1

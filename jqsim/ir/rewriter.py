@@ -14,6 +14,7 @@ from jqsim.ir.composite import Bound, Part
 from jqsim.ir.expressions import Expr
 from jqsim.ir.float_model import FloatModel
 from jqsim.ir.graph import Graph, Node
+from jqsim.ir.keys import unused_name
 from jqsim.ir.op import Op, Role
 from jqsim.ir.origin import Origin
 from jqsim.ir.tensor import Shape, Tensor
@@ -28,7 +29,7 @@ class Layer:
     Attributes:
         inputs: Layers and Exprs.
         dtype: "float32", or "int32" for indices.
-        name: The name that it had before this pass, if it existed then. Setting it has no effect.
+        name: The name that it had before this pass, if it existed then. Only an input keeps a name that is set.
     """
 
     op: Op | None
@@ -102,15 +103,12 @@ def assemble(draft: Draft) -> dict[str, Any]:
     names: set[str] = set()
 
     def add_tensor(name: str, shape: Shape, dtype: str) -> int:
-        unique, count = name, 0
-        while unique in names:
-            count += 1
-            unique = f"{name}_{count}"
+        unique = unused_name(name, names)
         names.add(unique)
         tensors.append(Tensor(unique, tuple(map(int, shape)), dtype, scaled=False))
         return len(tensors) - 1
 
-    indices = {x: add_tensor(f"input{i}", x.shape, x.dtype) for i, x in enumerate(draft.inputs)}
+    indices = {x: add_tensor(x.name or f"input{i}", x.shape, x.dtype) for i, x in enumerate(draft.inputs)}
     nodes, weights = [], {}
     for layer in _in_running_order(draft.outputs):
         if layer.op is None:

@@ -1,31 +1,63 @@
-"""The order of the lowering passes."""
+"""The order of the lowering passes.
 
+A stored state holds its scales by position, so it fits only the layers that it was trained with. A pass that changes
+the layers of models that worked before therefore starts a new version of lowering, and older versions leave it out.
+"""
+
+import dataclasses
 from collections.abc import Sequence
 
+from jqsim.errors import Error
 from jqsim.ir.float_model import FloatModel
 from jqsim.ir.verifier import verify
 from jqsim.lowering.expansion import expand_composites
 from jqsim.lowering.folding import fold_affines, fuse_activations, lower_affines, merge_rearrangements
+from jqsim.lowering.masks import refuse_infinite_offsets, saturate_masks
+from jqsim.lowering.pooling import pools_to_means
 from jqsim.lowering.rules import Rule
 from jqsim.lowering.separation import separate_outputs, separate_scales
+from jqsim.lowering.sharing import share_weights
 from jqsim.lowering.widths import assign_widths
 from jqsim.targets import Target
 
-_PASSES = (
+NEWEST = 2
+_SINCE_VERSION = {saturate_masks: 2, pools_to_means: 2, share_weights: 2}
+
+_BEFORE_WIDTHS = (
+    saturate_masks,
+    refuse_infinite_offsets,
     fold_affines,
     lower_affines,
     merge_rearrangements,
     fuse_activations,
     merge_rearrangements,
+    pools_to_means,
     separate_scales,
     separate_outputs,
     expand_composites,
 )
 
 
-def lower(model: FloatModel, rules: Sequence[Rule], target: Target) -> FloatModel:
+def as_version(lowering: object) -> int:
+    """The user's `lowering` argument, where None stands for the newest version."""
+    if lowering is None:
+        return NEWEST
+    if not isinstance(lowering, int) or not 1 <= lowering <= NEWEST:
+        raise Error(f"lowering must be a version from 1 to {NEWEST}, not {lowering!r}. Leave it out for the newest.")
+    return lowering
+
+
+def lower(model: FloatModel, rules: Sequence[Rule], target: Target, version: int = NEWEST) -> FloatModel:
     """Take any source's model to operators that the target runs, with the integer types that the rules ask for."""
+
+    def widths(model: FloatModel) -> FloatModel:
+        return assign_widths(model, rules, target)
+
     verify(model, "The source")
-    for run in _PASSES:
-        model = verify(run(model), run.__name__)
-    return verify(assign_widths(model, rules, target), assign_widths.__name__)
+    for run in (*_BEFORE_WIDTHS, widths, share_weights):
+        since = _SINCE_VERSION.get(run, 1)
+        if since <= version:
+            before, model = model, verify(run(model), run.__name__)
+            if since > model.lowering and model.graph != before.graph:
+                model = dataclasses.replace(model, lowering=since)
+    return model

@@ -12,7 +12,7 @@ from jqsim.ir.float_model import FloatModel
 from jqsim.ir.graph import Node
 from jqsim.ir.op import Op, Role
 from jqsim.ir.tensor import Tensor
-from jqsim.lowering.rules import Rule, check_all_match, settings
+from jqsim.lowering.rules import Rule, check_widths, layer_names, settings
 from jqsim.numerics.dtypes import NARROW_TYPES
 from jqsim.ops.binary import Prelu
 from jqsim.ops.conv_3d import Conv3d
@@ -52,11 +52,9 @@ class _Assignment:
         self.scale_setters.update(node.output for node in graph.nodes if not node.op.shares_quant)
         weighted = {node.output for node in graph.nodes if Role.WEIGHT in node.op.roles}
 
-        # The rules know a composite by one name, which stands for all of its parts.
-        paths = {i: model.parts[i].layer if i in model.parts else graph.tensors[i].name for i in graph.activations}
-        all_paths = list(dict.fromkeys(paths.values()))
-        check_all_match(rules, all_paths, [paths[i] for i in weighted], [paths[i] for i in self.scale_setters])
-        self.asked = {index: settings(rules, path) for index, path in paths.items()}
+        names = layer_names(model)
+        check_widths(rules, names, weighted, self.scale_setters)
+        self.asked = {index: settings(rules, found) for index, found in names.items()}
         self.powers_of_two = {index for index in self.scale_setters if self.asked[index].get("power_of_two")}
 
     def add_input(self, index: int) -> None:
@@ -97,9 +95,11 @@ class _Assignment:
             self._append(dataclasses.replace(node, inputs=self._operands(node, self.tensors[output])))
 
     def _output_type(self, node: Node) -> str:
+        inherited = "int16" if any(self.tensors[index].dtype == "int16" for index in node.inputs) else "int8"
         if node.op.shares_quant:  # `_share_narrow_types` may make this narrower.
-            return "int16" if any(self.tensors[index].dtype == "int16" for index in node.inputs) else "int8"
-        asked = self.asked[node.output].get("activations", "int8")
+            return inherited
+        part = self.model.parts.get(node.output)
+        asked = self.asked[node.output].get("activations", inherited if part and part.keeps_type else "int8")
         return "int8" if node.op.fixed_output and asked != "int16" else asked
 
     def _operands(self, node: Node, result: Tensor) -> tuple[int, ...]:

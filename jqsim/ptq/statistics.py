@@ -18,7 +18,7 @@ from jqsim.engine.model import IntegerModel, feed, numbers
 from jqsim.ir.expressions import Path, evaluate
 from jqsim.ir.graph import Node
 from jqsim.ops.weighted import Weighted
-from jqsim.quantization.calibration import as_inputs
+from jqsim.quantization.batches import as_inputs
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.quantizer import freeze
 from jqsim.quantization.state import QuantizerState, real_constants

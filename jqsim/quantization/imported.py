@@ -150,5 +150,5 @@ def _groups(program: Program, quants: Mapping[int, Quant], loaded: Loaded) -> li
         scale, zero_point = quants[group.members[0]]
         group.bounds = min(group.bounds[0], float(scale)), max(group.bounds[1], float(scale))
         if pinned.intersection(group.members):
-            group.fixed = float(scale), int(zero_point)
+            group.fix(float(scale), int(zero_point))
     return groups

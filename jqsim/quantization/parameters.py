@@ -17,7 +17,7 @@ from jqsim.numerics.ste import ste
 from jqsim.numerics.wide import Wide, from_float, shifted_sum, wide
 from jqsim.quantization.layout import flat, layout_of
 from jqsim.quantization.plan import HUGE, LEAST_WEIGHT_SCALE, Plan
-from jqsim.quantization.scales import divide, learned_scales, with_minimums
+from jqsim.quantization.scales import divide, learned_scales, log_factors, with_minimums
 from jqsim.quantization.state import QuantizerState, real_constants
 from jqsim.quantization.tiles import Tiles
 
@@ -102,8 +102,8 @@ def _quantize(plan: Plan, state: QuantizerState) -> QuantizedParameters:
     largest = [tiles.largest(rows) for tiles, rows in zip(layout.tiles, matrices, strict=True)]
     biases = join([reals[index] for index in layout.biases]) if layout.biases else jnp.zeros(0, jnp.float32)
 
-    is_fixed = np.array([bool(group.fixed) for group in plan.groups], bool)
-    fixed = np.array([group.fixed[1] if group.fixed else 0 for group in plan.groups], np.int32)
+    is_fixed = np.array([group.fixed_zero_point is not None for group in plan.groups], bool)
+    fixed = np.array([group.fixed_zero_point or 0 for group in plan.groups], np.int32)
     zero_points = jnp.concatenate([jnp.where(is_fixed, fixed, _round(state.zero_points)), layout.own_zero_points])
     scales = with_minimums(plan, learned_scales(plan, state, zero_points, reals, largest), zero_points, reals, biases)
 
@@ -182,7 +182,7 @@ def with_gradients(
     layout, quants, scales = layout_of(plan), dict(quants), parameters.scales
     if plan.learn_scales:
         learns = flat((group.learns for group in plan.groups), bool)
-        logs = jnp.where(learns, state.activation_log_factors, 0), state.weight_log_factors
+        logs = jnp.where(learns, state.activation_log_factors, 0), log_factors(plan, state)[1]
         scales = ste(scales, scales * jnp.concatenate([*logs, np.zeros_like(layout.kept_scales)]))
         exact = [quants[group.members[0]] for group in plan.groups]
         learned = ste([quant.scale for quant in exact], split(scales[: len(exact)], [()] * len(exact)))

@@ -14,16 +14,16 @@ from jqsim.ir.composite import Bound
 from jqsim.ir.expressions import Expr, Path
 from jqsim.ir.float_model import FloatModel
 from jqsim.ir.graph import Graph, Node
+from jqsim.ir.keys import with_keys
 from jqsim.ir.tensor import Quant
 from jqsim.kernels.base import MinimumScale
+from jqsim.lowering.rules import ACTIVATION_SCALES
 from jqsim.numerics.dtypes import IntType
 from jqsim.numerics.wide import Wide
 from jqsim.ops.indexing import Gather
 from jqsim.ops.weighted import Weighted
 from jqsim.targets import Target
 
-# With scales in these bounds, every product and ratio of them is a normal float32.
-ACTIVATION_SCALES = (2.0**-40, 2.0**40)
 LEAST_WEIGHT_SCALE = 2.0**-60
 # This stands in for infinite padding and bounds. It saturates as they would, and keeps gradients free of NaN.
 HUGE = np.float32(2.0**80)
@@ -34,21 +34,30 @@ class Group:
     """Tensors that share one scale and zero point.
 
     Attributes:
-        fixed: The scale and zero point, if they do not train.
+        fixed_scale: The scale, if a runtime, a file or a rule fixes it, and otherwise 0.
+        fixed_zero_point: The zero point, if it is fixed likewise.
+        pinned: Whether it is a rule that fixes the scale.
+        frozen: Whether the scale keeps its calibrated value, because a frozen layer reads or writes these tensors.
         bounds: The least and the greatest scale that the kernels which read these tensors can take.
         observed: The tensors that calibration watches, each with the magnitude past which its values do not matter.
         follows: If this is set, the scale is not learned, and follows that of another group.
     """
 
     members: list[int]
-    fixed: tuple[float, int] | None = None
+    fixed_scale: float = 0
+    fixed_zero_point: int | None = None
+    pinned: bool = False
+    frozen: bool = False
     bounds: tuple[float, float] = ACTIVATION_SCALES
     follows: Bound | None = None
     observed: dict[int, float] = dataclasses.field(default_factory=dict)
 
     @property
     def learns(self) -> bool:
-        return not self.fixed and not self.follows
+        return not (self.fixed_scale or self.follows or self.frozen)
+
+    def fix(self, scale: float, zero_point: int) -> None:
+        self.fixed_scale, self.fixed_zero_point = scale, zero_point
 
     def narrow(self, bounds: tuple[float, float]) -> None:
         self.bounds = max(self.bounds[0], bounds[0]), min(self.bounds[1], bounds[1])
@@ -122,6 +131,10 @@ class Plan:
         powers_of_two: The tensors whose scales must be powers of two.
         statistics: For each BatchNorm, the variables that hold its running mean and its running variance.
         bounded: For each layer whose accumulator must not overflow, the width of that accumulator.
+        frozen_weights: The constants whose scales do not train.
+        pinned_weights: The scales that rules give to constants.
+        keys: The keys of the inputs and outputs that are in dicts.
+        lowering: The oldest version of lowering that gives this graph.
     """
 
     graph: Graph
@@ -135,6 +148,10 @@ class Plan:
     powers_of_two: frozenset[int] = frozenset()
     statistics: tuple[tuple[Path, Path], ...] = ()
     bounded: dict[int, int] = dataclasses.field(default_factory=dict)
+    frozen_weights: frozenset[int] = frozenset()
+    pinned_weights: dict[int, float] = dataclasses.field(default_factory=dict)
+    keys: dict[int, str] = dataclasses.field(default_factory=dict)
+    lowering: int = 1
 
     @functools.cached_property
     def _content(self) -> Hashable:
@@ -156,6 +173,17 @@ class Plan:
     @property
     def program(self) -> Program:
         return bind(self.graph, self.target)
+
+    @functools.cached_property
+    def file_graph(self) -> Graph:
+        """The graph of the frozen model, in which keys name the ports."""
+        return with_keys(self.graph, self.keys)
+
+    @property
+    def pins_a_layer(self) -> bool:
+        """Whether a rule pins a scale that a kernel could refuse. Any scale will do for an input."""
+        pinned = [group for group in self.groups if group.pinned]
+        return bool(self.pinned_weights) or any(set(self.graph.inputs).isdisjoint(group.members) for group in pinned)
 
     def int_type(self, index: int) -> IntType:
         """The codes that a constant may take. As the runtimes ask, weights of 8 bits or more leave out the lowest."""
@@ -190,7 +218,7 @@ def make_plan(model: FloatModel, target: Target, learn_scales: bool) -> Plan:
         op, is_int16 = node.op, graph.tensors[node.output].dtype == "int16"
         reach = 1.5 if is_int16 else 1  # With finer codes, a curve's output goes on changing for larger inputs.
         if op.fixed_output:
-            group_of[node.output].fixed = (2.0**-15, 0) if is_int16 else op.fixed_output
+            group_of[node.output].fix(*((2.0**-15, 0) if is_int16 else op.fixed_output))
         for index in group_of.keys() & node.inputs:
             group = group_of[index]
             if bounds := bind(graph, target).kernel(node).input_scales:
@@ -202,10 +230,10 @@ def make_plan(model: FloatModel, target: Target, learn_scales: bool) -> Plan:
             group_of[node.output].observed[node.inputs[0]] = math.inf
     for index, bound in model.bounds.items():
         if bound.source is None:
-            group_of[index].fixed = bound.factor / graph.tensors[index].int_type.max, 0
+            group_of[index].fix(bound.factor / graph.tensors[index].int_type.max, 0)
         else:
             group_of[index].follows = bound
     for index in graph.outputs:
         group_of[index].observed[index] = math.inf
     parts = graph, dict(model.weights), model.output_tree, target, distinct(group_of), channel_axes, learn_scales
-    return Plan(*parts, powers_of_two=model.powers_of_two, statistics=model.statistics)
+    return Plan(*parts, powers_of_two=model.powers_of_two, statistics=model.statistics, lowering=model.lowering)

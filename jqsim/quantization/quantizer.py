@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from jqsim.engine.checks import check
-from jqsim.engine.clamping import Value, clamp
+from jqsim.engine.clamping import Value, clamp, dequantized
 from jqsim.engine.hazards import examine, width
 from jqsim.engine.interpreter import evaluate
 from jqsim.engine.model import IntegerModel, contents
@@ -52,6 +52,25 @@ def init(plan: Plan, variables: Mapping[Path, Any], scales: StartingScales) -> Q
         *jax.device_put((scales.activations, scales.zero_points, np.zeros_like(scales.activations))),
         *jax.device_put((scales.weights, np.zeros_like(scales.weights))),
     )
+
+
+def restored(plan: Plan, state: QuantizerState) -> QuantizerState:
+    """A state as a model stores it, which may have come from a checkpoint. It is refused if it is for other layers."""
+    version = np.ndim(state.zero_points)
+    if version != plan.lowering:
+        raise Error(
+            f"This state is for the layers of version {version} of lowering, and the model has those of version "
+            f"{plan.lowering}. Prepare the model again with jq.prepare(..., lowering={version}), and restore into that."
+        )
+    state = state._replace(zero_points=state.zero_points.reshape(-1) if version > 1 else state.zero_points)
+    channels = sum(map(plan.channels, plan.channel_axes))
+    if [np.shape(vector) for vector in state[1:]] != [(len(plan.groups),)] * 3 + [(channels,)] * 2:
+        older = ", and with lowering=1 if an earlier release stored it" if plan.lowering > 1 else ""
+        raise Error(
+            "This state has another number of scales than the model, so it is for other layers. Restore it into the "
+            f"same model, prepared with the same target and rules{older}."
+        )
+    return state
 
 
 def apply(plan: Plan, state: QuantizerState, inputs: Sequence[Any], wanted: tuple[int, ...]) -> list[Value]:
@@ -103,7 +122,7 @@ def _forward(plan: Plan, state: QuantizerState, rows: list[Array], wanted: tuple
     for index, (codes, real) in zip(wanted, outcome.values, strict=True):
         value = codes.astype(jnp.float32)
         if graph.tensors[index].scaled:  # In a loaded file, codes can pass from one scale to another unchanged.
-            value = (codes.astype(jnp.int32) - exact[index].zero_point).astype(jnp.float32) * exact[index].scale
+            value = dequantized(codes, exact[index])
         if real is not None:
             value = ste(value, real)
         results.append(Value(codes, jnp.where(valid.reshape(-1, *[1] * (value.ndim - 1)), value, jnp.nan)))
@@ -137,7 +156,7 @@ def freeze(plan: Plan, state: QuantizerState) -> IntegerModel:
         check(plan.program, quants, codes)
         _refuse_overflow(plan, quants, codes)
     quants, codes = jax.device_put((quants, codes))
-    return IntegerModel(plan.graph, plan.target, quants, codes, plan.loaded.source)
+    return IntegerModel(plan.file_graph, plan.target, quants, codes, plan.loaded.source)
 
 
 def bound_accumulators(plan: Plan, state: QuantizerState) -> Plan:

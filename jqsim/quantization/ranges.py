@@ -3,19 +3,30 @@
 import numpy as np
 
 METHODS = ("minmax", "percentile", "mse")
+_KEPT_EXTREMES = 64
 _DROPPED_BITS = 16  # A bin is a float32's top 16 bits, so it is within 1% of its values at any magnitude.
 
 
 class Observer:
-    """The extremes and a histogram of all values seen, in one pass and constant memory."""
+    """The extremes and a histogram of all values seen, in one pass and constant memory.
+
+    Attributes:
+        extremes: The rows with the largest magnitudes, largest first, each with its number and that value.
+    """
 
     def __init__(self, method: str) -> None:
         self.method = method
         self.low = self.high = 0.0  # Real zero must have a code.
+        self.extremes: list[tuple[int, float]] = []
         self.counts = np.zeros(0 if method == "minmax" else 1 << (32 - _DROPPED_BITS), np.int64)
 
-    def see(self, values: np.ndarray) -> None:
-        self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
+    def see(self, values: np.ndarray, first_row: int) -> None:
+        rows = values.reshape(len(values), -1)
+        lows, highs = rows.min(1), rows.max(1)
+        self.low, self.high = min(self.low, float(lows.min())), max(self.high, float(highs.max()))
+        peaks = np.where(-lows > highs, lows, highs)
+        largest = [(first_row + int(row), float(peaks[row])) for row in np.abs(peaks).argsort()[-_KEPT_EXTREMES:]]
+        self.extremes = sorted(self.extremes + largest, key=lambda pair: -abs(pair[1]))[:_KEPT_EXTREMES]
         if self.counts.size:
             self.counts += np.bincount(values.ravel().view(np.uint32) >> _DROPPED_BITS, minlength=self.counts.size)
 

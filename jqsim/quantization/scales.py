@@ -70,7 +70,23 @@ def calibrated_bases(plan: Plan, variables: Mapping[Path, Array], weights: Mappi
     for layer in split(bases, [(plan.channels(index),) for index in plan.channel_axes]):
         usable = layer >= np.finfo(np.float32).tiny  # XLA takes a denormal for zero.
         layer[~usable] = layer.max() if usable.any() else 1 / 127
-    return bases
+    return np.where(_pinned_scales(plan) > 0, _pinned_scales(plan), bases)
+
+
+def _pinned_scales(plan: Plan) -> np.ndarray:
+    """For each channel of each weight, the scale that a rule gives it, or 0."""
+    return flat((np.full(plan.channels(i), plan.pinned_weights.get(i, 0)) for i in plan.channel_axes), np.float32)
+
+
+def log_factors(plan: Plan, state: QuantizerState) -> tuple[Array, Array]:
+    """Those of the activations and of the weights. For a frozen or pinned scale it is 0, whatever the state has."""
+    held = plan.frozen_weights.union(plan.pinned_weights)
+    groups = flat((group.frozen for group in plan.groups), bool)
+    channels = flat((np.full(plan.channels(index), index in held) for index in plan.channel_axes), bool)
+    return (
+        jnp.where(groups, 0, state.activation_log_factors) if groups.any() else state.activation_log_factors,
+        jnp.where(channels, 0, state.weight_log_factors) if channels.any() else state.weight_log_factors,
+    )
 
 
 def _current_bases(plan: Plan, reals: Mapping[int, Array], largest: Sequence[Array]) -> Array:
@@ -89,13 +105,15 @@ def learned_scales(
     """Each base times its learned factor. `largest` holds the result of `Tiles.largest` for each type of weights."""
     activation_factors, weight_factors = (
         jnp.exp(lax.clamp(np.float32(-_MAX_LOG_FACTOR), logs, np.float32(_MAX_LOG_FACTOR)))
-        for logs in (state.activation_log_factors, state.weight_log_factors)
+        for logs in log_factors(plan, state)
     )
     low, high = np.array([group.bounds for group in plan.groups], np.float32).reshape(-1, 2).T
     groups = _to_powers_of_two(plan, lax.clamp(low, state.activation_bases * activation_factors, high))
-    fixed = np.array([group.fixed[0] if group.fixed else 0 for group in plan.groups], np.float32)
+    fixed = np.array([group.fixed_scale for group in plan.groups], np.float32)
     follows_weights = plan.learn_scales and not plan.loaded.quants
     bases = _current_bases(plan, reals, largest) if follows_weights else state.weight_bases
+    if plan.pinned_weights:
+        bases = jnp.where(_pinned_scales(plan) > 0, _pinned_scales(plan), bases)
     weights = jnp.maximum(bases * weight_factors, LEAST_WEIGHT_SCALE)
     groups = _follow_bounds(plan, jnp.where(fixed > 0, fixed, groups), zero_points)
     return jnp.concatenate([groups, weights, layout_of(plan).kept_scales])
@@ -121,7 +139,7 @@ def _to_powers_of_two(plan: Plan, scales: Array) -> Array:
     layout = layout_of(plan)
     chosen = np.zeros(len(layout.dead), bool)
     chosen[flat((layout.slots[i] for i in plan.powers_of_two if i in layout.slots), np.int32)] = True
-    chosen[[number for number, group in enumerate(plan.groups) if group.fixed]] = False
+    chosen[[number for number, group in enumerate(plan.groups) if group.fixed_scale]] = False
     if not chosen.any():
         return scales
     bits = lax.bitcast_convert_type(scales, jnp.uint32)
@@ -215,7 +233,8 @@ def _restore_dead_channels(plan: Plan, scales: Array) -> Array:
 
 def _raise_outputs(plan: Plan, scales: Array, operands: Array) -> Array:
     """Raise each layer's output scale to what its kernel needs, given the scales in `operands`."""
-    slots, learning = layout_of(plan).slots, {i for group in plan.groups if not group.fixed for i in group.members}
+    slots = layout_of(plan).slots
+    learning = {i for group in plan.groups if not group.fixed_scale for i in group.members}
     outputs, factors, read, constants = [], [], [], []
     for node in plan.graph.nodes:
         if node.output in learning and not node.op.shares_quant and (minimum := minimum_scale(plan.program, node)):

@@ -35,13 +35,13 @@ class Member(NamedTuple):
     def padded_shape(self) -> tuple[int, int]:
         return math.prod(self.shape) // self.channels, self.channels + -self.channels % WIDTH
 
-    def channels_last(self, weight: Any) -> Any:
-        if self.axis is None:
-            return weight
-        return weight.transpose(*(axis for axis in range(weight.ndim) if axis != self.axis), self.axis)
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Its axes, with that of the channels last."""
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: axis == self.axis))
 
     def to_matrix(self, weight: Any) -> Any:
-        matrix, padding = self.channels_last(weight).reshape(-1, self.channels), -self.channels % WIDTH
+        matrix, padding = weight.transpose(self.order).reshape(-1, self.channels), -self.channels % WIDTH
         if not padding:
             return matrix
         if isinstance(matrix, np.ndarray):

@@ -1,0 +1,82 @@
+"""Judge whether a quantized output is far from the float one, as a whole or in some of its channels."""
+
+import numpy as np
+
+OUTLIER_FACTOR = 8  # A row is an outlier if its largest value is this many times that of nine rows in ten.
+UNLIKE_FACTOR = 30  # Values are in unlike ranges if their spreads differ by this factor.
+_LEAST_DB = 12  # An output is far off if its signal is less than this much above the error.
+_LEAST_CHANNEL_DB = 6
+_LEAST_SPREAD_DB = 3  # It is also far off if the error is about as large as its spread, whatever its mean is.
+_FEWEST_VALUES = 8  # Fewer values than this say too little about a spread.
+_MOST_LISTED = 8
+
+
+def decibels(signal: np.ndarray | float, noise: np.ndarray | float) -> np.ndarray:
+    """The ratio of two powers. It is infinite if there is no noise."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(np.equal(noise, 0), np.inf, 10 * np.log10(np.divide(signal, noise)))
+
+
+def row_peaks(values: np.ndarray) -> np.ndarray:
+    return np.abs(values).reshape(len(values), -1).max(1)
+
+
+def usual_peak(values: np.ndarray) -> float:
+    """The magnitude that nine rows in ten stay within."""
+    return float(np.percentile(row_peaks(values), 90, method="lower"))
+
+
+def ordinary_rows(values: np.ndarray) -> np.ndarray:
+    """A mask of the rows that are not outliers. An outlier's power would hide the error in all other rows."""
+    return row_peaks(values) <= (OUTLIER_FACTOR * usual_peak(values) or np.inf)
+
+
+def by_channel(values: np.ndarray, axis: int) -> np.ndarray:
+    """The values as [channels, everything else]."""
+    return np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
+
+
+def small_channels(channels: np.ndarray) -> np.ndarray:
+    """A mask of the channels that vary, but over a far smaller range than some other channel has."""
+    spreads, peaks = channels.std(1), np.abs(channels).max(1)
+    # A channel that mostly rests at one value, as one after a ReLU may, is small for a harmless reason.
+    varies = (channels == np.median(channels, 1, keepdims=True)).mean(1) <= 0.5
+    return varies & ((spreads * UNLIKE_FACTOR < spreads.max()) | (peaks * 1000 < peaks.max()))
+
+
+def listed(mask: np.ndarray, noun: str) -> str:
+    """Such as "channel 4" or "channels 4, 5 and 6"."""
+    *others, last = numbers = [str(number) for number in np.flatnonzero(mask)]
+    if len(numbers) > _MOST_LISTED:
+        others, last = numbers[:_MOST_LISTED], f"{len(numbers) - _MOST_LISTED} more"
+    return f"{noun}s {', '.join(others)} and {last}" if others else f"{noun} {last}"
+
+
+def damage(name: str, expected: np.ndarray, found: np.ndarray, resolution: float = 0) -> str:
+    """A clause that says how far off this output is, or "" if it is near enough. Both arrays are [rows, *shape].
+
+    An error within `resolution` does not count. That is for a probability, whose scale the runtime fixes.
+    """
+    kept = ordinary_rows(expected)
+    signal = expected[kept].astype(np.float64)
+    noise = np.square(np.maximum(np.abs(found[kept] - signal) - resolution, 0))
+    whole = decibels(np.square(signal).mean(), noise.mean())
+    if whole < _LEAST_DB:
+        return f"its output {name!r} has a signal only {max(whole, 0):.0f} dB above its error"
+    varies = signal.size >= _FEWEST_VALUES and signal.std() > 1e-5 * np.abs(signal).max()
+    if varies and decibels(signal.var(), noise.mean()) < _LEAST_SPREAD_DB:
+        return f"the error of its output {name!r} is about as large as all that output's variation"
+    for axis in range(signal.ndim - 1, 0, -1):
+        channels, errors = by_channel(signal, axis), by_channel(noise, axis).mean(1)
+        if len(channels) == 1 or channels.shape[1] < _FEWEST_VALUES:
+            continue
+        spreads, powers = channels.std(1), np.square(channels).mean(1)
+        lost = decibels(np.square(spreads), errors) < _LEAST_CHANNEL_DB
+        if not lost.any():
+            continue
+        large = (4 * spreads > spreads.max()) & (16 * powers > powers.max())
+        ruined = (lost & small_channels(channels)) | (large & (decibels(powers, errors) < _LEAST_CHANNEL_DB))
+        if ruined.any():
+            along = "" if axis == signal.ndim - 1 else f", counted along axis {axis - 1},"
+            return f"its output {name!r}{along} is mostly error in {listed(ruined, 'channel')}"
+    return ""

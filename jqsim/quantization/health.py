@@ -1,0 +1,94 @@
+"""The health check: does the model survive its calibrated scales, and if not, which tensor is the first at fault?
+
+Compiling the integer kernels would add a third to the wait for the first training step. So the check rounds each tensor
+to its scale inside the float program that calibration has compiled already.
+"""
+
+import bisect
+from collections.abc import Sequence
+
+import numpy as np
+
+from jqsim.quantization.calibration import Calibration
+from jqsim.quantization.causes import likely_cause
+from jqsim.quantization.damage import damage
+from jqsim.quantization.plan import Plan
+
+
+class QuantizationWarning(UserWarning):
+    """Quantization has left the model far from its float self, although its integers match the device's."""
+
+
+def examine(plan: Plan, calibration: Calibration) -> str:
+    """The text of a warning, or "" if the model is healthy."""
+    return _constant_data(plan, calibration) or _far_off(plan, calibration) or _constant_output(plan, calibration)
+
+
+def output_damage(plan: Plan, expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> str:
+    """A clause about the first output that is far from float, or "". Each array is [rows, *shape], in real units."""
+    graph = plan.file_graph
+    for index, wanted, got in zip(graph.outputs, expected, found, strict=True):
+        resolutions = [group.fixed_scale for group in plan.groups if index in group.members and not group.pinned]
+        if clause := damage(graph.tensors[index].name, wanted, got, *resolutions):
+            return clause
+    return ""
+
+
+def _constant_data(plan: Plan, calibration: Calibration) -> str:
+    graph, sample = plan.graph, calibration.sample
+    advice = "so its ranges say nothing about real input, which would be clipped. Calibrate on typical rows."
+    if all(group.fixed_scale for group in plan.groups):
+        return ""
+    if not sample.varies and (sample.rows_seen > 1 or all(x.min() == x.max() for x in sample.inputs)):
+        return f"The calibration data for {graph.tensors[graph.inputs[0]].name!r} is constant, {advice}"
+    for group, observer in zip(plan.groups, calibration.observers, strict=True):
+        inputs = [index for index in graph.inputs if index in group.members]
+        if inputs and group.observed and observer.low == observer.high and not group.fixed_scale:
+            return f"The calibration data for {graph.tensors[inputs[0]].name!r} is a constant 0, {advice}"
+    return ""
+
+
+def _constant_output(plan: Plan, calibration: Calibration) -> str:
+    """A head whose weights start at zero gives no range to calibrate."""
+    if len(calibration.sample) < 2:
+        return ""
+    for group, observer in zip(plan.groups, calibration.observers, strict=True):
+        for index, values in zip(plan.graph.outputs, calibration.sample.outputs, strict=True):
+            if index not in group.members or group.fixed_scale or values.min() < values.max():
+                continue
+            if max(-observer.low, observer.high) == abs(values.flat[0]):  # The rows outside the sample agree.
+                name = plan.graph.tensors[index].name
+                return (
+                    f"The output {name!r} is {values.flat[0]:.3g} on every calibration row, as a layer that starts at "
+                    "zero is. So its range is a guess, and it will clip if training needs much larger values. Train in "
+                    f"float first, or pin the range that your targets need with "
+                    f"jq.Rule({name!r}, scale=..., zero_point=...)."
+                )
+    return ""
+
+
+def _far_off(plan: Plan, calibration: Calibration) -> str:
+    graph, sample = plan.graph, calibration.sample
+    chunks = sample.chunks
+    # The user expects error from a narrow type, and a range that follows a bound holds for any input.
+    bounded = {index for group in plan.groups if group.follows for index in group.members}
+    in_order = dict.fromkeys([*graph.inputs, *(i for node in graph.nodes for i in (*node.inputs, node.output))])
+    tensors = [graph.tensors[index] for index in in_order]
+    suspects = [
+        index
+        for index, tensor in zip(in_order, tensors, strict=True)
+        if tensor.scaled and tensor.dtype in ("int8", "int16") and not tensor.narrow and index not in bounded
+    ]
+
+    def damage_from_first(count: int) -> str:
+        found = calibration.simulation.rounding(set(suspects[:count]), calibration.scales, chunks)
+        return output_damage(plan, sample.outputs, [y[: len(sample)] for y in found])
+
+    clause = damage_from_first(len(suspects))
+    if not clause:
+        return ""
+    culprit = suspects[bisect.bisect(range(1, len(suspects)), False, key=lambda count: bool(damage_from_first(count)))]
+    return (
+        f"Quantization has ruined this model: on the calibration data, {clause}. "
+        f"{likely_cause(plan, calibration, culprit)} qat.noise(x) shows the error of each layer."
+    )
