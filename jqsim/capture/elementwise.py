@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jqsim.capture import chains
+from jqsim.capture import advice, chains
 from jqsim.capture.context import Context, Translator, made_by, scalar_of
 from jqsim.capture.layout import unexpanded
 from jqsim.capture.tracing import Equation
@@ -116,9 +116,11 @@ def _select(context: Context) -> Any:
         return masked
     if (test := made_by(which, *_COMPARISONS)) and (bound := _as_bound(context, test, *cases)) is not None:
         return bound
+    if context.origin.function not in ("", "where", "select"):  # The user called an activation that has a `where`.
+        raise context.refuse(f"the target has no operator for {context.origin.function}", advice.OTHER_ACTIVATION)
     raise context.refuse(
-        "the target has no operator for this `where`",
-        "Use relu, leaky_relu, clip, maximum or minimum, or multiply by a fixed mask. Turn dropout off.",
+        "the target has no operator for a `where` whose condition depends on the input",
+        f"Write it with relu, leaky_relu, clip, maximum or minimum if you can. {advice.FLOAT_MASK}",
     )
 
 
@@ -171,9 +173,17 @@ def _convert(context: Context) -> Layer:
     before, after = context.equation.inputs[0].dtype, context.value.dtype
     if any(jnp.issubdtype(before, kind) and jnp.issubdtype(after, kind) for kind in (jnp.floating, jnp.integer)):
         return context.operand()
+    if context.origin.function == "one_hot":
+        raise context.refuse("the target has no one-hot encoding", "Look the indices up in a table, as Embed does.")
+    if bool in (before, after):
+        raise context.refuse("it computes a mask from its input", advice.FLOAT_MASK)
+    if jnp.issubdtype(before, jnp.integer):
+        context.operand()  # If the model made these integers from floats, this refuses that earlier cast.
+        raise context.refuse_integers()
     raise context.refuse(
         f"it casts {before} to {after}",
-        "Keep the model in floats: jqsim does the rounding. Indices must be an input of their own, of integer data.",
+        "Keep the model in floats: jqsim does the rounding. Indices must be an input of their own, so give their "
+        "calibration data an integer type.",
     )
 
 

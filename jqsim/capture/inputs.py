@@ -3,6 +3,7 @@
 All other inputs are float32, so uint8 images are quantized like any other data.
 """
 
+import contextlib
 import itertools
 from collections.abc import Collection, Sequence
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 
 from jqsim.capture.source import Source
 from jqsim.capture.tracing import Trace, TracedArray, UntraceableError, trace
+from jqsim.errors import Error
 
 
 def trace_with_input_types(source: Source, rows: Sequence[jax.ShapeDtypeStruct]) -> Trace:
@@ -34,9 +36,17 @@ def trace_with_input_types(source: Source, rows: Sequence[jax.ShapeDtypeStruct])
         sources = _index_sources(traced)
         integers = {*guess, *(i for i in candidates if traced.inputs[i] in sources)}
         return traced if integers == set(guess) else trace_with(integers)
-    if candidates:  # Either attempt may be the one that shows the real fault.
-        raise UntraceableError(f"{failures[0].attempt}\nNor {failures[-1].attempt}") from failures[0].__cause__
-    raise failures[0]
+    first, last = failures[0], failures[-1]
+    for index in set(range(len(rows))) - set(candidates):
+        with contextlib.suppress(UntraceableError):
+            trace_with([*candidates, index])
+            raise Error(
+                f"The model needs integers for its input {index}, and the calibration data for that is "
+                f"{rows[index].dtype}. Convert it with .astype('int32')."
+            ) from first.__cause__
+    if first is last or "integer" in str(first.__cause__):  # The attempt on floats failed only for being on floats.
+        raise last
+    raise UntraceableError(f"{first.attempt}\nNor {last.attempt}", first.way_out) from first.__cause__
 
 
 def _index_sources(traced: Trace) -> set[TracedArray]:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jqsim.capture import locations
+from jqsim.capture import advice, locations
 from jqsim.capture.primitives import Output, PrimitiveCall, bind
 from jqsim.capture.source import Source
 from jqsim.errors import Error
@@ -86,12 +86,9 @@ class Trace:
 class UntraceableError(Error):
     """The user's function raised an exception while it was traced. `attempt` says on what input, and which."""
 
-    def __init__(self, attempt: str) -> None:
-        super().__init__(
-            f"The model cannot be traced {attempt}\nCalibration batches must hold inputs only, rows first, with "
-            "integers for indices. The model must run under jax.jit in evaluation mode, for any number of rows."
-        )
-        self.attempt = attempt
+    def __init__(self, attempt: str, way_out: str) -> None:
+        super().__init__(f"The model cannot be traced {attempt}\n{way_out}")
+        self.attempt, self.way_out = attempt, way_out
 
 
 def make_jaxpr(source: Source, inputs: Sequence[Any]) -> tuple[Any, Any]:
@@ -107,7 +104,8 @@ def make_jaxpr(source: Source, inputs: Sequence[Any]) -> tuple[Any, Any]:
         names = " and ".join(dict.fromkeys(x.dtype.name for x in types))
         shapes = " and ".join(str(x.shape) for x in types)
         cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"
-        raise UntraceableError(f"on {names} input of shape {shapes}: {cause}{locations.place_of(error)}") from error
+        attempt = f"on {names} input of shape {shapes}: {cause}{locations.place_of(error)}"
+        raise UntraceableError(attempt, advice.for_exception(error, len(inputs))) from error
 
 
 def trace(source: Source, batch: Sequence[Any]) -> Trace:

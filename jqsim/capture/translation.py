@@ -4,16 +4,14 @@ import sys
 from collections import defaultdict
 from typing import Any
 
-from jqsim.capture import elementwise, layout, lookups, norms, products, reductions
+from jqsim.capture import advice, elementwise, layout, lookups, norms, products, reductions
 from jqsim.capture.context import Context, Translator
 from jqsim.capture.tracing import Trace
 from jqsim.errors import Error
 from jqsim.ir.expressions import Expr
-from jqsim.ir.op import OPERATORS
 from jqsim.ir.origin import Origin
 from jqsim.ir.rewriter import Draft, Layer
 from jqsim.ops.builder import Builder
-from jqsim.ops.curves import Curve
 
 # A pattern returns None where it does not apply. These are tried in order, before the translator of a single primitive.
 _PATTERNS: list[Translator] = [
@@ -28,19 +26,6 @@ _TRANSLATORS: dict[str, Translator] = {
     **layout.TRANSLATORS,
     **products.TRANSLATORS,
     **reductions.TRANSLATORS,
-}
-
-_CURVES = ", ".join(op.kind for op in OPERATORS.values() if issubclass(op, Curve)).replace("logistic", "sigmoid")
-_USUAL_WAY_OUT = (
-    f"Apply it outside the model, or replace it. The activations that run are relu, relu6, leaky_relu, silu, {_CURVES}."
-)
-_WAYS_OUT = {
-    ("rsqrt", "sqrt"): "Normalise with LayerNorm, RMSNorm or BatchNorm in evaluation mode, or outside the model.",
-    ("log",): "Return logits or softmax probabilities, and take the logarithm in the loss.",
-    ("scan", "while"): "Write the loop in Python, so that it unrolls.",
-    ("scatter", "scatter-add", "dynamic_update_slice"): "Build the array with concatenate, or multiply by a mask.",
-    ("cond",): "Choose the branch in Python.",
-    ("argmax", "argmin", "sort", "top_k"): "Return the scores, and rank them outside the model.",
 }
 
 
@@ -83,6 +68,5 @@ def _translate(context: Context) -> Any:
             return found
     name = context.equation.name
     if name not in _TRANSLATORS:
-        way_out = next((way for names, way in _WAYS_OUT.items() if name in names), _USUAL_WAY_OUT)
-        raise context.refuse(f"the target has no operator for `{name}`", way_out)
+        raise context.refuse(f"the target has no operator for `{name}`", advice.for_primitive(name))
     return _TRANSLATORS[name](context)

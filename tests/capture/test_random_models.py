@@ -94,8 +94,8 @@ def random_layer(random, shape, rngs):
     return pick(*ACTIVATIONS)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JQSIM_RANDOM_MODELS", "4"))))
-def test_no_integer_differs_at_any_layer(seed):
+def random_model(seed):
+    """A model, and rows of input for it."""
     random, rngs = np.random.default_rng(seed), nnx.Rngs(seed)
     shape = (*random.integers(5, 12, 1 + seed % 2).tolist(), int(random.integers(1, 5)))
     x = random.normal(random.normal(), np.exp(random.normal()), (24, *shape)).astype(np.float32)
@@ -103,7 +103,13 @@ def test_no_integer_differs_at_any_layer(seed):
     for _ in range(7):
         layers.append(random_layer(random, shape, rngs))
         shape = nnx.eval_shape(lambda layer=layers[-1], shape=shape: nnx.clone(layer)(jnp.zeros((1, *shape)))).shape[1:]
-    net = nnx.Sequential(*layers, lambda x: x.mean(1), lambda x: x.reshape(len(x), -1))
+    return nnx.Sequential(*layers, lambda x: x.mean(1), lambda x: x.reshape(len(x), -1)), x
+
+
+@pytest.mark.filterwarnings("error::jqsim.QuantizationWarning")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JQSIM_RANDOM_MODELS", "4"))))
+def test_no_integer_differs_at_any_layer(seed):
+    net, x = random_model(seed)
     target = ["tflm", "litert-xnnpack", "litert-ref", "litert-xnnpack", "tflm"][seed % 5]
     qat = jq.prepare(net, x[:12], target, method=["minmax", "percentile", "mse"][seed % 3], learn_scales=seed % 4 > 0)
     train_and_compare(qat, x, steps=4)
