@@ -89,8 +89,6 @@ def prepare(
     inputs, batches = read_batches(calibration)
     captured, compare = capture(source.with_arguments(inputs.structure), inputs.rows, inputs.keys)
     plan, floats, trainable = plan_for(captured, rules, chosen, bool(learn_scales), version)
-    if not any(rule.frozen for rule in rules):
-        warn_of_hidden_weights(captured)
     if reestimate is None:
         reestimate = any(t.int_type.bits <= 4 for t in plan.graph.tensors if t.dtype != "int64")
     sample: list[Batch] = []  # The batches can be read only once, so their first rows are kept as they go by.
@@ -100,6 +98,8 @@ def prepare(
     state = init(plan, floats, calibrated.scales)
     if plan.pins_a_layer:
         freeze(plan, state)  # This refuses a pinned scale that a kernel cannot take.
+    if not any(rule.frozen for rule in rules):
+        warn_of_hidden_weights(captured)
     if problem := health.examine(plan, calibrated):
         warnings.warn(problem, health.QuantizationWarning, stacklevel=2)
     if avoid_overflow:

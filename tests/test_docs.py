@@ -21,12 +21,21 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.filterwarnings("error::jqsim.QuantizationWarning", "error:No weight of this model")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(blocks(page, "python"))
     assert "assert" in code
     exec(compile(code, page, "exec"), {})
+
+
+def test_the_linen_script_is_a_float_script_with_three_more_lines(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = blocks("linen.md", "python")[0].splitlines()
+    kept = [line for line in lines if not line.endswith("# Added.")]
+    assert len(lines) - len(kept) == 3
+    exec("\n".join(kept), {})
 
 
 def test_docstring_examples():

@@ -14,7 +14,6 @@ from jqsim.quantization.damage import (
     by_channel,
     listed,
     ordinary_rows,
-    small_channels,
     usual_peak,
 )
 from jqsim.quantization.masking import without_masks
@@ -148,9 +147,8 @@ def _joined(suspect: _Suspect) -> str:
 
 def _unlike_channels(suspect: _Suspect) -> str:
     for axis in range(suspect.values.ndim - 1, 0, -1):
-        channels = by_channel(suspect.values, axis)
-        peaks = np.abs(channels).max(1)
-        small = small_channels(channels) | ((peaks > 0) & (peaks * UNLIKE_FACTOR < peaks.max()))
+        peaks = np.abs(by_channel(suspect.values, axis)).max(1)
+        small = (peaks > 0) & (peaks * UNLIKE_FACTOR < peaks.max())
         if not small.any():
             continue
         noun = "column" if suspect.is_input else "channel"

@@ -3,10 +3,9 @@
 import numpy as np
 
 OUTLIER_FACTOR = 8  # A row is an outlier if its largest value is this many times that of nine rows in ten.
-UNLIKE_FACTOR = 30  # Values are in unlike ranges if their spreads differ by this factor.
+UNLIKE_FACTOR = 30  # Values are in unlike ranges if their sizes differ by this factor.
 _LEAST_DB = 12  # An output is far off if its signal is less than this much above the error.
-_LEAST_CHANNEL_DB = 6
-_LEAST_SPREAD_DB = 3  # It is also far off if the error is about as large as its spread, whatever its mean is.
+_LEAST_SPREAD_DB = 1  # It is also far off if the error is about as large as its spread, whatever its mean is.
 _FEWEST_VALUES = 8  # Fewer values than this say too little about a spread.
 _MOST_LISTED = 8
 
@@ -36,14 +35,6 @@ def by_channel(values: np.ndarray, axis: int) -> np.ndarray:
     return np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
 
 
-def small_channels(channels: np.ndarray) -> np.ndarray:
-    """A mask of the channels that vary, but over a far smaller range than some other channel has."""
-    spreads, peaks = channels.std(1), np.abs(channels).max(1)
-    # A channel that mostly rests at one value, as one after a ReLU may, is small for a harmless reason.
-    varies = (channels == np.median(channels, 1, keepdims=True)).mean(1) <= 0.5
-    return varies & ((spreads * UNLIKE_FACTOR < spreads.max()) | (peaks * 1000 < peaks.max()))
-
-
 def listed(mask: np.ndarray, noun: str) -> str:
     """Such as "channel 4" or "channels 4, 5 and 6"."""
     *others, last = numbers = [str(number) for number in np.flatnonzero(mask)]
@@ -70,13 +61,26 @@ def damage(name: str, expected: np.ndarray, found: np.ndarray, resolution: float
         channels, errors = by_channel(signal, axis), by_channel(noise, axis).mean(1)
         if len(channels) == 1 or channels.shape[1] < _FEWEST_VALUES:
             continue
-        spreads, powers = channels.std(1), np.square(channels).mean(1)
-        lost = decibels(np.square(spreads), errors) < _LEAST_CHANNEL_DB
-        if not lost.any():
-            continue
-        large = (4 * spreads > spreads.max()) & (16 * powers > powers.max())
-        ruined = (lost & small_channels(channels)) | (large & (decibels(powers, errors) < _LEAST_CHANNEL_DB))
+        ruined = _ruined_channels(channels, errors)
         if ruined.any():
             along = "" if axis == signal.ndim - 1 else f", counted along axis {axis - 1},"
             return f"its output {name!r}{along} is mostly error in {listed(ruined, 'channel')}"
     return ""
+
+
+def _ruined_channels(channels: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """A mask of the channels that are far off and that matter. `errors` has the mean squared error of each.
+
+    In any model a few channels happen to be near zero, and so are mostly error. Small channels therefore count only if
+    they are many, or if they stand well apart from the rest, as values in other units do.
+    """
+    ratios, peaks = decibels(np.square(channels).mean(1), errors), np.abs(channels).max(1)
+    large = (4 * peaks > peaks.max()) & (ratios < _LEAST_DB / 2)
+    if large.any() or not (ratios < _LEAST_DB).any():
+        return large
+    # A channel that mostly rests at one value, as one after a ReLU may, is small for a harmless reason.
+    varies = (channels == np.median(channels, 1, keepdims=True)).mean(1) <= 0.5
+    small = varies & (100 * peaks < peaks.max()) & (ratios < _LEAST_DB)
+    if 8 * small.sum() >= len(small):
+        return small
+    return small & (UNLIKE_FACTOR * peaks < peaks[varies & ~small].min(initial=peaks.max()))

@@ -21,7 +21,7 @@ class QuantizationWarning(UserWarning):
 
 def examine(plan: Plan, calibration: Calibration) -> str:
     """The text of a warning, or "" if the model is healthy."""
-    return _constant_data(plan, calibration) or _far_off(plan, calibration) or _constant_output(plan, calibration)
+    return _constant_data(plan, calibration) or _far_off(plan, calibration) or _head_of_zeros(plan, calibration)
 
 
 def output_damage(plan: Plan, expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> str:
@@ -48,22 +48,19 @@ def _constant_data(plan: Plan, calibration: Calibration) -> str:
     return ""
 
 
-def _constant_output(plan: Plan, calibration: Calibration) -> str:
-    """A head whose weights start at zero gives no range to calibrate."""
-    if len(calibration.sample) < 2:
+def _head_of_zeros(plan: Plan, calibration: Calibration) -> str:
+    """Weights that start at zero make an output constant, which leaves no range to calibrate."""
+    if all(calibration.simulation.constants[index].any() for index in plan.channel_axes if plan.constants[index].paths):
         return ""
-    for group, observer in zip(plan.groups, calibration.observers, strict=True):
-        for index, values in zip(plan.graph.outputs, calibration.sample.outputs, strict=True):
-            if index not in group.members or group.fixed_scale or values.min() < values.max():
-                continue
-            if max(-observer.low, observer.high) == abs(values.flat[0]):  # The rows outside the sample agree.
-                name = plan.graph.tensors[index].name
-                return (
-                    f"The output {name!r} is {values.flat[0]:.3g} on every calibration row, as a layer that starts at "
-                    "zero is. So its range is a guess, and it will clip if training needs much larger values. Train in "
-                    f"float first, or pin the range that your targets need with "
-                    f"jq.Rule({name!r}, scale=..., zero_point=...)."
-                )
+    free = {index for group in plan.groups if not group.fixed_scale for index in group.members}
+    for index, values in zip(plan.graph.outputs, calibration.sample.outputs, strict=True):
+        if index in free and len(values) > 1 and (values == values[0]).all():
+            name = plan.graph.tensors[index].name
+            return (
+                f"The output {name!r} is the same on every calibration row, because some weights start at zero. So its "
+                "range is a guess, and it will clip if training needs much larger values. Train in float first, or pin "
+                f"the range that your targets need with jq.Rule({name!r}, scale=..., zero_point=...)."
+            )
     return ""
 
 

@@ -64,7 +64,7 @@ CAUSES = {
     "an offset": (X + 2000, {**W, "a": W["a"] - W["a"].mean(0)}, {}, "'input0'.*Subtract the mean"),
     "a percentile": (X, W, {"method": "percentile", "percentile": 60}, "clips it to.*Raise the percentile"),
     "a pin": (X, W, {"rules": [jq.Rule("input0", scale=1 / 255, zero_point=-128)]}, r"pins its range to \[0, 1\]"),
-    "a head of zeros": (X, {**W, "b": 0 * W["b"]}, {}, "'b' is 0 on every calibration row.*will clip"),
+    "a head of zeros": (X, {**W, "b": 0 * W["b"]}, {}, "'b' is the same on every calibration row.*will clip"),
 }
 
 
