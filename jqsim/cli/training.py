@@ -1,7 +1,6 @@
 """`jqsim train`: do one run or a sweep, and print the results."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,7 +39,6 @@ def _progress_bars(title: str = "") -> Progress:
 
 def train(path: Path, out: Path | None, settings: Sequence[str], mode: Mode, flags: dict[str, Any]) -> int:
     """Train, print the results, and return the exit status. `flags` override the keys of `[distributed]`."""
-    path, out = Path(os.path.expanduser(path)), out and Path(os.path.expanduser(out))
     keys = read_keys(path, settings)
     for key, value in flags.items():
         set_key(keys, f"distributed.{key}", value, f"--{key}")
@@ -56,6 +54,7 @@ def train(path: Path, out: Path | None, settings: Sequence[str], mode: Mode, fla
         joined(config.distributed.cluster(), "Start them all again with --resume."),
         contextlib.closing(RunFolder(out or default_path(path.stem, mode), mode)) as folder,
     ):
+        config = folder.fitted(config)
         if not folder.needs_training(config):
             if is_leader():
                 print(f"{printable(folder.path)} is finished, so there is nothing to resume.")
@@ -79,6 +78,8 @@ def _print_results(metrics: dict[str, Any], folder: RunFolder) -> None:
         table.add_row(*row)
     Console(highlight=False).print(table)
     print(verdict(metrics["runtime"]))
+    if metrics["warnings"]:
+        print("Quantization may have ruined this model. Read the warning(s) above, which are also in the report.")
     print(f"Wrote {', '.join(map(printable, folder.models))} and {printable(folder.report)}.")
 
 
@@ -89,12 +90,13 @@ def _mean_and_spread(row: dict[str, Any], stage: str) -> str:
 
 def _train_sweep(cells: Sequence[GridCell], out: Path) -> int:
     rows, axes = run_sweep(cells, out, _progress_bars), list(cells[0].labels)
-    table = [
-        [*map(printable, row["settings"].values()), *(_mean_and_spread(row, stage) for stage in STAGES)] for row in rows
-    ]
+    table = [[*row["settings"].values(), *(_mean_and_spread(row, stage) for stage in STAGES)] for row in rows]
     print_table([*axes, *STAGES.values()], table, left=len(axes))
     inexact = [row for row in rows if not row["exact"]]
     for row in inexact:
         print(f"The runtime gave other integers, or failed, for a run under {printable(out / row['folder'])}.")
+    for row in rows:
+        if count := row["runs_with_warnings"]:
+            print(f"{count} run(s) under {printable(out / row['folder'])} drew a warning. Read their reports.")
     print(f"Wrote {printable(out / 'results.csv')}, results.json and results.png, over {rows[0]['seeds']} seed(s).")
     return 1 if inexact else 0

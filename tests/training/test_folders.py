@@ -60,7 +60,7 @@ def test_a_run_with_odd_names_finishes_while_another_is_loading(jqsim, tmp_path,
         f"--set=model.source={tmp_path}/[1]/model.py:build",
     )
     load_data = stages.load_data
-    terminal = io.TextIOWrapper(io.BytesIO(), "cp1252", "backslashreplace", write_through=True)
+    terminal = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
 
     def load_slowly(config):
         monkeypatch.setattr(stages, "load_data", load_data)

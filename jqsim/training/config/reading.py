@@ -26,6 +26,11 @@ def read_config(path: Path, settings: Sequence[str] = ()) -> Config:
     return validate(path, read_keys(path, settings))
 
 
+def read_stored_config(path: Path) -> Config:
+    """A config that a run wrote. Those from before lowering had versions do not name theirs."""
+    return read_config(path).with_lowering(1)
+
+
 @one_line_errors()
 def read_keys(path: Path, settings: Sequence[str]) -> dict[str, Any]:
     """The TOML at `path`, with each "section.key=value" of `settings` applied."""

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from jqsim import targets
-from jqsim.lowering import rules
+from jqsim.lowering.rules import Rule
 from jqsim.training.cluster import Cluster
 
 FORMAT_VERSION = 1
@@ -56,6 +56,7 @@ def _key(default: Any, description: str, **limits: Any) -> Any:
 File = Annotated[str, AfterValidator(_beside_config)]
 HeldOut = Annotated[Any, PlainValidator(_held_out)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+PortType = Literal["int8", "uint8", "int16", "float32"]
 Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
 
 
@@ -181,14 +182,18 @@ class RuleSection(Section):
     activations: str | None = None
     per_channel: bool | None = None
     power_of_two: bool | None = None
+    frozen: bool | None = None
+    scale: float | None = None
+    zero_point: int | None = None
+    keep_zeros: bool | None = None
 
     @model_validator(mode="after")
     def _is_a_rule(self) -> Self:
         self.to_rule()
         return self
 
-    def to_rule(self) -> rules.Rule:
-        return rules.Rule(**self.model_dump())
+    def to_rule(self) -> Rule:
+        return Rule(**self.model_dump())
 
 
 class QuantizationSection(Section):
@@ -214,6 +219,11 @@ class QuantizationSection(Section):
     rules: list[RuleSection] | None = _key(
         None, 'Tables with the fields of a [rule](narrow.md#rules), such as `[{ pattern = "head", weights = "int4" }]`.'
     )
+    lowering: Literal[1, 2] = _key(
+        2,
+        "The version of the steps from a float model to integer layers. With 1, an input of bytes gets no pinned "
+        "scale. A resumed run or sweep keeps its own by default.",
+    )
 
     @model_validator(mode="after")
     def _is_a_target(self) -> Self:
@@ -224,10 +234,14 @@ class QuantizationSection(Section):
         changes = self.model_dump(include={"rounding", "multiplier_bits", "accumulator_bits", "overflow"})
         return targets.target(self.target).replace(**changes)
 
+    def chosen_rules(self) -> list[Rule]:
+        return [rule.to_rule() for rule in self.rules or ()]
+
     def prepare_arguments(self) -> dict[str, Any]:
         """The keyword arguments for `jq.prepare`."""
-        options = self.model_dump(include={"method", "percentile", "learn_scales", "avoid_overflow", "reestimate"})
-        return {"target": self.chosen_target(), "rules": [rule.to_rule() for rule in self.rules or ()], **options}
+        keys = {"method", "percentile", "learn_scales", "avoid_overflow", "reestimate", "lowering"}
+        options = self.model_dump(include=keys)
+        return {"target": self.chosen_target(), "rules": self.chosen_rules(), **options}
 
 
 class TrainSection(Section):
@@ -245,6 +259,13 @@ class TrainSection(Section):
     qat_learning_rate: float = _key(1e-4, "The peak learning rate on the exact integers.", gt=0)
     weight_decay: float = _key(0.01, "The weight decay. It applies to kernels only.", ge=0)
     checkpoint_seconds: float = _key(15.0, "The time between checkpoints.", ge=0)
+
+
+class ExportSection(Section):
+    """The [types at the ends](firmware.md#port-types) of the saved model. They do not change training."""
+
+    input_type: PortType | None = _key(None, "By default, that of the input's codes. `uint8` needs 8-bit codes.")
+    output_type: PortType | None = _key(None, "The same for the output.")
 
 
 class DistributedSection(Section):
@@ -268,7 +289,14 @@ class Config(Section):
     augment: AugmentSection = AugmentSection()
     quantization: QuantizationSection = QuantizationSection()
     train: TrainSection = TrainSection()
+    export: ExportSection = ExportSection()
     distributed: DistributedSection = DistributedSection()
+
+    def with_lowering(self, version: int) -> Self:
+        """The config with this version of lowering, unless it names one itself."""
+        if "lowering" in self.quantization.model_fields_set:
+            return self
+        return self.model_copy(update={"quantization": self.quantization.model_copy(update={"lowering": version})})
 
     def to_toml(self) -> str:
         """The config as text. It leaves out `distributed`, which belongs to one process and not to the run."""

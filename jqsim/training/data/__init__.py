@@ -54,6 +54,7 @@ def load_data(config: Config) -> Dataset:
         splits.get("validation"),
         classes=tuple(classes),
         columns=train.columns,
+        place=train.place or (lambda row: f"row {row} of {train.source}"),
         labels_shifted=labels_shifted,
         notes=tuple(notes),
         preprocessing=keys.model_dump(include={"window", "stride", "image_size"}, exclude_none=True),

@@ -68,4 +68,4 @@ def read(root: Path, all_files: list[Path], keys: DataSection, colour: bool | No
         x[row] = image.resize((width, height), Image.Resampling.BILINEAR)
     if colour is None:
         colour = any((x[block] != x[block, ..., :1]).any() for block in blocks(x.shape))
-    return RawData(str(root), x if colour else x[..., :1], y, "bytes")
+    return RawData(str(root), x if colour else x[..., :1], y, "bytes", place=lambda row: f"the image {files[row]}")

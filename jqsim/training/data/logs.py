@@ -51,7 +51,9 @@ def windowed(data: RawData, breaks: np.ndarray, keys: DataSection, notes: list[s
         y = y._replace(indices=y.indices[size - 1 :])
     elif y is not None:
         y = y[size - 1 :]
-    return data._replace(x=x, y=y, window_starts=np.concatenate(starts))
+    line = data.place
+    place = line and (lambda row: f"the window from {line(row)}")
+    return data._replace(x=x, y=y, window_starts=np.concatenate(starts), place=place)
 
 
 def _label_columns(file: CsvFile, keys: DataSection, required: bool) -> list[int]:
@@ -92,11 +94,13 @@ def _refuse_doubtful_labels(labels: TextLabels) -> None:
 
 
 class _LineLabels:
-    """Collects the label of each line that is read, and the lines at which a new recording starts."""
+    """Collects the label and the place of each line that is read, and the lines at which a new recording starts."""
 
     def __init__(self) -> None:
         self.indices = array.array("i")
         self.breaks = array.array("q")
+        self._line_numbers = array.array("q")
+        self._files: dict[Path, int] = {}  # The first row of each file.
         self._spellings: dict[str, int] = {}
         self._places: list[str] = []
         self._recording: list[str] | None = None  # The last line's label and group.
@@ -113,7 +117,13 @@ class _LineLabels:
         if label not in self._spellings:
             self._spellings[label] = len(self._spellings)
             self._places.append(f"{path}: line {line}")
+        self._files.setdefault(path, len(self.indices))
+        self._line_numbers.append(line)
         self.indices.append(self._spellings[label])
+
+    def place(self, row: int) -> str:
+        path = next(path for path, first in reversed(self._files.items()) if first <= row)
+        return f"line {self._line_numbers[row]} of {path}"
 
     def as_labels(self) -> TextLabels:
         return TextLabels(np.array(self.indices), list(self._spellings), self._places)
@@ -169,5 +179,5 @@ def read(
         y = lines.as_labels()
         if not classes and not keys.classes:
             _refuse_doubtful_labels(y)
-    data = RawData(str(source), table[:, : len(columns)], y, "standard", columns=tuple(columns))
+    data = RawData(str(source), table[:, : len(columns)], y, "standard", columns=tuple(columns), place=lines.place)
     return windowed(data, np.array(lines.breaks), keys, notes)

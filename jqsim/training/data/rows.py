@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ class RawData(NamedTuple):
     default_normalization: str = "none"  # What `normalize = "auto"` means for this kind of data.
     window_starts: np.ndarray | None = None  # If `x` has a window at every line of a log, only these are used.
     columns: tuple[str, ...] = ()  # The names of a CSV file's input columns.
+    place: Callable[[int], str] | None = None  # Where an entry of `x` comes from, if not simply from that row.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Dataset:
     validation: DataSplit | None
     classes: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
+    place: Callable[[int], str] = "row {}".format  # Where a row of the stored training data comes from, for messages.
     labels_shifted: bool = False  # True if an array's labels started from 1, so that 1 was subtracted from each.
     notes: tuple[str, ...] = ()  # What the user should know about how the data was read.
     # The config keys that shaped the rows, such as `window`. The device has to do the same.

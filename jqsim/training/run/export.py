@@ -1,5 +1,6 @@
 """Write a run's files for the device, and check the model on the target's runtime."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,19 @@ import numpy as np
 from jqsim import formats
 from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.ports import Port
+from jqsim.errors import Error
 from jqsim.formats.arrays import blocks, spool, write_npz
+from jqsim.formats.port_types import with_port_types
 from jqsim.formats.tflite.writer import beyond_tflite
 from jqsim.formats.tosa.fitness import is_tosa
 from jqsim.targets import is_custom
+from jqsim.training.config.schema import ExportSection
 from jqsim.training.data.rows import Dataset, Rows
 from jqsim.training.run.folder import RunFolder
 from jqsim.training.run.runtime_check import check_on_runtime
 
 
-def _converted(rows: Rows, dtype: Any, convert: Any) -> np.ndarray:
+def _converted(rows: Rows | np.ndarray, dtype: Any, convert: Any) -> np.ndarray:
     """All rows after `convert`, which gets a block of them at a time."""
     result = spool(rows.shape, dtype)
     for block in blocks(rows.shape):
@@ -41,6 +45,28 @@ def _describe_port(port: Port, rows: Rows | np.ndarray) -> dict[str, Any]:
     }
 
 
+def as_shipped(model: IntegerModel, keys: ExportSection) -> IntegerModel:
+    """The model with the types at its ends that the config asks for."""
+    try:
+        return with_port_types(model, keys.input_type, keys.output_type)
+    except Error as error:
+        raise Error(f"[export]: {error}") from None
+
+
+def files(folder: RunFolder, model: IntegerModel) -> dict[Path, bytes]:
+    paths = [folder.native if beyond_tflite(model) else folder.tflite]
+    if is_tosa(model.target):
+        paths.append(folder.tosa)
+    return {path: formats.serialise(model, path) for path in paths}
+
+
+def with_type_of(new: Port, old: Port, outputs: np.ndarray) -> np.ndarray:
+    """The same values as the `outputs` of the port `old`, in the type of the port `new`."""
+    if new.dtype == old.dtype:
+        return outputs
+    return _converted(outputs, new.dtype, lambda codes: new.quantize(old.dequantize(codes)))
+
+
 def write(folder: RunFolder, model: IntegerModel, data: Dataset, outputs: np.ndarray) -> np.ndarray:
     """Write the test set, the model and the preprocessing. Returns the input codes of the test set."""
     y = data.test.y
@@ -51,11 +77,8 @@ def write(folder: RunFolder, model: IntegerModel, data: Dataset, outputs: np.nda
         arrays["targets"] = _converted(y, np.float32, np.asarray)
     folder.write(folder.test, lambda file: write_npz(file, arrays, compress=True))
 
-    paths = [folder.native if beyond_tflite(model) else folder.tflite]
-    if is_tosa(model.target):
-        paths.append(folder.tosa)
-    for path in paths:
-        folder.write(path, formats.serialise(model, path))
+    for path, content in files(folder, model).items():
+        folder.write(path, content)
 
     preprocessing = {
         "task": data.task,

@@ -16,6 +16,7 @@ from jqsim.training.data.rows import Dataset
 from jqsim.training.messages import one_line_errors
 from jqsim.training.run.checkpoints import read_stored
 from jqsim.training.run.folder import FORMAT_VERSION
+from jqsim.training.run.held import Held
 from jqsim.training.run.loop import History
 
 
@@ -28,12 +29,14 @@ def _variables(net: nnx.Module) -> dict[str, nnx.Variable]:
     }
 
 
-def file_for(folder: Path, config: Config, data: Dataset) -> Path:
+def file_for(folder: Path, config: Config, data: Dataset, held: Held) -> Path:
     """The file's name is a hash of everything that float training depends on."""
     train = config.train.model_dump(exclude={"qat_epochs", "qat_learning_rate", "checkpoint_seconds"})
     sections = [section.model_dump() for section in (config.model, config.data, config.augment)]
     source = Path(config.model.source.rpartition(":")[0]).read_bytes() if config.model.source else b""
     digest = hashlib.sha256(json.dumps([train, sections, data.digest]).encode() + source)
+    for name, mask in sorted(held.items()):
+        digest.update(name.encode() + mask.tobytes())
     return folder / f"seed{config.train.seed}-{digest.hexdigest()[:12]}.npz"
 
 

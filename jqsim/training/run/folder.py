@@ -17,7 +17,7 @@ from jqsim.errors import Error, cannot_write
 from jqsim.formats import write_atomically
 from jqsim.formats.arrays import write_npz
 from jqsim.training.cluster import from_leader, is_leader
-from jqsim.training.config.reading import SECTIONS, read_config
+from jqsim.training.config.reading import SECTIONS, read_stored_config
 from jqsim.training.config.schema import Config
 from jqsim.training.messages import one_line_errors
 from jqsim.training.models import orbax
@@ -122,6 +122,16 @@ class RunFolder:
                 stamps[path] = status.st_ino, status.st_mtime_ns
         return stamps
 
+    def fitted(self, config: Config) -> Config:
+        """The config, with the version of lowering that a resumed run was started with."""
+
+        def stored_version() -> dict[str, np.ndarray]:
+            is_resumed = self.mode == "resume" and os.path.exists(self.config)
+            stored = read_stored_config(self.config) if is_resumed else config
+            return {"lowering": np.array(stored.quantization.lowering)}
+
+        return config.with_lowering(int(from_leader(stored_version)["lowering"]))
+
     def needs_training(self, config: Config) -> bool:
         """False for a finished run of this config. Raises an error if the folder holds something else."""
         return bool(from_leader(lambda: {"answer": np.array(self._needs_training(config))})["answer"])
@@ -165,7 +175,7 @@ class RunFolder:
 
     def changed_keys(self, config: Config) -> list[str]:
         """Each key that differs from the stored config, as "section.key = its stored value"."""
-        stored, ignored = read_config(self.config), self._keys_that_may_change(config)
+        stored, ignored = read_stored_config(self.config), self._keys_that_may_change(config)
         changed = []
         for section in SECTIONS.keys() - {"distributed"}:
             current = getattr(config, section).model_dump()

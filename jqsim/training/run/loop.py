@@ -21,6 +21,7 @@ from jqsim.training.data.scores import score
 from jqsim.training.run.checkpoints import PhaseSnapshot, scale_tensors
 from jqsim.training.run.evaluation import Evaluator
 from jqsim.training.run.folder import RunFolder
+from jqsim.training.run.held import Held
 from jqsim.training.run.step import Batch, Trainer
 
 History = dict[str, list[float]]  # For each epoch, the mean loss under "losses" and the score under "validation".
@@ -65,6 +66,7 @@ def fit(
     config: Config,
     folder: RunFolder,
     progress: Progress,
+    held: Held | None = None,
 ) -> History:
     """Train the evaluator's model in place, going on from the phase's resume file if there is one."""
     epochs = getattr(config.train, f"{phase}_epochs")
@@ -74,7 +76,7 @@ def fit(
     steps_per_epoch = len(data.train.x) // batch_size
     steps = epochs * steps_per_epoch
     optimizer = _optimizer(getattr(config.train, f"{phase}_learning_rate"), steps, config.train.weight_decay)
-    trainer = Trainer(evaluator.model, optimizer, batch_size, predict)
+    trainer = Trainer(evaluator.model, optimizer, batch_size, predict, held or {})
 
     def named(state: list[Any]) -> dict[str, Any]:
         return dict(zip(trainer.names, state, strict=True))

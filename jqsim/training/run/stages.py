@@ -4,8 +4,10 @@ import contextlib
 import math
 import operator
 import platform
+import re
 import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,20 +22,26 @@ import jqsim
 from jqsim.capture import capture
 from jqsim.capture.source import as_source
 from jqsim.errors import Error
+from jqsim.ir.float_model import FloatModel
 from jqsim.lowering.passes import lower
-from jqsim.pipeline import prepare
+from jqsim.lowering.rules import Rule
+from jqsim.pipeline import plan_for, prepare
 from jqsim.quantization import module
+from jqsim.quantization.noise import in_float
+from jqsim.quantization.plan import Plan
 from jqsim.text import printable
 from jqsim.training.cluster import is_leader
-from jqsim.training.config.schema import Config
+from jqsim.training.config.schema import Config, ExportSection
 from jqsim.training.data import load_data
+from jqsim.training.data.byte_grid import byte_grid
 from jqsim.training.data.rows import Dataset
 from jqsim.training.data.scores import metric_name, score
 from jqsim.training.models.building import build_model, explaining_errors, for_capture
-from jqsim.training.report import measures, page
+from jqsim.training.report import findings, measures, page
 from jqsim.training.run import export, fine_tuning, float_cache, loop
 from jqsim.training.run.evaluation import Evaluator
 from jqsim.training.run.folder import RunFolder
+from jqsim.training.run.held import held_values
 
 _MAX_LISTED_CLASSES = 20
 
@@ -55,13 +63,16 @@ class _Prepared(NamedTuple):
     predict: Callable[..., Any]  # The loss is computed from `predict(qat, x)`.
     float_score: float
     float_history: loop.History
+    warnings: list[str]  # What calibration found wrong.
 
 
-def _check_model(net: nnx.Module, data: Dataset, config: Config) -> int:
-    """Refuse now a model that would be refused after float training. Returns its count of outputs for each row."""
+def _check_model(net: nnx.Module, data: Dataset, config: Config) -> tuple[FloatModel, Plan]:
+    """Refuse now a model that would be refused after float training. Returns it lowered, and its plan."""
     with explaining_errors(config.model.source, data.shape):
         captured, _ = capture(as_source(*for_capture(net)), [jax.ShapeDtypeStruct(data.shape, np.float32)])
-    lower(captured, config.quantization.prepare_arguments()["rules"], config.quantization.chosen_target())
+    keys = config.quantization
+    lowered = lower(captured, keys.chosen_rules(), keys.chosen_target(), keys.lowering)
+    plan = plan_for(captured, keys.chosen_rules(), keys.chosen_target(), version=keys.lowering).plan
     shapes = [captured.graph.tensors[i].shape[1:] for i in captured.graph.outputs]
     count = math.prod(shapes[0])
     fits = len(shapes[0]) == 1 and count >= data.outputs if data.classes else count == data.outputs
@@ -71,7 +82,33 @@ def _check_model(net: nnx.Module, data: Dataset, config: Config) -> int:
             f"{'logits' if data.classes else 'values'} for each row, but its rows have shape "
             f"{' and '.join(map(str, shapes))}. Change its last layer."
         )
-    return count
+    return lowered, plan
+
+
+def _byte_rules(config: Config, data: Dataset, plan: Plan) -> list[Rule]:
+    """The rule that pins the scale of an input of bytes, unless the user's own rules say what the input is."""
+    (index,) = plan.graph.inputs
+    port, group = plan.graph.tensors[index], next((group for group in plan.groups if index in group.members), None)
+    if config.quantization.lowering == 1 or not group or port.dtype != "int8" or port.narrow:
+        return []
+    if group.fixed_scale or group.fixed_zero_point is not None or plan.powers_of_two.intersection(group.members):
+        return []
+    grid = byte_grid(data.train.x)
+    if not grid or not group.bounds[0] <= grid[0] <= group.bounds[1]:
+        return []
+    return [Rule(re.escape(port.name), scale=grid[0], zero_point=grid[1])]
+
+
+def _check_export(prepared: Callable[[], module.TrainableModel], config: Config, folder: RunFolder) -> None:
+    """Refuse before any training the types of input and output that the model's file cannot have."""
+    if config.export != ExportSection():
+        with warnings.catch_warnings(action="ignore"):  # They would be about a model that is not trained yet.
+            export.files(folder, export.as_shipped(prepared().freeze(), config.export))
+
+
+def _say(progress: Progress, lines: Iterable[str]) -> None:
+    for line in lines if is_leader() else ():
+        progress.console.print(printable(line), markup=False, emoji=False, soft_wrap=True)
 
 
 def _describe_data(data: Dataset, progress: Progress) -> None:
@@ -87,8 +124,7 @@ def _describe_data(data: Dataset, progress: Progress) -> None:
         if len(data.classes) > _MAX_LISTED_CLASSES:
             listed.append("...")
         lines.append(f"Classes, from output 0 on: {', '.join(listed)}.")
-    for line in lines:
-        progress.console.print(printable(line), markup=False, emoji=False, soft_wrap=True)
+    _say(progress, lines)
 
 
 def _prepare_float_model(
@@ -97,28 +133,40 @@ def _prepare_float_model(
     """Build the config's model, train it in float, and calibrate it."""
     with _stage(progress, "Building"):
         net = build_model(config.model, data.shape, data.outputs, config.train.seed)
-        data = data.for_outputs(_check_model(net, data, config))
+        lowered, plan = _check_model(net, data, config)
+        data = data.for_outputs(math.prod(lowered.graph.tensors[lowered.graph.outputs[0]].shape[1:]))
+        arguments = config.quantization.prepare_arguments()
+        # Without weights to start from, there is nothing to keep yet.
+        held = held_values(net, lowered, arguments["rules"]) if config.model.weights else {}
+        arguments["rules"] = [*_byte_rules(config, data, plan), *arguments["rules"]]
+        rows = np.random.default_rng(config.train.seed).permutation(len(data.train.x))
+        rows = rows[: config.quantization.calibration_rows]
+
+        def calibrated() -> module.TrainableModel:
+            function, variables = for_capture(net)
+            return prepare(function, data.train.x[rows], variables=variables, **arguments)
+
+        _check_export(calibrated, config, folder)
         _describe_data(data, progress)
         folder.create(config.to_toml())
 
     evaluator = Evaluator(net, lambda net, x: [net(x).astype(jnp.float32)])
-    cached = float_cache.file_for(cache_folder, config, data) if cache_folder else None
+    cached = float_cache.file_for(cache_folder, config, data, held) if cache_folder else None
     if cached and cached.exists():
         history = float_cache.restore(cached, net)
     else:
         with explaining_errors(config.model.source, data.shape, always=False):
-            history = loop.fit("float", evaluator, operator.call, data, config, folder, progress)
+            history = loop.fit("float", evaluator, operator.call, data, config, folder, progress, held)
         if cached:
             float_cache.store(cached, net, history)
 
     with _stage(progress, "Calibration"):
         folder.write_checkpoint("float", net)
-        shuffled = np.random.default_rng(config.train.seed).permutation(len(data.train.x))
-        calibration = data.train.x[shuffled[: config.quantization.calibration_rows]]
-        function, variables = for_capture(net)
-        qat = prepare(function, calibration, variables=variables, **config.quantization.prepare_arguments())
+        problems: list[str] = []
+        with findings.from_calibration(problems, data, rows):
+            qat = calibrated()
         (outputs,) = evaluator(data.test.x)
-    return _Prepared(config, data, qat, operator.call, score(outputs, data.test), history)
+    return _Prepared(config, data, qat, operator.call, score(outputs, data.test), history, problems)
 
 
 def _prepare_file(config: Config, data: Dataset, folder: RunFolder, progress: Progress) -> _Prepared:
@@ -127,11 +175,16 @@ def _prepare_file(config: Config, data: Dataset, folder: RunFolder, progress: Pr
         model, config, data = fine_tuning.open_file(config, data)
         qat = prepare(model, **config.quantization.prepare_arguments())
         export.input_codes(model, data)  # An input without a scale may refuse the data, so try that before training.
+        _check_export(lambda: qat, config, folder)
         _describe_data(data, progress)
         folder.create(config.to_toml())
-        (outputs,) = Evaluator(qat, lambda qat, x: measures.in_float(qat, x, qat._plan.graph.outputs))(data.test.x)
+        (outputs,) = Evaluator(qat, _in_float)(data.test.x)
     predict = fine_tuning.logits if data.classes else operator.call
-    return _Prepared(config, data, qat, predict, score(outputs, data.test), {"losses": [], "validation": []})
+    return _Prepared(config, data, qat, predict, score(outputs, data.test), {"losses": [], "validation": []}, [])
+
+
+def _in_float(qat: module.TrainableModel, x: jax.Array) -> list[Any]:
+    return in_float(qat._plan, qat._state(), [x[:, None]], qat._plan.graph.outputs)
 
 
 def _values_and_codes(qat: module.TrainableModel, x: jax.Array) -> list[Any]:
@@ -155,6 +208,7 @@ def train(
     else:
         prepared = _prepare_float_model(config, data, folder, progress, float_cache_folder)
     config, data, qat = prepared.config, prepared.data, prepared.qat
+    _say(progress, (f"Warning: {problem}" for problem in prepared.warnings))
 
     evaluator = Evaluator(qat, _values_and_codes)
     scores = {"float": prepared.float_score, "ptq": score(evaluator(data.test.x)[0], data.test)}
@@ -167,19 +221,24 @@ def train(
         scores["qat"] = score(values, data.test)
         folder.write_checkpoint("qat", qat)
         model = qat.freeze()
-        inputs = export.write(folder, model, data, codes)
+        shipped = export.as_shipped(model, config.export)
+        inputs = export.write(folder, shipped, data, export.with_type_of(shipped.outputs[0], model.outputs[0], codes))
 
     with _stage(progress, "Checking"):
+        measured = measures.measure_layers(qat, model, data.test.x)
+        problems = findings.after_training(qat, model.outputs[0], measured, data, values)
+        _say(progress, (f"Warning: {problem}" for problem in problems))
         metrics = {
             "task": data.task,
             **{f"{stage}_accuracy": None for stage in scores},  # These stay None for a task without classes.
             **{f"{stage}_{metric_name(data)}": value for stage, value in scores.items()},
             "test_rows": len(codes),
             "classes": list(data.classes),
-            **export.check(folder, model, inputs),
+            **export.check(folder, shipped, inputs),
             "losses": {"float": prepared.float_history["losses"], "qat": qat_history["losses"]},
             "validation": {"float": prepared.float_history["validation"], "qat": qat_history["validation"]},
-            "layers": measures.measure_layers(qat, model, data.test.x),
+            "layers": measured.layers,
+            "warnings": [*prepared.warnings, *problems],
             "seed": config.train.seed,
             "devices": f"{jax.device_count()} {jax.devices()[0].device_kind}",
             "seconds": round(time.perf_counter() - started, 1),

@@ -14,6 +14,7 @@ from jqsim.engine.ports import pad_rows
 from jqsim.training.models.orbax import leaf_name
 from jqsim.training.run import divergence
 from jqsim.training.run.evaluation import TreeLayout
+from jqsim.training.run.held import Held, use_held_statistics
 
 Batch = tuple[np.ndarray, np.ndarray]  # The inputs, and their labels or targets.
 
@@ -24,8 +25,11 @@ class Trainer:
     A state is a list of arrays: the model's variables and the optimiser's. `names` has the name of each.
     """
 
-    def __init__(self, model: nnx.Module, optimizer: Any, batch_size: int, predict: Callable[..., jax.Array]) -> None:
+    def __init__(
+        self, model: nnx.Module, optimizer: Any, batch_size: int, predict: Callable[..., jax.Array], held: Held
+    ) -> None:
         model.train()
+        use_held_statistics(model, held)
         self._model, self._optimizer, self._batch_size, self._predict = model, optimizer, batch_size, predict
         self._definition: Any
         self._definition, params, rest = nnx.split(model, nnx.Param, ...)  # type: ignore[misc]
@@ -33,6 +37,9 @@ class Trainer:
         self._layout = TreeLayout(tree)
         self.mesh = devices.all_devices()
         self.names = [leaf_name(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
+        self._masks = [
+            None if name.startswith("optimizer/") else held.get(name.partition("/")[2]) for name in self.names
+        ]
         self.initial_state = devices.to_host(TreeLayout.flatten(tree))
         self.step = jax.jit(self._step)
 
@@ -54,6 +61,9 @@ class Trainer:
         updates, moments = self._optimizer.update(gradients, tree["optimizer"], tree["params"])
         params = optax.apply_updates(tree["params"], updates)
         next_state = TreeLayout.flatten({"params": params, "rest": rest, "optimizer": moments})
+        for position, mask in enumerate(self._masks):
+            if mask is not None:
+                next_state[position] = jnp.where(mask, state[position], next_state[position])
         diverged = [
             jnp.isfinite(before).all() & ~jnp.isfinite(after).all()
             for before, after in zip(state, next_state, strict=True)

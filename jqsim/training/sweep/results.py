@@ -25,7 +25,9 @@ def summarise(cell: GridCell, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
         scores = [metrics[f"{stage}_{metric}"] for metrics in runs]
         row[f"{stage}_mean"] = statistics.fmean(scores)
         row[f"{stage}_spread"] = statistics.stdev(scores) if len(scores) > 1 else 0.0
-    return row | {"exact": not any(check_failed(metrics["runtime"]) for metrics in runs), "metric": metric}
+    exact = not any(check_failed(metrics["runtime"]) for metrics in runs)
+    warned = sum(bool(metrics.get("warnings")) for metrics in runs)  # Runs of the first release lack that key.
+    return row | {"exact": exact, "metric": metric, "runs_with_warnings": warned}
 
 
 def write(out: Path, rows: Sequence[dict[str, Any]]) -> None:

@@ -4,6 +4,7 @@ A run's folder gets `sweep.toml`, its config as the sweep gave it, before anythi
 """
 
 import contextlib
+import glob
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from rich.progress import Progress
 
 from jqsim.errors import Error
 from jqsim.text import printable
-from jqsim.training.config.reading import read_config
+from jqsim.training.config.reading import read_stored_config
 from jqsim.training.config.schema import Config
 from jqsim.training.messages import one_line_errors
 from jqsim.training.run.folder import RunFolder, lock_folder
@@ -25,6 +26,7 @@ from jqsim.training.sweep.grid import GridCell
 
 def run_sweep(cells: Sequence[GridCell], out: Path, new_progress: Callable[[str], Progress]) -> list[dict[str, Any]]:
     """Do the runs that are missing, write the table of results and its plot, and return the table's rows."""
+    cells = _with_stored_lowering(cells, out)
     # Cells whose configs are equal share one run.
     paths = {
         config.to_toml(): out / cell.folder / f"seed{config.train.seed}" for cell in cells for config in cell.configs
@@ -47,6 +49,15 @@ def run_sweep(cells: Sequence[GridCell], out: Path, new_progress: Callable[[str]
     return rows
 
 
+def _with_stored_lowering(cells: Sequence[GridCell], out: Path) -> Sequence[GridCell]:
+    """A sweep goes on with the version of lowering that it started with, so that its rows can be compared."""
+    started = glob.glob("*/seed*/sweep.toml", root_dir=out)
+    if not started:
+        return cells
+    version = read_stored_config(out / min(started)).quantization.lowering
+    return [cell._replace(configs=[config.with_lowering(version) for config in cell.configs]) for cell in cells]
+
+
 @one_line_errors()
 def _unfinished_folder(path: Path, config: Config) -> RunFolder | None:
     """The folder of a run that has work left. An interrupted run is resumed, unless its config has changed.
@@ -66,7 +77,7 @@ def _unfinished_folder(path: Path, config: Config) -> RunFolder | None:
 
 def _was_started_with(folder: RunFolder, config: Config) -> bool:
     """A single run with --overwrite leaves `sweep.toml` behind, so the run's own config has to agree too."""
-    if read_config(folder.path / "sweep.toml").to_toml() != config.to_toml():
+    if read_stored_config(folder.path / "sweep.toml").to_toml() != config.to_toml():
         return False
     return not (folder.config.exists() and folder.changed_keys(config))
 
