@@ -60,7 +60,7 @@ def calibrate(
         for group, observer, dtype in zip(plan.groups, observers, types, strict=True)
     ]
     scales, zero_points = np.array(quants, np.float32).reshape(-1, 2).T
-    bases = calibrated_bases(plan, variables, simulation.constants)
+    bases = calibrated_bases(plan, variables, simulation.weights)
     return Calibration(StartingScales(scales, zero_points, bases), simulation, observers, sample)
 
 

@@ -50,7 +50,7 @@ def _constant_data(plan: Plan, calibration: Calibration) -> str:
 
 def _head_of_zeros(plan: Plan, calibration: Calibration) -> str:
     """Weights that start at zero make an output constant, which leaves no range to calibrate."""
-    if all(calibration.simulation.constants[index].any() for index in plan.channel_axes if plan.constants[index].paths):
+    if all(calibration.simulation.weights[index].any() for index in plan.channel_axes if plan.constants[index].paths):
         return ""
     free = {index for group in plan.groups if not group.fixed_scale for index in group.members}
     for index, values in zip(plan.graph.outputs, calibration.sample.outputs, strict=True):

@@ -4,6 +4,7 @@ The scales are arguments, so calibration, which rounds nothing, and the health c
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,87 +18,91 @@ from jqsim.numerics.packing import split
 from jqsim.ops.indexing import Gather
 from jqsim.quantization.batches import Batch
 from jqsim.quantization.layout import layout_of
-from jqsim.quantization.plan import Plan
+from jqsim.quantization.plan import Plan, along
 from jqsim.quantization.state import StartingScales, real_constants
 
-_NO_GRID = np.zeros(3, np.float32)
+_ROUNDER = np.float32(1.5 * 2**23)  # Adding this to a small float32 leaves no bits for its fraction.
 
 
-def _channels_last(plan: Plan) -> dict[int, tuple[int, ...]]:
-    """For each weight, the order of its axes with the channels last, which is how the float layers read it anyway."""
-    members = {index: member for tiles in layout_of(plan).tiles for index, member in tiles.members.items()}
-    return {index: members[index].order for index in plan.channel_axes}
+class _Grid(NamedTuple):
+    """How one tensor is rounded. The defaults change no value, and need no branch or division to compile.
+
+    Attributes:
+        scale, inverse: One number, or one for each channel.
+        low, high: The least and the greatest code, less the zero point.
+    """
+
+    scale: Any = np.float32(1)
+    inverse: Any = np.float32(1)
+    low: Any = np.float32(-np.inf)
+    high: Any = np.float32(np.inf)
+    rounder: Any = np.float32(0)
+
+    @classmethod
+    def of(cls, scale: Any, low: Any, high: Any) -> "_Grid":
+        return cls(scale, 1 / scale, np.float32(low), np.float32(high), _ROUNDER)
+
+    def round(self, x: Array, axis: int | None = None) -> Array:
+        scale, inverse = (along(factor, x.ndim, axis) for factor in (self.scale, self.inverse))
+        return (lax.clamp(self.low, x * inverse, self.high) + self.rounder - self.rounder) * scale
 
 
-@jax.jit(static_argnames="plan")
-def _constants(plan: Plan, variables: Mapping[Path, Array]) -> dict[int, Array]:
-    with jax.default_matmul_precision("highest"):
-        reals = real_constants(plan, variables)
-    return reals | {index: reals[index].transpose(order) for index, order in _channels_last(plan).items()}
-
-
-@jax.jit(static_argnames=("plan", "wanted"))
+@jax.jit(static_argnames=("plan", "watched"))
 def _run(
-    plan: Plan, wanted: tuple[int, ...], constants: dict[int, Array], grids: Mapping[int, Array], inputs: Batch
-) -> list[Array]:
-    """A grid is a scale, and the least and the greatest code less the zero point. A scale of 0 rounds nothing."""
+    plan: Plan, watched: tuple[int, ...], variables: Mapping[Path, Array], grids: Mapping[int, _Grid], inputs: Batch
+) -> tuple[dict[int, Array], dict[int, Array]]:
+    """The tensors `watched`, and each weight with its channels last, which is how the float layers read it anyway."""
 
     def rounded(index: int, x: Array) -> Array:
-        if index not in grids:
-            return x
-        scale, low, high = jnp.unstack(grids[index])
-        return lax.select(scale > 0, lax.clamp(low, lax.round(x / scale), high) * scale, x)
+        return grids[index].round(x, plan.channel_axes.get(index)) if index in grids else x
 
-    constants = constants | {i: constants[i].transpose(np.argsort(order)) for i, order in _channels_last(plan).items()}
     with jax.default_matmul_precision("highest"):
-        found = evaluate_float(plan.graph, constants, [jnp.asarray(x)[:, None] for x in inputs], wanted, rounded)
+        constants = {index: rounded(index, x) for index, x in real_constants(plan, variables).items()}
+        computed = [index for index in watched if index not in constants]
+        found = evaluate_float(plan.graph, constants, [jnp.asarray(x)[:, None] for x in inputs], computed, rounded)
+    tables = {index: constants[index] for index in watched if index in constants}
+    members = {index: member for tiles in layout_of(plan).tiles for index, member in tiles.members.items()}
+    weights = {index: constants[index].transpose(members[index].order) for index in plan.channel_axes}
     # The layers compute with the rows merged into the first axis. In that shape, returning them compiles no more loops.
-    return [join_rows(y) for y in found]
+    return dict(zip(computed, map(join_rows, found), strict=True)) | tables, weights
 
 
 class Simulation:
-    """The float graph with given variables. It gives each tensor that calibration watches, as [rows, *shape].
+    """The float graph with given variables.
 
     Attributes:
-        constants: The real value of each constant. A weight has its channels last.
+        weights: Each constant that has scales of its own, with its channels last. `in_float` fills this in.
     """
 
     def __init__(self, plan: Plan, variables: Mapping[Path, Array]) -> None:
         graph = plan.graph
-        self.plan, self.constants = plan, jax.device_get(_constants(plan, variables))
+        self._plan, self._variables, self.weights = plan, variables, dict[int, np.ndarray]()
         indices = [node.inputs[1] for node in graph.nodes if isinstance(node.op, Gather)]
-        watched = {*indices, *(index for group in plan.groups for index in group.observed)}
-        self._tables = {index: self.constants[index][None] for index in watched & self.constants.keys()}
-        self._computed = tuple(sorted(watched - self.constants.keys()))
-        computing = [*graph.inputs, *(node.output for node in graph.nodes if not node.op.selects)]
-        self._no_grids = {index: _NO_GRID for index in computing if graph.tensors[index].scaled}
+        self._watched = tuple(sorted({*indices, *(index for group in plan.groups for index in group.observed)}))
+        selected = {node.output for node in graph.nodes if node.op.selects}  # These are on their operands' grid.
+        self._no_grids = {index: _Grid() for group in plan.groups for index in group.members if index not in selected}
+        for index, axis in plan.channel_axes.items():
+            ones = np.ones(() if axis is None else plan.channels(index), np.float32)
+            self._no_grids[index] = _Grid(ones, ones)
 
     def in_float(self, chunk: Batch) -> dict[int, np.ndarray]:
-        return self._run(self.constants, self._no_grids, chunk) | self._tables
+        """Each tensor that calibration watches, as [rows, *shape]."""
+        found, weights = _run(self._plan, self._watched, self._variables, self._no_grids, chunk)
+        self.weights = self.weights or jax.device_get(weights)
+        return {index: self._by_row(index, values) for index, values in found.items()}
 
     def rounding(self, tensors: Collection[int], scales: StartingScales, chunks: Sequence[Batch]) -> list[np.ndarray]:
         """The outputs for these chunks, with `tensors` rounded and clipped as their integer types would make them."""
-        plan, constants, grids = self.plan, dict(self.constants), dict(self._no_grids)
+        plan, grids = self._plan, dict[int, _Grid]()
         for group, scale, zero_point in zip(plan.groups, scales.activations, scales.zero_points, strict=True):
-            for index in set(group.members).intersection(tensors):
-                dtype = plan.graph.tensors[index].int_type
-                low, high = dtype.min - zero_point, dtype.max - zero_point
-                if index in constants:
-                    constants[index] = np.rint(constants[index].clip(low * scale, high * scale) / scale) * scale
-                elif index in grids:
-                    grids[index] = np.array([scale, low, high], np.float32)
-        by_weight = split(scales.weights, [(plan.channels(index),) for index in plan.channel_axes])
+            dtype = plan.graph.tensors[group.members[0]].int_type
+            grids |= dict.fromkeys(group.members, _Grid.of(scale, dtype.min - zero_point, dtype.max - zero_point))
+        by_weight = split(scales.weights, [self._no_grids[index].scale.shape for index in plan.channel_axes])
         for index, scale in zip(plan.channel_axes, by_weight, strict=True):
-            if index in tensors:
-                limit = plan.int_type(index).max
-                codes = np.rint(constants[index] / scale).clip(-limit, limit)
-                constants[index] = (codes * scale).reshape(constants[index].shape)
-        results = [self._run(constants, grids, chunk) for chunk in chunks]
-        return [np.concatenate([found[index] for found in results]) for index in plan.graph.outputs]
+            grids[index] = _Grid.of(scale, plan.int_type(index).min, plan.int_type(index).max)
+        grids = {index: grids[index] if index in tensors else none for index, none in self._no_grids.items()}
+        results = [_run(plan, self._watched, self._variables, grids, chunk)[0] for chunk in chunks]
+        return [np.concatenate([self._by_row(i, found[i]) for found in results]) for i in plan.graph.outputs]
 
-    def _run(
-        self, constants: dict[int, np.ndarray], grids: dict[int, np.ndarray], chunk: Batch
-    ) -> dict[int, np.ndarray]:
-        found = _run(self.plan, self._computed, constants, grids, chunk)
-        shapes = (self.plan.graph.tensors[index].shape for index in self._computed)
-        return {i: np.asarray(y).reshape(-1, *shape) for i, y, shape in zip(self._computed, found, shapes, strict=True)}
+    def _by_row(self, index: int, values: Array) -> np.ndarray:
+        return np.asarray(values).reshape(-1, *self._plan.graph.tensors[index].shape)
