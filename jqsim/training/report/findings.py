@@ -25,9 +25,9 @@ _MOST_GROWTH = 1.5  # A scale that training raises by more than this factor was 
 # The library's advice is for scripts. These patterns turn it into the config's terms.
 _CONFIG_TERMS = {
     r"jq\.Rule\(('[^']*'), ([^)]*)\)": r"{ pattern = \1, \2 } in quantization.rules",
+    r"\b(scale|zero_point|activations)=": r"\1 = ",
     r"\b(method|percentile)=": r"quantization.\1=",
     r"qat\.noise\(x\)": "The report",
-    r"Standardize each before the model": 'Set data.normalize = "standard"',
 }
 
 
@@ -46,6 +46,11 @@ def from_calibration(found: list[str], data: Dataset, rows: np.ndarray) -> Itera
 def _in_users_terms(text: str, data: Dataset, rows: np.ndarray) -> str:
     for pattern, replacement in _CONFIG_TERMS.items():
         text = re.sub(pattern, replacement, text)
+    if np.ndim(data.train.x.scale):  # The columns are standardized already.
+        way_out = "An outlier in a column inflates its deviation and so shrinks it. Correct or drop such rows"
+    else:
+        way_out = 'Set data.normalize = "standard"'
+    text = text.replace("Standardize each before the model", way_out)
     if data.columns:  # A name says more than a position among the columns that were kept.
         names = {str(position): repr(name) for position, name in enumerate(data.columns)}
 
