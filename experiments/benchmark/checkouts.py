@@ -19,6 +19,7 @@ from timing import markdown
 HERE = Path(__file__).resolve().parent
 # For each figure that first_step.py prints: its name, the factor to its unit, and its format.
 FIGURES = {
+    "prepare": ("`prepare`", 1, "{:.2f} s"),
     "first": ("`prepare` and the first step", 1, "{:.1f} s"),
     "second": ("the same for a second model", 1, "{:.1f} s"),
     "compilations": ("compilations for the second model", 1, "{:.0f}"),

@@ -75,9 +75,8 @@ def _pure_step(definition: Any, state: nnx.State, x: jax.Array, y: jax.Array) ->
     return nnx.state((model, optimizer))
 
 
-def start_training(net: nnx.Module, style: str, x: jax.Array, y: jax.Array) -> tuple[Any, Callable[[], Any]]:
-    """Prepare the network and take one step. Returns the model, and a function that takes a step."""
-    qat = jq.prepare(net, x)
+def start_training(qat: nnx.Module, style: str, x: jax.Array, y: jax.Array) -> Callable[[], Any]:
+    """Take a first step, and return a function that takes another."""
     optimizer = nnx.Optimizer(qat, ADAM, wrt=nnx.Param)
     definition, state = nnx.split((qat, optimizer))
 
@@ -85,7 +84,7 @@ def start_training(net: nnx.Module, style: str, x: jax.Array, y: jax.Array) -> t
         return _nnx_step(qat, optimizer, x, y) if style == "nnx.jit" else _pure_step(definition, state, x, y)
 
     jax.block_until_ready(step())
-    return qat, step
+    return step
 
 
 def measure(name: str, style: str) -> dict[str, float]:
@@ -95,12 +94,15 @@ def measure(name: str, style: str) -> dict[str, float]:
     assert callable(jq.prepare)  # This imports jqsim's modules, which is not timed.
 
     start = time.perf_counter()
-    start_training(first, style, x, y)
-    figures = {"first": time.perf_counter() - start}
+    qat = jq.prepare(first, x)
+    figures = {"prepare": time.perf_counter() - start}
+    start_training(qat, style, x, y)
+    figures["first"] = time.perf_counter() - start
 
     jax.monitoring.register_event_duration_secs_listener(lambda event, _, **details: events.append(event))
     start = time.perf_counter()
-    qat, step = start_training(second, style, x, y)
+    qat = jq.prepare(second, x)
+    step = start_training(qat, style, x, y)
     figures["second"] = time.perf_counter() - start
     figures["compilations"] = sum(event.endswith("backend_compile_duration") for event in events)
 

@@ -27,7 +27,8 @@ def usual_peak(values: np.ndarray) -> float:
 
 def ordinary_rows(values: np.ndarray) -> np.ndarray:
     """A mask of the rows that are not outliers. An outlier's power would hide the error in all other rows."""
-    return row_peaks(values) <= (OUTLIER_FACTOR * usual_peak(values) or np.inf)
+    deviations = values - np.median(values, 0)
+    return row_peaks(deviations) <= (OUTLIER_FACTOR * usual_peak(deviations) or np.inf)
 
 
 def by_channel(values: np.ndarray, axis: int) -> np.ndarray:
@@ -50,18 +51,21 @@ def damage(name: str, expected: np.ndarray, found: np.ndarray, resolution: float
     """
     kept = ordinary_rows(expected)
     signal = expected[kept].astype(np.float64)
-    noise = np.square(np.maximum(np.abs(found[kept] - signal) - resolution, 0))
+    if not signal.any():
+        return ""
+    errors = np.abs(found[kept] - signal)
+    noise = np.square(np.maximum(errors - resolution, 0))
     whole = decibels(np.square(signal).mean(), noise.mean())
     if whole < _LEAST_DB:
         return f"its output {name!r} has a signal only {max(whole, 0):.0f} dB above its error"
-    varies = signal.size >= _FEWEST_VALUES and signal.std() > 1e-5 * np.abs(signal).max()
-    if varies and decibels(signal.var(), noise.mean()) < _LEAST_SPREAD_DB:
+    varies = signal.size >= _FEWEST_VALUES and signal.std() > max(1e-5 * np.abs(signal).max(), 2 * resolution)
+    if varies and decibels(signal.var(), np.square(errors).mean()) < _LEAST_SPREAD_DB:
         return f"the error of its output {name!r} is about as large as all that output's variation"
     for axis in range(signal.ndim - 1, 0, -1):
-        channels, errors = by_channel(signal, axis), by_channel(noise, axis).mean(1)
+        channels = by_channel(signal, axis)
         if len(channels) == 1 or channels.shape[1] < _FEWEST_VALUES:
             continue
-        ruined = _ruined_channels(channels, errors)
+        ruined = _ruined_channels(channels, by_channel(noise, axis).mean(1))
         if ruined.any():
             along = "" if axis == signal.ndim - 1 else f", counted along axis {axis - 1},"
             return f"its output {name!r}{along} is mostly error in {listed(ruined, 'channel')}"

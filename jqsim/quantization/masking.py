@@ -7,10 +7,9 @@ import numpy as np
 from jqsim.ir.graph import Graph
 from jqsim.lowering.masks import SOFTMAX_MASK
 from jqsim.ops.binary import Add, Minimum
+from jqsim.ops.conversions import Requantize
 from jqsim.ops.movement import Reshape, Transpose
 from jqsim.ops.softmax import Softmax
-
-_MOST_LEAKED = 1 / 512  # A row's hidden scores may share this much probability, which rounds to a code of 0.
 
 
 def without_masks(graph: Graph, found: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
@@ -20,31 +19,42 @@ def without_masks(graph: Graph, found: Mapping[int, np.ndarray]) -> dict[int, np
     """
     values, producers = dict(found), {node.output: node for node in graph.nodes}
 
-    def source(index: int) -> int:
-        while index in producers and isinstance(producers[index].op, Reshape | Transpose):
-            index = producers[index].inputs[0]
-        return index
+    def copies(index: int) -> list[int]:
+        """This tensor, and then those before it that hold the same values."""
+        if index in producers and isinstance(producers[index].op, Reshape | Transpose | Requantize):
+            return [index, *copies(producers[index].inputs[0])]
+        return [index]
+
+    def replace(index: int, below: float, floor: float) -> None:
+        for copy in found.keys() & copies(index):
+            values[copy] = np.where(found[copy] < below, np.float32(floor), found[copy])
 
     for softmax in (node for node in graph.nodes if isinstance(node.op, Softmax)):
-        (scores,), masking = softmax.inputs, producers.get(source(softmax.inputs[0]))
-        if masking is None:
+        scores = softmax.inputs[0]
+        masking = producers.get(copies(scores)[-1])
+        if masking is None or not isinstance(masking.op, Minimum | Add):
             continue
-        if isinstance(masking.op, Minimum):
-            values[scores] = _raised(found[scores], SOFTMAX_MASK)
-        elif isinstance(masking.op, Add):
-            for logits, mask in (masking.inputs, masking.inputs[::-1]):
-                if source(mask) in graph.inputs and found[mask].max() <= 0 and found[mask].min() <= SOFTMAX_MASK:
-                    values[scores] = _raised(found[scores], SOFTMAX_MASK / 2)
-                    values[mask] = np.maximum(found[mask], values[scores].min() - found[logits].max())
+        masks = [i for i in masking.inputs if copies(i)[-1] in graph.inputs and i in found and _is_mask(found[i])]
+        if isinstance(masking.op, Add) and len(masks) != 1:
+            continue
+        hidden_below = found[scores].max() + SOFTMAX_MASK / (2 if masks else 1)
+        floor = _floor(found[scores], hidden_below, graph.tensors[softmax.output].int_type.bits)
+        replace(scores, hidden_below, floor)
+        for mask in masks:
+            logits = [found[index].max() for index in masking.inputs if index != mask and index in found]
+            replace(mask, SOFTMAX_MASK / 2, floor - max(logits, default=found[scores].max()))
     return values
 
 
-def _raised(scores: np.ndarray, gap: float) -> np.ndarray:
-    """A score counts as hidden if it is below the highest of all by more than the gap."""
-    hidden = scores < scores.max() + gap
+def _is_mask(values: np.ndarray) -> bool:
+    return values.max() <= 0 and values.min() <= SOFTMAX_MASK
+
+
+def _floor(scores: np.ndarray, hidden_below: float, bits: int) -> float:
+    """The score at which, in every row, the probabilities of the hidden scores sum to less than half a step."""
+    hidden = scores < hidden_below
     partly = hidden.any(-1) & ~hidden.all(-1)
     if not partly.any():
-        return np.where(hidden, scores.max(), scores)
+        return scores.max()
     totals = np.logaddexp.reduce(scores[partly], -1)
-    floor = (totals + np.log(_MOST_LEAKED / hidden[partly].sum(-1))).min()
-    return np.where(hidden, np.float32(floor), scores)
+    return (totals - np.log(2.0 ** (bits + 1) * hidden[partly].sum(-1))).min()

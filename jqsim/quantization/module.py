@@ -66,7 +66,7 @@ class TrainableModel(nnx.Module):
     @property
     def variables(self) -> dict[str, Any]:
         """All the model's arrays as a plain dict, whose "params" entry trains. Assign such a dict to change them."""
-        return unflatten_dict({place: variable[...] for place, variable in self._by_place().items()})
+        return {"params": {}} | unflatten_dict({place: variable[...] for place, variable in self._by_place().items()})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "variables":

@@ -96,7 +96,8 @@ class Simulation:
         plan, grids = self._plan, dict[int, _Grid]()
         for group, scale, zero_point in zip(plan.groups, scales.activations, scales.zero_points, strict=True):
             dtype = plan.graph.tensors[group.members[0]].int_type
-            grids |= dict.fromkeys(group.members, _Grid.of(scale, dtype.min - zero_point, dtype.max - zero_point))
+            grid = _Grid.of(scale.clip(*group.bounds), dtype.min - zero_point, dtype.max - zero_point)
+            grids |= dict.fromkeys(group.members, grid)
         by_weight = split(scales.weights, [self._no_grids[index].scale.shape for index in plan.channel_axes])
         for index, scale in zip(plan.channel_axes, by_weight, strict=True):
             grids[index] = _Grid.of(scale, plan.int_type(index).min, plan.int_type(index).max)

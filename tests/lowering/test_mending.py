@@ -46,19 +46,19 @@ def test_a_mask_does_not_spend_the_range_of_the_scores():
 
     found = outputs_of(jq.prepare(model, X, variables=W).freeze(), X)
     plain, *masked = map(decibels, found, jax.jit(model)(W, X))
-    print(plain, masked)
     assert min(masked) > max(plain - 3, 32)
     assert not found[1][:, ~CAUSAL].any()
 
 
-def test_a_mask_that_is_an_input():
+@pytest.mark.parametrize("rules", [[], [jq.Rule("softmax.*", activations="int16")]])
+def test_a_mask_that_is_an_input_and_a_softmax_of_another_type(rules):
     mask = added(np.arange(8) < np.random.default_rng(0).integers(1, 9, (128, 1, 1)), -1e9)
 
     def model(w, x, mask):
-        return jax.nn.softmax(x @ w["kernel"] + mask)
+        return jax.nn.softmax(x @ w["kernel"] + mask), MASKED[0](x @ w["kernel"])
 
-    (found,) = outputs_of(jq.prepare(model, [(X, mask)], variables=W).freeze(), X, mask)
-    assert decibels(found, model(W, X, mask)) > 32
+    found = outputs_of(jq.prepare(model, [(X, mask)], variables=W, rules=rules).freeze(), X, mask)
+    assert min(map(decibels, found, jax.jit(model)(W, X, mask))) > 32
 
 
 def test_a_mask_that_a_module_holds():

@@ -96,6 +96,11 @@ def test_narrow_widths_are_no_surprise_but_hide_no_outlier():
     assert "row 5 " in warning_from(mlp, with_value(X, (5, 0), 1e4), rules=rules)
 
 
+def test_an_outlier_is_noticed_behind_a_softmax_that_is_nearly_uniform():
+    x = with_value(X, (9, 0), 9999)
+    assert "row 9 " in warning_from(lambda w, x: jax.nn.softmax(mlp(w, x) / 10), x)
+
+
 def test_rare_classes_and_quiet_channels_are_no_fault():
     def model(w, x):
         probabilities = jax.nn.softmax(x @ w["b"] - np.float32([0, 0, 0, 9]))
