@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from jqsim.errors import Error
 from jqsim.text import printable
 
+IF_MISSING = "Paths are relative to the config."
+
 
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
@@ -14,16 +16,3 @@ def one_line_errors() -> Iterator[None]:
         yield
     except Error as error:
         raise Error(printable(error)) from None
-
-
-def cannot_read(path: object, error: OSError, if_missing: str = "Paths are relative to the config.") -> Error:
-    """The refusal for a file or folder that could not be read, with advice that fits the cause."""
-    if isinstance(error, FileNotFoundError | NotADirectoryError):
-        advice = if_missing
-    elif isinstance(error, IsADirectoryError):
-        advice = "Name a file in it."
-    elif isinstance(error, PermissionError):
-        advice = "Change its permissions, or those of its folder."
-    else:
-        advice = "Check the path and the disk."
-    return Error(f"Cannot read {printable(path)}: {error.strerror}. {advice}")

@@ -12,10 +12,11 @@ import numpy as np
 
 from jqsim.engine.execution import Feeds
 from jqsim.engine.model import IntegerModel
-from jqsim.errors import Error
+from jqsim.errors import Error, cannot_write
 from jqsim.formats import write_atomically
 from jqsim.formats.arrays import to_npz
 from jqsim.targets import Target
+from jqsim.text import printable
 from jqsim.vectors import elementwise, families, layout, lstm, products, specs, text
 from jqsim.vectors.case import Case, stream
 from jqsim.vectors.layers import layer_cases
@@ -96,7 +97,7 @@ def _files(name: str, case: Case, flat: bool) -> dict[str, Any]:
 def _check_folders(out: Path, names: Sequence[str]) -> None:
     """Check the output folders before the work starts, so that no work is lost."""
     if out.exists() and not out.is_dir():
-        raise Error(f"{out} is not a folder. Choose another --out.")
+        raise Error(f"{printable(out)} is not a folder. Choose another --out.")
     for folder in (out / name for name in names):
         if folder.is_symlink() or (folder.exists() and not folder.is_dir()):
             raise Error(f"{folder} is a link or a file, where a folder must go. Move it, or choose another --out.")
@@ -115,7 +116,7 @@ def _write(folder: Path, files: Mapping[str, bytes | None]) -> None:
             else:
                 write_atomically(folder / name, data)
     except OSError as error:
-        raise Error(f"Cannot write in {folder}: {error.strerror}. Choose another --out.") from None
+        raise cannot_write(folder, error) from None
 
 
 def _report(out: Path, facts: dict[str, Any]) -> dict[str, Any]:

@@ -237,3 +237,8 @@ def test_augmentation():
         assert {tuple(row.ravel()) for row in found} == rows | {(1, 2, 3, 4)}
     noisy, clean = augment.augmented(x, schema.AugmentSection(gain=0.2, noise=0.5), random)
     assert 0.3 < np.ptp(clean / x) <= 0.4 and 0.4 < (noisy - clean).std() < 0.6
+
+
+def test_an_array_that_nothing_uses_is_not_read(tmp_path, load):
+    np.savez(tmp_path / "d.npz", x=np.ones((3, 2)), y=[0, 2, 1], notes=np.array([{}]))  # Reading that one would fail.
+    assert load("d.npz").train.y.tolist() == [0, 2, 1]

@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from jqsim.errors import Error, suggestion
+from jqsim.errors import Error, cannot_read, suggestion
 from jqsim.formats.text import decode
 from jqsim.text import printable
 from jqsim.training.config.schema import FORMAT_VERSION, Config, RuleSection
-from jqsim.training.messages import cannot_read, one_line_errors
+from jqsim.training.messages import one_line_errors
 
 MAX_BYTES = 2**20
 MAX_NESTING = 32

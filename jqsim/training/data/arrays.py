@@ -1,16 +1,18 @@
 """Data in `.npz`, `.npy` and IDX files."""
 
+import functools
 import gzip
 import math
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from jqsim.errors import Error
-from jqsim.formats.arrays import read_arrays, unpack
+from jqsim.errors import Error, cannot_read
+from jqsim.formats.arrays import array_names, read_array, unpack
 from jqsim.training.data.rows import RawData
-from jqsim.training.messages import cannot_read
+from jqsim.training.messages import IF_MISSING
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _GZIP = b"\x1f\x8b"
@@ -26,7 +28,7 @@ def first_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             return file.read(32)
     except OSError as error:
-        raise cannot_read(path, error) from None
+        raise cannot_read(path, error, IF_MISSING) from None
 
 
 def _read_idx(path: Path) -> np.ndarray:
@@ -49,28 +51,32 @@ def _read_idx(path: Path) -> np.ndarray:
     raise Error(f"{path} cannot be read as a whole IDX file. Download it again, or if it is another format, unpack it.")
 
 
-def _named_arrays(path: Path) -> dict[str, np.ndarray]:
-    """The names are in lower case, unless two would then be equal. A file's only array has the name ""."""
+def _named_arrays(path: Path) -> dict[str, Callable[[], np.ndarray]]:
+    """A function that reads each array, so that one which nothing uses is never unpacked.
+
+    The names are in lower case, unless two would then be equal. A file's only array has the name "".
+    """
     if is_idx(first_bytes(path)):
-        return {"": _read_idx(path)}
-    arrays = read_arrays(path)
-    lowered = {name.strip().lower(): array for name, array in arrays.items()}
-    return lowered if len(lowered) == len(arrays) else arrays
+        return {"": functools.partial(_read_idx, path)}
+    readers = {name: functools.partial(read_array, path, name) for name in array_names(path)}
+    lowered = {name.strip().lower(): reader for name, reader in readers.items()}
+    return dict(lowered if len(lowered) == len(readers) else readers)
 
 
 def read(path: Path, labels: Path | None, needs_labels: bool, split: str) -> RawData:
     """Read the arrays x and y. If `labels` names a file, y comes from there."""
     arrays = _named_arrays(path)
-    x, y = arrays.get("x", arrays.get("")), arrays.get("y")
+    read_x, read_y = arrays.get("x", arrays.get("")), arrays.get("y")
     if labels:
         others = _named_arrays(labels)
-        y = others.get("y", next(iter(others.values())) if len(others) == 1 else None)
-        if y is None:
+        read_y = others.get("y", next(iter(others.values())) if len(others) == 1 else None)
+        if read_y is None:
             raise Error(f"{labels} has the arrays {list(others)}. Name the labels y.")
-    if "" in arrays and needs_labels and y is None:
+    if "" in arrays and needs_labels and read_y is None:
         raise Error(f"{path} holds one array, so its labels need a file of their own. Set data.{split}_labels.")
-    if x is None or (needs_labels and y is None):
+    if read_x is None or (needs_labels and read_y is None):
         raise Error(f"{path} must hold arrays x and y, but has {list(arrays)}. Write it with np.savez(path, x=x, y=y).")
+    x, y = read_x(), read_y() if read_y else None
     if x.dtype.kind not in "biuf" or x.ndim < 2 or not x.size:
         raise Error(f"{path}: x is {x.dtype} of shape {x.shape}. It must hold numbers, as (rows, features...).")
     if is_idx(first_bytes(path)) and x.dtype == np.uint8:  # These are pixels, and grey images lack a channel axis.

@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jqsim.errors import Error, suggestion
+from jqsim.errors import Error, cannot_read, suggestion
 from jqsim.formats import text
 from jqsim.training.config.schema import DataSection
 from jqsim.training.data.labels import canonical
-from jqsim.training.messages import cannot_read
+from jqsim.training.messages import IF_MISSING
 
 MAX_LINE_LENGTH = 2**20  # In characters.
 _SAMPLE_LINES = 200  # The delimiter and the header are found from this many lines.
@@ -64,7 +64,7 @@ class CsvFile:
         try:
             self._encoding = _encoding(path, notes)
         except OSError as error:
-            raise cannot_read(path, error) from None
+            raise cannot_read(path, error, IF_MISSING) from None
         sample = list(itertools.islice(self._lines(), _SAMPLE_LINES))
         if not sample:
             raise Error(f"{path} is empty. Give a file with a header and some rows.")

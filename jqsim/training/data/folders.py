@@ -4,8 +4,8 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from jqsim.errors import Error
-from jqsim.training.messages import cannot_read
+from jqsim.errors import Error, cannot_read
+from jqsim.training.messages import IF_MISSING
 
 MAX_DEPTH = 8
 _SYSTEM_FILES = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir")
@@ -21,7 +21,7 @@ def walk(folder: Path, depth: int = 0) -> list[Path]:
     try:
         names = sorted(os.listdir(folder), key=lambda name: (name.casefold(), name))
     except OSError as error:
-        raise cannot_read(folder, error) from None
+        raise cannot_read(folder, error, IF_MISSING) from None
     files = []
     for name in names:
         if name.startswith((".", "~$")) or name.casefold() in _SYSTEM_FILES:

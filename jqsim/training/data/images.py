@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from jqsim.errors import Error
+from jqsim.errors import Error, cannot_read
 from jqsim.formats.arrays import blocks, spool
 from jqsim.training.config.schema import DataSection
 from jqsim.training.data import folders
 from jqsim.training.data.rows import RawData, TextLabels
-from jqsim.training.messages import cannot_read
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm")
 MAX_PIXELS = 2**26

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jqsim.errors import Error, suggestion
-from jqsim.training.messages import cannot_read, one_line_errors
+from jqsim.errors import Error, cannot_read, suggestion
+from jqsim.training.messages import IF_MISSING, one_line_errors
 from jqsim.training.models.orbax import read_checkpoint
 
 Key = tuple[str, ...]
@@ -38,7 +38,7 @@ def _read(path: Path) -> dict[str, Any]:
         return read_checkpoint(path) if path.is_dir() else load(path.read_bytes())
     except (OSError, ValueError, KeyError, TypeError, AttributeError, json.JSONDecodeError, SafetensorError) as error:
         if isinstance(error, PermissionError):
-            raise cannot_read(error.filename, error) from None
+            raise cannot_read(error.filename, error, IF_MISSING) from None
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise Error(f"There is no room for a working copy of {path}. Make room, or set TMPDIR.") from None
         raise Error(

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jqsim.errors import Error
+from jqsim.errors import Error, cannot_read
 from jqsim.formats.arrays import read_arrays
 from jqsim.quantization.module import TrainableModel
-from jqsim.training.messages import cannot_read
 
 FORMAT_VERSION = 1
 _STATE = "state/"  # The prefix of the variables' names in a resume file.
