@@ -1,5 +1,6 @@
 """The health check names what has ruined a model, and `qat.noise` measures it."""
 
+import re
 import warnings
 
 import jax
@@ -26,7 +27,8 @@ def with_value(x, where, value):
 
 def warning_from(model, x, variables=W, **options):
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("ignore")  # Other libraries warn too, at times that depend on the tests before.
+        warnings.simplefilter("always", UserWarning)
         jq.prepare(model, x, variables=variables, **options)
     assert [found.category for found in caught] in ([], [jq.QuantizationWarning])
     assert all(found.filename == __file__ for found in caught)
@@ -71,9 +73,7 @@ CAUSES = {
 @pytest.mark.parametrize("name", CAUSES)
 def test_the_cause_is_named(name):
     x, variables, options, expected = CAUSES[name]
-    with pytest.warns(jq.QuantizationWarning, match=expected) as caught:
-        jq.prepare(mlp, x, variables=variables, **options)
-    assert len(caught) == 1
+    assert re.search(expected, warning_from(mlp, x, variables, **options))
 
 
 def heads(w, x):

@@ -247,7 +247,7 @@ def test_calibration_methods():
     for method in ("minmax", "percentile", "mse"):
         observer = Observer(method)
         for part in np.array_split(values, 3):
-            observer.see(part)
+            observer.see(part, 0)
         ranges[method] = observer.range(99.9, 255)
         port = jq.prepare(lambda x: x, values.reshape(2, -1), method=method, percentile=99.9).freeze().inputs[0]
         assert port.scale == pytest.approx(np.ptp(ranges[method]) / 255)
