@@ -5,32 +5,47 @@ the layers of models that worked before therefore starts a new version of loweri
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jqsim.errors import Error
 from jqsim.ir.float_model import FloatModel
 from jqsim.ir.verifier import verify
+from jqsim.lowering.builtins import Kinds, with_builtins
+from jqsim.lowering.copying import use_copying_operators
 from jqsim.lowering.expansion import expand_composites
 from jqsim.lowering.folding import fold_affines, fuse_activations, lower_affines, merge_rearrangements
+from jqsim.lowering.interpolation import use_bilinear_resizes
 from jqsim.lowering.masks import refuse_infinite_offsets, saturate_masks
 from jqsim.lowering.pooling import pools_to_means
+from jqsim.lowering.rearrangements import shorten_rearrangements
 from jqsim.lowering.rules import Rule
 from jqsim.lowering.separation import separate_outputs, separate_scales
 from jqsim.lowering.sharing import share_weights
+from jqsim.lowering.shuffles import use_block_operators
 from jqsim.lowering.widths import assign_widths
 from jqsim.targets import Target
 
-NEWEST = 2
-_SINCE_VERSION = {saturate_masks: 2, pools_to_means: 2, share_weights: 2}
+Pass = Callable[..., FloatModel]
 
-_BEFORE_WIDTHS = (
+NEWEST = 2
+_SINCE_VERSION: dict[Pass, int] = {saturate_masks: 2, pools_to_means: 2, share_weights: 2}
+# These passes also take the kinds of operator that they may use.
+_TO_BUILTINS = (use_bilinear_resizes, use_copying_operators, use_block_operators)
+_SINCE_VERSION |= dict.fromkeys((shorten_rearrangements, *_TO_BUILTINS), 2)
+
+_BEFORE_WIDTHS: tuple[Pass, ...] = (
     saturate_masks,
     refuse_infinite_offsets,
+    use_bilinear_resizes,
     fold_affines,
     lower_affines,
     merge_rearrangements,
     fuse_activations,
     merge_rearrangements,
+    shorten_rearrangements,
+    use_copying_operators,
+    shorten_rearrangements,
+    use_block_operators,
     pools_to_means,
     separate_scales,
     separate_outputs,
@@ -49,15 +64,19 @@ def as_version(lowering: object) -> int:
 
 def lower(model: FloatModel, rules: Sequence[Rule], target: Target, version: int = NEWEST) -> FloatModel:
     """Take any source's model to operators that the target runs, with the integer types that the rules ask for."""
+    return with_builtins(lambda kinds, target: _lower(model, rules, target, version, kinds), target)
 
+
+def _lower(model: FloatModel, rules: Sequence[Rule], target: Target, version: int, kinds: Kinds) -> FloatModel:
     def widths(model: FloatModel) -> FloatModel:
         return assign_widths(model, rules, target)
 
     verify(model, "The source")
-    for run in (*_BEFORE_WIDTHS, widths, share_weights):
+    passes: tuple[Pass, ...] = (*_BEFORE_WIDTHS, widths, share_weights)
+    for run in passes:
         since = _SINCE_VERSION.get(run, 1)
         if since <= version:
-            before, model = model, verify(run(model), run.__name__)
+            before, model = model, verify(run(model, kinds) if run in _TO_BUILTINS else run(model), run.__name__)
             if since > model.lowering and model.graph != before.graph:
                 model = dataclasses.replace(model, lowering=since)
     return model

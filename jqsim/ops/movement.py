@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -226,6 +226,31 @@ class Pad(Movement):
 
     def check(self, site: Site) -> None:
         require(same_quant(*site.inputs[1:], site.output), "its fill value must have the output's scale and zero point")
+
+
+@dataclasses.dataclass(frozen=True)
+class MirrorPad(Movement):
+    """Pads with the operand's mirror image. If `symmetric` is set, that image includes the element at the edge."""
+
+    kind = "mirror_pad"
+    max_rank: ClassVar[int] = 5
+    widths: tuple[Pair, ...]
+    symmetric: bool = False
+
+    def shape(self, *inputs: Shape) -> Shape:
+        (x,) = inputs
+        sides = ((width, n) for pair, n in zip(self.widths, x, strict=False) for width in pair)
+        fits = len(x) == len(self.widths) and all(0 <= width < n + self.symmetric for width, n in sides)
+        require(fits, f"its padding {self.widths} does not fit shape {x}")
+        return tuple(n + sum(pair) for n, pair in zip(x, self.widths, strict=True))
+
+    @property
+    def mode(self) -> Literal["reflect", "symmetric"]:
+        """NumPy's name for this padding."""
+        return "symmetric" if self.symmetric else "reflect"
+
+    def reference(self, *inputs: Array) -> Array:
+        return jnp.pad(inputs[0], self.widths, self.mode)
 
 
 @dataclasses.dataclass(frozen=True)

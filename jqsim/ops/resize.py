@@ -15,6 +15,13 @@ from jqsim.numerics.casts import round_float
 from jqsim.ops.windows import Pair
 
 HALF = np.float32(0.5)
+# These are the ways to place the samples, as options of a resize. The first is JAX's.
+SAMPLINGS: tuple[dict[str, Any], ...] = ({"half_pixel": True}, {"align_corners": True}, {})
+
+
+def is_exportable(before: int, after: int) -> bool:
+    """Return whether an axis with these lengths is inside the limits of TOSA's RESIZE, which are the strictest."""
+    return max(before, after) < 16384 and before < 16 * after and after <= 256 * before
 
 
 class Taps(NamedTuple):
@@ -62,7 +69,11 @@ class ResizeNearest(Resize):
     def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
         for axis, after in zip((1, 2), self.size, strict=True):
-            x = jnp.take(x, self.sources(x.shape[axis], after), axis, mode="clip")
+            sources, copies = self.sources(x.shape[axis], after), after // x.shape[axis]
+            if np.array_equal(sources, np.arange(x.shape[axis]).repeat(copies)):
+                x = jnp.repeat(x, copies, axis)  # Its gradient is a sum, which is faster than a gather's scatter.
+            else:
+                x = jnp.take(x, sources, axis, mode="clip")
         return x
 
 
@@ -79,6 +90,14 @@ class ResizeBilinear(Resize):
         places = (positions + HALF) * step - HALF if self.half_pixel else positions * step
         first = np.floor(places).clip(min=0)
         return Taps(first.astype(np.int32), np.ceil(places).astype(np.int32), places - first)
+
+    def matrix(self, before: int, after: int) -> np.ndarray:
+        """Return the weight of each input position in each output position, as [after, before]."""
+        first, second, weight = self.taps(before, after)
+        matrix, rows = np.zeros((after, before), np.float32), np.arange(after)
+        matrix[rows, first.clip(max=before - 1)] += 1 - weight
+        matrix[rows, second.clip(0, before - 1)] += weight
+        return matrix
 
     def corners(self, x: Array, taps: Callable[[int, int], Taps]) -> tuple[list[list[Array]], Any, Any]:
         """Return the four neighbours of each output as [row][column], then the weights of the second row and column."""

@@ -54,6 +54,7 @@ def _rows(accumulator_bits: int, pooling_bits: int) -> tuple[Row, ...]:
         *rows("softmax", "int16", Float64InterpolatedSoftmax()),
         *rows("average_pool", _CODES, ReciprocalAverage(_ONE_SCALE, bits=pooling_bits)),
         *rows(f"{_COPIES} max_pool resize_nearest_neighbor", _CODES, Plain(_ONE_SCALE)),
+        *rows("mirror_pad", "int8", Plain(_ONE_SCALE)),
         *rows("pad", _CODES, Padding(_ONE_SCALE)),
         *rows("relu6", "int8 int16", None, "rescaled"),
         *rows("conv depthwise_conv fully_connected", "int8*int4", None),  # Vela aborts.

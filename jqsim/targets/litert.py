@@ -76,6 +76,9 @@ ROWS = (
     *rows("concatenate", "uint8", RescalingConcatenation()),
     *rows("maximum minimum reduce_max pack split split_v", f"{QUANTIZED} int32 int64 float32", Plain()),
     *rows("unpack resize_nearest_neighbor", f"{QUANTIZED} int32 float32 bool", Plain()),
+    *rows("mirror_pad", "int32 int64 float32 bool", Plain()),
+    *rows("mirror_pad", QUANTIZED, Plain(Arithmetic(one_scale=True))),
+    *rows("depth_to_space space_to_depth", "int8 uint8 int32 int64 float32", Plain()),
     *rows("one_hot", "int8 uint8 int32 int64 float32 bool", Plain()),
 )
 

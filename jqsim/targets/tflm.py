@@ -72,6 +72,7 @@ ROWS = (
     *rows("split split_v unpack", "int8 int16 int32 float32", Plain()),
     *rows("expand_dims transpose select_v2 resize_nearest_neighbor", "int8 int16 float32", Plain()),
     *rows("transpose", "int8 int16 float32", None, "over 5 axes"),
+    *rows("mirror_pad depth_to_space space_to_depth", "int8 float32", Plain()),
     *rows("reduce_max gather gather_nd", "int8 float32", Plain()),
     *rows("gather gather_nd", "int8 float32", None, "int64 indices"),
 )

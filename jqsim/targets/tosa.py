@@ -63,6 +63,7 @@ def _rows(rounding: str) -> tuple[Row, ...]:
         *rows("cast", conversions(f"{_INTEGERS} bool", f"{_INTEGERS} bool"), Casting(_STRICT)),
         *rows("arg_max", "int8>int32 int16>int32", plain),
         *rows(f"{_MOVES} select select_v2", f"{_INTEGERS} bool", plain),
+        *rows("mirror_pad depth_to_space space_to_depth", f"{_INTEGERS} bool", plain),
         *rows("pad", f"{_INTEGERS} bool", Padding(_STRICT)),
         *rows("maximum minimum reduce_max gather gather_nd one_hot resize_nearest_neighbor", _INTEGERS, plain),
         *rows("gather gather_nd one_hot", _INTEGERS, None, "int64 indices"),

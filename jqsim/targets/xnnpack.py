@@ -68,6 +68,7 @@ _OWN_ROWS = (
     *rows("resize_bilinear", _BYTES, ElevenBitResize()),
     *rows("max_pool", _BYTES, Plain(Arithmetic(ties="half_even"))),
     *rows("max_pool", _BYTES, Plain(), "gaps"),
+    *rows("depth_to_space space_to_depth", _BYTES, Plain(Arithmetic(one_scale=True))),
     *rows("sqrt", "float32", EstimatedSqrt()),
 )
 

@@ -163,7 +163,8 @@ Transpose TransposeConv UnidirectionalSequenceLSTM Unpack VarHandle
 
 def test_the_resolver_has_each_operator_by_that_name():
     known = {f"Add{name}" for name in RESOLVER_METHODS.split()}
-    known |= {"AddElu", "AddIf", "AddLess", "AddWhile"}  # These were read from its micro_mutable_op_resolver.h.
+    # These were read from its micro_mutable_op_resolver.h.
+    known |= {"AddDepthToSpace", "AddElu", "AddIf", "AddLess", "AddMirrorPad", "AddSpaceToDepth", "AddWhile"}
     for kind in trials.KINDS:
         for name, types in list(trials.uses(kind, [jq.target("tflm")]))[:1]:
             methods = c_header.operators(Trial(name, types, 0).bytes())

@@ -7,6 +7,7 @@ import numpy as np
 from jqsim.errors import require
 from jqsim.formats.tosa.block import Block, TosaValue, constant
 from jqsim.formats.tosa.layer import TosaLayer, Translator
+from jqsim.ops.blocks import SWAP
 
 
 def _slice(layer: TosaLayer) -> TosaValue:
@@ -15,8 +16,8 @@ def _slice(layer: TosaLayer) -> TosaValue:
     for axis, kept in enumerate(ranges):
         if len(kept) > 1 and abs(kept.step) > 1:
             x = _every(block, x, axis, abs(kept.step))
-        if len(kept) > 1 and kept.step < 0:
-            x = block.add("REVERSE", [x], x.shape, axis=axis)
+        if kept.step < 0:
+            x = _reversed(block, x, axis)
     return x
 
 
@@ -35,6 +36,27 @@ def _pad(layer: TosaLayer) -> TosaValue:
     x, *fill = layer.codes
     require(not fill or fill[0].data is not None, "PAD's fill value must be a constant")
     return layer.block.pad(x, layer.op.widths, np.asarray(fill[0].data if fill else layer.output.zero_point).item())
+
+
+def _mirror_pad(layer: TosaLayer) -> TosaValue:
+    (x,), block, skipped = layer.codes, layer.block, int(not layer.op.symmetric)
+    for axis, (before, after) in enumerate(layer.op.widths):
+        end = x.shape[axis] - skipped
+        first, last = (
+            [_reversed(block, block.crop(x, {axis: span}), axis)] if span else []
+            for span in (range(skipped, skipped + before), range(end - after, end))
+        )
+        x = block.concatenate([*first, x, *last], axis)
+    return x
+
+
+def _reversed(block: Block, x: TosaValue, axis: int) -> TosaValue:
+    return block.add("REVERSE", [x], x.shape, axis=axis) if x.shape[axis] > 1 else x
+
+
+def _move_blocks(layer: TosaLayer) -> TosaValue:
+    (x,), block = layer.codes, layer.block
+    return block.transpose(block.reshape(x, layer.op.view(x.shape)), SWAP)
 
 
 def _pack(layer: TosaLayer) -> TosaValue:
@@ -69,12 +91,14 @@ TRANSLATORS: dict[str, Translator] = {
     **dict.fromkeys(("reshape", "squeeze", "expand_dims", "expect_shape"), lambda layer: layer.codes[0]),
     **dict.fromkeys(("slice", "crop"), _slice),
     **dict.fromkeys(("select", "select_v2"), _select),
+    **dict.fromkeys(("depth_to_space", "space_to_depth"), _move_blocks),
     "broadcast_to": lambda layer: layer.block.broadcast(layer.codes[0], layer.result.shape),
     "transpose": lambda layer: layer.block.transpose(layer.codes[0], layer.op.order),
     "concatenate": lambda layer: layer.block.concatenate(layer.codes, layer.op.axis),
     "gather": lambda layer: layer.block.take(layer.codes[0], layer.codes[1], layer.op.axis, layer.op.batch_dims),
     "shape": lambda layer: constant(np.array(layer.codes[0].shape, np.int32)),
     "pad": _pad,
+    "mirror_pad": _mirror_pad,
     "pack": _pack,
     "gather_nd": _gather_nd,
     "one_hot": _one_hot,

@@ -86,6 +86,10 @@ MOVES = {
     "transpose": ("TRANSPOSE", (1, 5, 7, 6), (None, [0, 3, 1, 2]), {}),
     "pad": ("PAD", (1, 9, 10, 6), (None, WIDTHS), {}),
     "pad fill": ("PADV2", (1, 9, 10, 6), (None, WIDTHS, "fill"), {}),
+    "mirror_pad": ("MIRROR_PAD", (1, 15, 10, 6), (None, [[0, 0], [6, 2], [1, 3], [0, 1]]), {"Mode": 0}),
+    "mirror_pad symmetric": ("MIRROR_PAD", (2, 15, 10, 6), (None, [[1, 0], [1, 7], [1, 3], [0, 1]]), {"Mode": 1}),
+    "depth_to_space": ("DEPTH_TO_SPACE", (2, 9, 12, 2), (None,), {"x": (2, 3, 4, 18), "BlockSize": 3}),
+    "space_to_depth": ("SPACE_TO_DEPTH", (2, 3, 4, 18), (None,), {"x": (2, 9, 12, 2), "BlockSize": 3}),
     "slice": (
         "STRIDED_SLICE",
         (1, 4, 2),

@@ -13,11 +13,11 @@ from jqsim.formats.tflite.builtins.record import (
     StoredOperator,
     constant,
 )
-from jqsim.formats.tflite.schema import enum_value
+from jqsim.formats.tflite.schema import enum_name, enum_value
 from jqsim.formats.tflite.tables import ABSENT
 from jqsim.ir.op import Op
 from jqsim.ir.tensor import Shape
-from jqsim.ops import indexing, movement, unscaled
+from jqsim.ops import blocks, indexing, movement, unscaled
 
 
 def _to_declared_shape(op: Callable[[Shape], Op]) -> Callable[[StoredOperator], Decoded]:
@@ -83,6 +83,18 @@ def _pad(name: str, operands: int) -> Builtin:
 
     versions = {"int8": 2, "int16": 3, "bool": 5}
     return Builtin(name, movement.Pad, "", versions, decode, encode, applies=lambda node: len(node.inputs) == operands)
+
+
+def _decode_mirror_pad(stored: StoredOperator) -> Decoded:
+    widths, mode = stored.integers(1), enum_name("MirrorPadMode", stored.options["Mode"])
+    require(mode in ("REFLECT", "SYMMETRIC"), f"{mode} is not a kind of mirror padding")
+    pairs = tuple(zip(widths[::2], widths[1::2], strict=True))
+    return movement.MirrorPad(pairs, mode == "SYMMETRIC"), stored.operands(0)
+
+
+def _encode_mirror_pad(node: NodeToWrite) -> Encoded:
+    mode = enum_value("MirrorPadMode", node.op.mode.upper())
+    return Encoded([*node.inputs, constant(node.op.widths)], {"Mode": mode})
 
 
 def _decode_concatenation(stored: StoredOperator) -> Decoded:
@@ -234,6 +246,16 @@ BUILTINS = (
     ),
     _pad("PAD", operands=1),
     _pad("PADV2", operands=2),
+    Builtin(
+        "MIRROR_PAD",
+        movement.MirrorPad,
+        "MirrorPadOptions",
+        INT8_IN_2_INT16_IN_3,
+        _decode_mirror_pad,
+        _encode_mirror_pad,
+    ),
+    Builtin("DEPTH_TO_SPACE", blocks.DepthToSpace, "DepthToSpaceOptions", INT8_IN_2, fields={"BlockSize": "size"}),
+    Builtin("SPACE_TO_DEPTH", blocks.SpaceToDepth, "SpaceToDepthOptions", INT8_IN_2, fields={"BlockSize": "size"}),
     Builtin(
         "CONCATENATION",
         movement.Concatenate,
