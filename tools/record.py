@@ -47,7 +47,7 @@ def record_older_releases(kind: str, older_python: str, witnesses: dict[str, Any
     for name, types in trials.uses(kind):
         for older in trials.OLDER:
             results = []
-            for seed in trials.seeds(name, types, witnesses, 10):
+            for seed in trials.seeds(name, types, witnesses, len(trials.FIRST_SEEDS)):
                 trial, data, model = trials.built(name, types, seed)
                 if trials.compute(jq.target(older), name, types, seed) is not None:
                     sequence = bool(contents(model).graph.states)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-from float_models import lowered, numpy_init, operators, outputs_of, rows
+from float_models import lowered, numpy_init, operators, outputs_among_layers, rows
 from jax import lax
 from oracles import train_and_compare
 
@@ -181,7 +181,7 @@ def assert_near(found, expected, what=""):
 
 def check_together(qat, expected, *inputs):
     """For a model that returns a dict of cases: each is near its float self, and all train and ship exactly."""
-    found = jax.tree.unflatten(jax.tree.structure(expected), outputs_of(qat.freeze(), *inputs))
+    found = jax.tree.unflatten(jax.tree.structure(expected), outputs_among_layers(qat.freeze(), *inputs))
     for name in expected:
         assert_near(found[name], expected[name], name)
     train_and_compare(qat, *inputs)

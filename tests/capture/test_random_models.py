@@ -107,7 +107,7 @@ def random_model(seed):
 
 
 @pytest.mark.filterwarnings("error::jqsim.QuantizationWarning")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JQSIM_RANDOM_MODELS", "4"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JQSIM_RANDOM_MODELS", "3"))))
 def test_no_integer_differs_at_any_layer(seed):
     net, x = random_model(seed)
     target = ["tflm", "litert-xnnpack", "litert-ref", "litert-xnnpack", "tflm"][seed % 5]

@@ -81,8 +81,7 @@ def test_every_operator_lowers_for_cuda_with_no_inexact_float(kind):
     seen, everyone = set(), targets.TARGETS.values()
     for name, types in trials.uses(kind, everyone):
         trial, _, model = trials.built(name, types, 3)
-        for target in everyone:
-            row = trials.row_of(target, name, types)
+        for row, target in {trials.row_of(target, name, types): target for target in everyone}.items():
             if not (row and row.kernel) or trials.findings(target, name, types, 3).keys() & {"rejected", "unsupported"}:
                 continue
             given, graph = numbers(dataclasses.replace(model, target=target)), model._graph

@@ -99,7 +99,11 @@ class Mixed(nnx.Module):
 @pytest.mark.parametrize("target", ["tosa", "tosa-single", "cmsis-nn"])
 def test_a_model_trained_for_the_target(target):
     x = np.random.default_rng(0).normal(size=(8, 8, 7, 2)).astype(np.float32)
-    train_and_compare(jq.prepare(Mixed(nnx.Rngs(0)), x, target), x, steps=3)
+    net = Mixed(nnx.Rngs(0))
+    if target != "tosa":  # These differ from tosa and from tflm only in the kernels that rescale.
+        conv, norm, depthwise = net.conv, net.norm, net.depthwise
+        net = nnx.Sequential(conv, norm, nnx.relu6, depthwise, lambda x: x + x * x)
+    train_and_compare(jq.prepare(net, x, target), x, steps=3)
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import runtimes
 from flax import nnx
 from float_models import captured, decibels, lowered, numpy_init, outputs_of, rows
 from jax import lax
-from oracles import train_and_compare
+from oracles import assert_same, train_and_compare
 
 import jqsim as jq
+from jqsim.formats.tflite import writer
 from jqsim.ir.origin import Origin
 from jqsim.ir.rewriter import Draft, Layer, to_draft, with_draft
 from jqsim.lowering.passes import lower
@@ -118,15 +120,21 @@ FUNCTIONS = {
         "transpose",
     ),
 }
-# These look like one of the operators along each axis, or in their shapes, but compute something else.
+# These resemble one of the operators but compute something else, so each must keep this general operator.
 LOOKALIKES = {
-    "antialiased": lambda x: resized(x, 2, 3, 12),
-    "cubic": lambda x: resized(x, 8, 6, 12, method="cubic"),
-    "too long for the runtimes' step": lambda x: resized(x.reshape(len(x), -1), 999),
-    "wrapped": lambda x: padded(x, "wrap"),
-    "tiled": lambda x: jnp.tile(x, (1, 2, 2, 1)),
-    "one row reflected": lambda x: jnp.concatenate([padded(x, "reflect")[:, :-1], padded(x, "wrap")[:, -1:]], 1),
-    "blocks by columns": lambda x: x.reshape(-1, 4, 6, 2, 2, 3).transpose(0, 1, 4, 2, 3, 5).reshape(-1, 8, 12, 3),
+    "antialiased": (lambda x: resized(x, 2, 6, 12), "fully_connected"),
+    "cubic": (lambda x: resized(x, 8, 6, 12, method="cubic"), "fully_connected"),
+    "too long for the runtimes' step": (lambda x: resized(x.reshape(len(x), -1), 999), "fully_connected"),
+    "wrapped": (lambda x: padded(x, "wrap"), "concatenate"),
+    "tiled": (lambda x: jnp.tile(x, (1, 2, 2, 1)), "concatenate"),
+    "reflected only in the first column": (
+        lambda x: jnp.concatenate([x, jnp.concatenate([x[:, 2:3, :1], x[:, :1, 1:]], 2)], 1),
+        "concatenate",
+    ),
+    "blocks by columns": (
+        lambda x: x.reshape(-1, 4, 6, 2, 2, 3).transpose(0, 1, 4, 2, 3, 5).reshape(-1, 8, 12, 3),
+        "transpose",
+    ),
 }
 
 
@@ -142,25 +150,34 @@ def test_the_operators_that_a_function_becomes(name):
         assert kinds(lower(source, [], jq.target(target))) == expected.split()
 
 
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_lookalike_stays_as_it_is(name):
+    function, expected = LOOKALIKES[name]
+    assert expected in kinds(lowered(function, rows(IMAGE)))
+
+
 @pytest.mark.filterwarnings("ignore:No weight of this model will train")
-@pytest.mark.parametrize("target", ["tflm", "litert-xnnpack"])
-def test_they_compute_the_function_and_ship_exactly(target):
-    """`prepare` itself compares the lowered float graph with the function."""
-    functions = {name: (shape, function) for name, (shape, function, _) in FUNCTIONS.items()}
-    if target == "tflm":
-        functions |= {name: (IMAGE, function) for name, function in LOOKALIKES.items()}
-    else:
-        functions = {name: functions[name] for name in ("bilinear", "repeated", "reflect", "pixel shuffle", "patches")}
-    shapes = sorted({shape for shape, _ in functions.values()})
+def test_they_compute_the_function_and_run_exactly(runtimes_installed):
+    """`prepare` itself compares the lowered float graph with the function, to within float rounding."""
+    shapes = sorted({shape for shape, _, _ in FUNCTIONS.values()})
 
     def model(*inputs):
-        return [function(inputs[shapes.index(shape)]) for shape, function in functions.values()]
+        return [function(inputs[shapes.index(shape)]) for shape, function, _ in FUNCTIONS.values()]
 
     inputs = tuple(rows(shape, 4) for shape in shapes)
-    qat = jq.prepare(model, [inputs], target)
-    for name, *pair in zip(functions, outputs_of(qat.freeze(), *inputs), jax.jit(model)(*inputs), strict=True):
+    frozen = jq.prepare(model, [inputs]).freeze()
+    for name, *pair in zip(FUNCTIONS, outputs_of(frozen, *inputs), jax.jit(model)(*inputs), strict=True):
         assert decibels(*pair) > 30, name
-    train_and_compare(qat, *inputs, steps=1)
+    codes = [np.asarray(port.quantize(x)) for port, x in zip(frozen.inputs, inputs, strict=True)]
+    found = runtimes.run("tflm", writer.write(frozen), [[x[i : i + 1] for x in codes] for i in range(4)])
+    for name, y, expected in zip(FUNCTIONS, frozen(*codes), found, strict=True):
+        assert_same(y, expected[:, 0], name)
+
+
+@pytest.mark.parametrize("target", ["tflm", "litert-ref", "litert-xnnpack", "tosa"])
+def test_training_computes_the_integers_of_the_runtime(target, arm_tools_installed):
+    x = rows(IMAGE, 4)
+    train_and_compare(jq.prepare(all_five, x, target), x, steps=1)
 
 
 def test_flax_layers_train_through_them():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import reference
 from flax import nnx
+from float_models import outputs_among_layers
 from oracles import assert_same, assert_tosa_gives, describe, train, train_and_compare
 
 import jqsim as jq
@@ -59,7 +60,7 @@ def test_16x8(target):
     net = Curved(nnx.Rngs(0)) if target == "tflm" else Net(nnx.Rngs(0))
     net.eval()
     qat = jq.prepare(net, X, target, rules=[jq.Rule(activations="int16")])
-    assert np.abs(qat(X) - net(X)).max() < 0.03
+    assert np.abs(outputs_among_layers(qat.freeze(), X)[0] - nnx.jit(type(net).__call__)(net, X)).max() < 0.03
     model = train_and_compare(qat, X)
     assert set(types(model).values()) == {"int16"} and model.inputs[0].zero_point == 0
 

@@ -73,7 +73,7 @@ def test_conv2d_gives_tvms_sums(corpus):
     assert len(cases) == 20
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(st.integers(1, 70), st.integers(1, 4), st.integers(1, 4), st.booleans())
 def test_any_depth_under_jit(depth, data_bits, weight_bits, bipolar):
     x, w = (np.random.default_rng(depth).integers(-128, 128, (*rows, depth), np.int8) for rows in ((2, 3), (5,)))

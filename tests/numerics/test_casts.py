@@ -12,7 +12,7 @@ from reference import RANGES
 import jqsim as jq
 from jqsim.numerics.softfloat import quotient32
 
-pytestmark = [pytest.mark.usefixtures("strict"), pytest.mark.oldest, pytest.mark.optimized]
+pytestmark = pytest.mark.usefixtures("strict")
 TIES = ["half_away", "half_even"]
 
 
@@ -47,6 +47,8 @@ def test_integers_saturate_or_wrap(values, dtype):
         assert jq.cast(x, "float32").tolist() == x.astype(np.float32).tolist()
 
 
+@pytest.mark.oldest
+@pytest.mark.optimized
 def test_int48_crosses_jit_and_rounds_to_float_once():
     x = np.int64([2**47 + 5, -(2**40) - 1, 2**40 + 2**16 + 1])
     found = jax.jit(lambda v: jq.saturate(v, "int48"))(jq.wide(x))
@@ -55,6 +57,8 @@ def test_int48_crosses_jit_and_rounds_to_float_once():
     assert jq.saturate(x, "int48").dtype == np.int64
 
 
+@pytest.mark.oldest
+@pytest.mark.optimized
 def test_special_floats():
     x = np.float32([np.nan, np.inf, -np.inf, 1e-45, -0.0])
     assert jq.cast(x, "int32").tolist() == [0, 2**31 - 1, -(2**31), 0, 0]
@@ -86,6 +90,8 @@ def test_tosa_goldens(corpus):
         np.testing.assert_array_equal(mapped, y, pair)
 
 
+@pytest.mark.oldest
+@pytest.mark.optimized
 def test_the_quotient_is_ieee():
     random = np.random.default_rng(0)
     x, scale = (np.exp(random.uniform(-20, 20, (2, 500_000))) * [[-1], [1]]).astype(np.float32)
@@ -93,6 +99,8 @@ def test_the_quotient_is_ieee():
     np.testing.assert_array_equal(jax.jit(quotient32)(x, scale), x / scale)
 
 
+@pytest.mark.oldest
+@pytest.mark.optimized
 @pytest.mark.parametrize("rounding", TIES)
 def test_quantize_divides_as_the_runtime_does_even_by_a_constant(rounding):
     scale = np.random.default_rng(1).uniform(0.001, 1, 16).astype(np.float32)

@@ -11,7 +11,7 @@ from reference import RANGES
 
 import jqsim as jq
 
-pytestmark = [pytest.mark.usefixtures("strict"), pytest.mark.oldest, pytest.mark.optimized]
+pytestmark = pytest.mark.usefixtures("strict")
 ROUNDINGS = ["single", "double", "double_up"]
 TOSA_TYPES = {"i8": "int8", "u8": "uint8", "i16": "int16", "u16": "uint16", "i32": "int32", "i48": "int48"}
 
@@ -38,6 +38,8 @@ def aimed(seed, bits, dtype, count=3000):
     return x.clip(-(2.0**bits), 2.0**bits - 1).astype(np.int64), multiplier, shift
 
 
+@pytest.mark.oldest
+@pytest.mark.optimized
 @pytest.mark.parametrize("rounding", [*ROUNDINGS, "floor", "truncate", "half_even", "half_away"])
 def test_ties_and_extremes(rounding):
     """Every output type is computed from the same operands, so that XLA compiles the multiplication only once."""
@@ -77,6 +79,7 @@ def test_any_input_type_and_zero_point(x, multiplier, shift, zero, dtype):
 
 
 # Single rounding is double rounding without one addition, so one form is enough for it.
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("rounding", "form"), [("single", "int32"), ("double", "int32"), ("double", "wide"), ("double", "float")]
 )
@@ -118,6 +121,8 @@ def test_gradients_are_the_real_slope_inside_the_bounds():
     assert slopes[1] == -512 + 3 + 508
 
 
+@pytest.mark.oldest
+@pytest.mark.optimized
 def test_wide_floats_and_nan_are_not_lost():
     scale = jq.FixedScale(1, 36)
     found = jax.jit(jq.rescale)(np.float32([5 * 2**36, -(2**40), np.inf, np.nan]), scale)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import jqsim as jq
 from jqsim.numerics import scales, softfloat
 
-pytestmark = [pytest.mark.usefixtures("strict"), pytest.mark.oldest, pytest.mark.optimized]
+pytestmark = pytest.mark.usefixtures("strict")
 
 
 def pairs(scale):
@@ -25,6 +25,8 @@ def test_a_python_float_is_float64(scale, bits):
     assert pairs(jq.quantize_scale(scale, bits)) == [reference.quantize_scale(scale, bits)]
 
 
+@pytest.mark.oldest
+@pytest.mark.optimized
 @pytest.mark.parametrize("bits", [1, 15, 23, 31])
 def test_float32_under_jit_with_ties_carries_and_denormals(bits):
     edges = np.float32([0, 1e-45, 1e-40, 0.75, 1 - 2**-24, 1 - 2**-16, 0.5 + 2**-16, 1, 3e38])
@@ -37,6 +39,8 @@ def test_a_multiplier_that_rounds_up_is_halved():
     assert pairs(jq.quantize_scale(1 - 2**-33)) == [(2**30, 30)]
 
 
+@pytest.mark.oldest
+@pytest.mark.optimized
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("product", ["float32", "float64"])
 def test_the_ratio_is_ieee_to_the_last_bit(dtype, product):
@@ -57,6 +61,8 @@ def near_ties():
     return np.array(found, np.float32).T
 
 
+@pytest.mark.oldest
+@pytest.mark.optimized
 def test_near_ties_round_as_float64_does_not_as_the_exact_quotient():
     a, b, c = near_ties()
     expected = [reference.quantize_scale(float(x) / float(z)) for x, z in zip(a, c, strict=True)]

@@ -44,34 +44,37 @@ def content(data):
     return plain(root)
 
 
-def train(qat, loss, steps, rate):
+def train(qat, x, loss, steps, rate, path=None):
+    """Return the losses. Given a path, the first and the last step must give what the runtime does with that file."""
     definition, params, rest = nnx.split(qat, nnx.Param, ...)
     optimizer, losses = optax.adam(rate), []
 
+    def forward(params):
+        (y,) = module.run(nnx.merge(definition, params, rest), [x], qat._plan.graph.outputs)
+        return loss(y.real), y.codes
+
     @jax.jit
     def step(params, moments):
-        value, gradients = jax.value_and_grad(lambda params: loss(nnx.merge(definition, params, rest)))(params)
+        (value, codes), gradients = jax.value_and_grad(forward, has_aux=True)(params)
         updates, moments = optimizer.update(gradients, moments)
-        return optax.apply_updates(params, updates), moments, value
+        return optax.apply_updates(params, updates), moments, value, codes
 
-    moments = optimizer.init(params)
-    for _ in range(steps):
-        params, moments, value = step(params, moments)
+    moments = jax.jit(optimizer.init)(params)
+    for number in range(steps + 1):
+        nnx.update(qat, params)
+        # A host callback commits the results to a device, for which the step would be compiled again.
+        params, moments, value, codes = jax.device_get(step(params, moments))
         losses.append(float(value))
-    nnx.update(qat, params)
+        if path and number in (0, steps):
+            assert_runtime_gives(codes, qat.freeze(), x, path)
     return losses
 
 
-def assert_exact(qat, inputs, path):
-    """The training forward pass gives what the target's runtime does with the saved file."""
-    model = qat.freeze()
+def assert_runtime_gives(codes, model, x, path):
     jq.save(model, path)
-    codes = [np.asarray(port.quantize(x)) for port, x in zip(model.inputs, inputs, strict=True)]
-    expected = runtimes.run(
-        qat.target.name, path.read_bytes(), [[x[i : i + 1] for x in codes] for i in range(len(codes[0]))]
-    )
-    for value, y in zip(module.run(qat, inputs, model._graph.outputs), expected, strict=True):
-        assert_same(value.codes, join_rows(y).astype(value.codes.dtype))
+    calls = [[row[None]] for row in np.asarray(model.inputs[0].quantize(x))]
+    (expected,) = runtimes.run(model.target.name, path.read_bytes(), calls)
+    assert_same(codes, join_rows(expected).astype(codes.dtype))
 
 
 @pytest.mark.parametrize("name", ["tiny_kws", "tiny_resnet8", "tiny_ad", "mobilenet_v1_uint8"])
@@ -149,7 +152,7 @@ def test_a_3d_convolution_runs_forward_and_backward():
     """No `.tflite` file holds one, so the test of every operator lacks it."""
     x = np.random.default_rng(0).normal(size=(4, 3, 3, 3, 2)).astype(np.float32)
     qat = jq.prepare(nnx.Conv(2, 3, (2, 2, 2), rngs=nnx.Rngs(0)), x, "tosa")
-    losses = train(qat, lambda qat: jnp.square(qat(x)).mean(), 3, 1e-2)
+    losses = train(qat, x, lambda y: jnp.square(y).mean(), 2, 1e-2)
     assert losses[-1] < losses[0]
 
 
@@ -175,8 +178,7 @@ def test_extreme_files_keep_every_integer_and_train_without_nan(name, tmp_path):
     qat, x = jq.prepare(model), model.inputs[0].dequantize(join_rows(file.rows[0]))
     jq.save(qat.freeze(), path)
     assert content(path.read_bytes()) == content(file.bytes())
-    assert np.isfinite(train(qat, lambda qat: qat(x).mean(), 3, 1e-3)).all()
-    assert_exact(qat, [x], path)
+    assert np.isfinite(train(qat, x, jnp.mean, 3, 1e-3, path)).all()
 
 
 @pytest.mark.parametrize(
@@ -192,9 +194,8 @@ def test_a_short_fine_tune_lowers_the_loss_and_stays_exact(dtype, edges, target,
     file, path = classifier(dtype, edges), tmp_path / "m.tflite"
     model = jq.load(file.save(path), target)
     qat, x = jq.prepare(model), model.inputs[0].dequantize(file.rows[0][:, 0])
-    losses = train(qat, lambda qat: jnp.square(qat(x) - jax.nn.one_hot(x[:, :3].argmax(1), 3)).mean(), 40, 1e-2)
+    losses = train(qat, x, lambda y: jnp.square(y - jax.nn.one_hot(x[:, :3].argmax(1), 3)).mean(), 40, 1e-2, path)
     assert losses[-1] < losses[0] / 2
-    assert_exact(qat, [x], path)
     tuned = jq.load(path)
     assert (tuned.inputs, tuned.outputs, tuned.target) == (model.inputs, model.outputs, model.target)
     assert (tuned._graph.tensors, tuned._graph.nodes) == (model._graph.tensors, model._graph.nodes)
@@ -219,10 +220,8 @@ class Mixed(nnx.Module):
 def test_each_runtime_serves_training(target, tmp_path):
     x = np.random.default_rng(0).normal(size=(32, 4, 4, 2)).astype(np.float32) * 3
     qat = jq.prepare(Mixed(nnx.Rngs(0)), x, target)
-    assert_exact(qat, [x], tmp_path / "m.tflite")
-    losses = train(qat, lambda qat: -qat(x)[:, 0].mean(), 8, 1e-2)
+    losses = train(qat, x, lambda y: -y[:, 0].mean(), 8, 1e-2, tmp_path / "m.tflite")
     assert losses[-1] < losses[0]
-    assert_exact(qat, [x], tmp_path / "m.tflite")
 
 
 @pytest.mark.parametrize(("target", "name"), [("tflm@2026-10-09", "sub"), ("litert-ref@2.3", "mul")])

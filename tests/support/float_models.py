@@ -6,6 +6,7 @@ import numpy as np
 import jqsim as jq
 from jqsim.capture import capture
 from jqsim.capture.source import as_source
+from jqsim.engine import model as frozen
 from jqsim.lowering.passes import lower
 
 
@@ -47,3 +48,10 @@ def outputs_of(model, *inputs):
     """A frozen model's outputs for float inputs, as a list of floats."""
     codes = model(*(port.quantize(x) if port.scale else x for port, x in zip(model.inputs, inputs, strict=True)))
     return [np.asarray(port.dequantize(y)) for port, y in zip(model.outputs, jax.tree.leaves(codes), strict=True)]
+
+
+def outputs_among_layers(model, *inputs):
+    """The same from the program that gives every layer, which a comparison after training compiles in any case."""
+    graph, codes = model._graph, [port.quantize(x) for port, x in zip(model.inputs, inputs, strict=True)]
+    layers = dict(zip(graph.activations, frozen.run(model, codes, graph.activations), strict=True))
+    return [np.asarray(port.dequantize(layers[i])) for port, i in zip(model.outputs, graph.outputs, strict=True)]

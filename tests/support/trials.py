@@ -31,7 +31,10 @@ BUILT = {
     name: jq.Target(name, tuple(cmsis_nn.over(tflm.OLDER_ROWS, rounding)))
     for name, rounding in (("cmsis-nn", "double"), ("cmsis-nn-single", "single"))
 }
-TRIALS = int(os.environ.get("JQSIM_TRIALS", "10"))
+# Between them, these seeds give every kind of scale and every special case that the cases have.
+FIRST_SEEDS = (0, 1, 3, 4, 7, 8)
+TRIALS = int(os.environ.get("JQSIM_TRIALS", len(FIRST_SEEDS)))
+EXHAUSTIVE = bool(os.environ.get("JQSIM_EXHAUSTIVE"))  # If so, no pair of a case and a target is left out.
 
 
 @functools.cache
@@ -101,10 +104,32 @@ def findings(target, *use):
     return {finding.code: finding.message for finding in examine(bind(own.graph, target), own.quants, own.constants)[1]}
 
 
+def telling_uses(kind, target):
+    """The uses of an operator, less those that only repeat a variant in a type for which it shows nothing new.
+
+    Every case runs in int8 and int16. In another type it runs if it is the operator's plain case, exposes a wrong rule,
+    or is the first to reach a row.
+    """
+    exposing, reached = {(name, types) for name, types, _ in recorded()["witnesses"].values()}, set()
+    for name, types in uses(kind):
+        row, is_usual = row_of(target, name, types), types in ("int8", "int16", "int16*int8")
+        if EXHAUSTIVE or is_usual or name == kind or (name, types) in exposing or row not in reached:
+            reached.add(row)
+            yield name, types
+
+
+def arm_uses(kind, target):
+    """A single-rounding target differs from its twin only in its rescale, so one case for each row is enough for it."""
+    found = list(uses(kind, [target]))
+    if EXHAUSTIVE or "single" not in target.name:
+        return found
+    return list({row_of(target, *use): use for use in reversed(found)}.values())
+
+
 def on_cmsis_nn(kind):
     """For each build and each case that CMSIS-NN computes: the seeds, and how many calls count, or None for all."""
     for target in BUILT.values():
-        for name, types in uses(kind, [target]):
+        for name, types in arm_uses(kind, target):
             row = row_of(target, name, types)
             if not (row and row.kernel and (row.kernel.arithmetic.library or kind.endswith(("softmax", "pool")))):
                 continue
@@ -122,11 +147,16 @@ def digest(results):
     return f"{zlib.crc32(b''.join(np.ascontiguousarray(y).tobytes() for outputs in results for y in outputs)):08x}"
 
 
-def seeds(name, types, witnesses, count):
+def first_seeds(count):
+    return [*FIRST_SEEDS, *(seed for seed in range(count) if seed not in FIRST_SEEDS)][:count]
+
+
+def seeds(name, types, witnesses, count=TRIALS):
     """The first few, and each one that is known to expose a wrong rule. Operators that only move codes need two."""
     rows = (row_of(target, name, types) for target in RUNTIMES)
     moves = all(not row or not row.kernel or not swaps(row) for row in rows) and "pool" not in name
-    return sorted({*range(2 if moves else count), *(seed for *use, seed in witnesses.values() if use == [name, types])})
+    exposing = (seed for *use, seed in witnesses.values() if use == [name, types])
+    return sorted({*first_seeds(2 if moves else count), *exposing})
 
 
 def _changes(kernel):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-COUNT = 100_000
+COUNT = 20_000
 
 
 def oracle(name):

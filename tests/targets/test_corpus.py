@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import runtimes
+import trials
 from oracles import assert_same, showing, with_outputs
 
 import jqsim as jq
@@ -15,7 +16,22 @@ MODELS = (
     "movenet_lightning deeplabv3_uint8 mobilenet_v2_pytorch mobilenet_v1_uint8 okay_nabu dtln mnist_lstm tiny_vww "
     "keyword_scrambled keyword_scrambled_8bit person_detect tiny_resnet8 tiny_kws tiny_ad micro_speech hello_world"
 )
-OPTIMIZED = ("tiny_resnet8", "tiny_kws", "tiny_ad", "keyword_scrambled_8bit")
+# These compile as users' code does, each on one target.
+OPTIMIZED = {
+    "tiny_resnet8": "tflm",
+    "tiny_kws": "litert-xnnpack",
+    "tiny_ad": "litert-ref",
+    "keyword_scrambled_8bit": "tflm",
+}
+# The deepest models repeat a few layers many times, and take long to compile. Every target loads them, but only this
+# one runs them unless JQSIM_EXHAUSTIVE is set.
+RUN_ONLY_ON = {
+    "movenet_lightning": "litert-xnnpack",
+    "deeplabv3_uint8": "litert-xnnpack",
+    "mobilenet_v2_pytorch": "tflm",
+    "mobilenet_v1_uint8": "litert-ref",
+    "tiny_vww": "tflm",
+}
 
 
 def inputs(corpus, name, port):
@@ -34,9 +50,13 @@ def inputs(corpus, name, port):
 
 
 @pytest.mark.usefixtures("runtimes_installed")
-@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.optimized] if name in OPTIMIZED else []) for name in MODELS.split()]
+    ("name", "target"),
+    [
+        pytest.param(name, target, marks=[pytest.mark.optimized] if OPTIMIZED.get(name) == target else [])
+        for name in MODELS.split()
+        for target in TARGETS
+    ],
 )
 def test_no_integer_differs_at_any_layer(corpus, name, target):
     path, manifest = corpus / "models" / f"{name}.tflite", json.loads((corpus / "models/manifest.json").read_text())
@@ -49,6 +69,8 @@ def test_no_integer_differs_at_any_layer(corpus, name, target):
                 jq.load(path, target)
         return
     model, data = jq.load(path, target), path.read_bytes()
+    if RUN_ONLY_ON.get(name, target) != target and not trials.EXHAUSTIVE:
+        return
     graph, x = contents(model).graph, inputs(corpus, name, model.inputs[0])
     estimated = {node.output for node in graph.nodes if node.op.kind == "sqrt" and target == "litert-xnnpack"}
     layers, calls = [index for index in graph.layers if index not in estimated], [[row[None]] for row in x]

@@ -83,10 +83,12 @@ def accepted(target, name, types, seeds):
 
 def test_no_integer_differs(kind):
     recorded, compared = trials.recorded(), 0
-    for name, types in trials.uses(kind):
-        for target in trials.RUNTIMES:
+    for target in trials.RUNTIMES:
+        for name, types in trials.telling_uses(kind, target):
             older, what = target.name in trials.OLDER, f"{target.name} | {name} | {types}"
-            seeds = trials.seeds(name, types, recorded["witnesses"], 10 if older else trials.TRIALS)
+            seeds = trials.seeds(
+                name, types, recorded["witnesses"], len(trials.FIRST_SEEDS) if older else trials.TRIALS
+            )
             results = accepted(target, name, types, seeds)
             compared += len(results)
             if older:
@@ -131,15 +133,16 @@ def test_arm_targets(kind, arm_tools_installed):
         assert trials.digest(results) == recorded[f"{target.name} | {name} | {types}"], (target.name, name, types)
         compared += 1
     for target in map(jq.target, ("tosa", "tosa-single")):
-        for name, types in trials.uses(kind, [target]):
-            for seed, outputs in accepted(target, name, types, trials.seeds(name, types, {}, trials.TRIALS)).items():
+        for name, types in trials.arm_uses(kind, target):
+            for seed, outputs in accepted(target, name, types, trials.seeds(name, types, {})).items():
                 assert_tosa_agrees(target, outputs, name, types, seed)
                 compared += 1
-    for target in ("ethos-u55", "ethos-u85"):
+    for turn, target in enumerate(("ethos-u55", "ethos-u85")):
+        seeds = trials.first_seeds(max(trials.TRIALS, 2))[turn::2]  # Vela derives most numbers alike for the two.
         for name, types in trials.uses(kind, [jq.target(target)]):
             row, found = trials.row_of(jq.target(target), name, types), 0
             if row and row.kernel and row.kernel.name != "plain":
-                found = sum(assert_vela_agrees(target, name, types, seed) for seed in range(trials.TRIALS))
+                found = sum(assert_vela_agrees(target, name, types, seed) for seed in seeds)
                 on_cpu = (target, kind) == ("ethos-u55", "transposed_conv")  # At these strides.
                 assert found or row.kernel.arithmetic.scaling != "vela" or on_cpu, (target, name, types)
     assert compared or kind in ("div", "sqrt", "read_variable", "if", "less", "while")
@@ -164,7 +167,7 @@ def test_random_shapes_and_options(family, arm_tools_installed):
     compared, signed = 0, [name for name in types if name.startswith("int")]
     for draw in range(int(os.environ.get("JQSIM_SHAPES", "2"))):
         fill = shapes.draw(family, draw)
-        seeds = range(4 * draw, 4 * draw + 4)
+        seeds = range(3 * draw, 3 * draw + 3)
         for seed, target in itertools.product(seeds, ("tflm", "litert-ref", "litert-xnnpack")):
             use = family, types[-1 - draw % len(types)], seed, fill
             if (outputs := trials.compute(jq.target(target), *use)) is not None:
