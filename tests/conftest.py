@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -29,6 +30,14 @@ def optimization(request):
     """Most tests run each program once, so they skip LLVM's optimizer. Those marked `optimized` compile as users do."""
     as_users_do = request.node.get_closest_marker("optimized") or os.environ.get("JQSIM_OPTIMIZE")
     jax.config.update("jax_disable_most_optimizations", not as_users_do)
+
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """JAX's caches grow to millions of objects. Freezing them keeps the garbage collector from walking them again."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

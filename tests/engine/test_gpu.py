@@ -1,6 +1,7 @@
 """The code for a GPU: what it is lowered to, and what it computes when a CPU is made to run it."""
 
 import dataclasses
+import importlib
 import itertools
 import re
 
@@ -168,7 +169,7 @@ def test_the_self_test_passes_on_the_code_for_a_gpu(jqsim):
 def test_the_self_test_fails_on_the_wrong_rounding(jqsim, monkeypatch):
     checks = [check for check in selftest.checks() if check.group == "tflm@2026-10-23" and check.name == "conv int8"]
     wrong = jq.target("tflm").replace(rounding="single")
-    monkeypatch.setattr("jqsim.cli.selftest.checks", lambda: checks)
+    monkeypatch.setattr(importlib.import_module("jqsim.cli.selftest"), "checks", lambda: checks)
     monkeypatch.setattr(selftest.targets, "target", lambda _: wrong)
     status, out, _ = jqsim("selftest")
     assert (status, "value(s) differ" in out) == (1, True)

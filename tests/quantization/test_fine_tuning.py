@@ -59,10 +59,10 @@ def train(qat, x, loss, steps, rate, path=None):
         updates, moments = optimizer.update(gradients, moments)
         return optax.apply_updates(params, updates), moments, value, codes
 
-    moments = jax.jit(optimizer.init)(params)
+    # A host callback commits its results to a device. On the host, they cannot cause a second compilation.
+    params, moments = jax.device_get((params, jax.jit(optimizer.init)(params)))
     for number in range(steps + 1):
         nnx.update(qat, params)
-        # A host callback commits the results to a device, for which the step would be compiled again.
         params, moments, value, codes = jax.device_get(step(params, moments))
         losses.append(float(value))
         if path and number in (0, steps):

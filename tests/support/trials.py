@@ -111,7 +111,7 @@ def telling_uses(kind, target):
     or is the first to reach a row.
     """
     exposing, reached = {(name, types) for name, types, _ in recorded()["witnesses"].values()}, set()
-    for name, types in uses(kind):
+    for name, types in uses(kind, RUNTIMES if target in RUNTIMES else [target]):
         row, is_usual = row_of(target, name, types), types in ("int8", "int16", "int16*int8")
         if EXHAUSTIVE or is_usual or name == kind or (name, types) in exposing or row not in reached:
             reached.add(row)
@@ -120,7 +120,7 @@ def telling_uses(kind, target):
 
 def arm_uses(kind, target):
     """A single-rounding target differs from its twin only in its rescale, so one case for each row is enough for it."""
-    found = list(uses(kind, [target]))
+    found = list(telling_uses(kind, target))
     if EXHAUSTIVE or "single" not in target.name:
         return found
     return list({row_of(target, *use): use for use in reversed(found)}.values())

@@ -139,7 +139,7 @@ def test_arm_targets(kind, arm_tools_installed):
                 compared += 1
     for turn, target in enumerate(("ethos-u55", "ethos-u85")):
         seeds = trials.first_seeds(max(trials.TRIALS, 2))[turn::2]  # Vela derives most numbers alike for the two.
-        for name, types in trials.uses(kind, [jq.target(target)]):
+        for name, types in trials.telling_uses(kind, jq.target(target)):
             row, found = trials.row_of(jq.target(target), name, types), 0
             if row and row.kernel and row.kernel.name != "plain":
                 found = sum(assert_vela_agrees(target, name, types, seed) for seed in seeds)
