@@ -21,7 +21,7 @@ def capture(
         rows: For each input, the shape and the type of one row of the user's data.
         keys: For each input, its key in a dict, or "".
     """
-    trace = trace_with_input_types(source, rows)
+    source, trace = trace_with_input_types(source, rows)
     draft = translate(trace)
     for layer, key in zip(draft.inputs, keys, strict=False):
         layer.name = key

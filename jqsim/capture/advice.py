@@ -5,34 +5,18 @@ import re
 import flax.errors
 import jax
 
-from jqsim.ir.op import OPERATORS
-from jqsim.ops.curves import Curve
-
-_USERS_NAMES = {"logistic": "sigmoid", "elu": "elu with alpha 1"}
-_CURVES = ", ".join(_USERS_NAMES.get(op.kind, op.kind) for op in OPERATORS.values() if issubclass(op, Curve))
-OTHER_ACTIVATION = (
-    f"Apply it outside the model, or replace it. The activations that run are relu, relu6, leaky_relu, silu, {_CURVES}."
-)
-FLOAT_MASK = (
-    "Compute the mask outside the model, and pass it as a float input: multiply by 0 and 1, or before a softmax add "
-    "0 and -1e9."
-)
 _BY_PRIMITIVE = {
-    ("rsqrt", "sqrt"): "Normalise with LayerNorm, RMSNorm or BatchNorm in evaluation mode, or outside the model.",
-    ("log",): "Return logits or softmax probabilities, and take the logarithm in the loss.",
-    ("scan", "while"): "Write the loop in Python, so that it unrolls.",
-    ("scatter", "scatter-add", "dynamic_update_slice"): "Build the array with concatenate, or multiply by a mask.",
-    ("cond",): "Choose the branch in Python.",
+    ("while",): "Give the loop a fixed number of steps, with lax.scan or a fori_loop over fixed bounds.",
+    ("scatter", "scatter-add", "dynamic_update_slice"): "Build the array with concatenate, or choose with `where`.",
+    ("cond",): "Choose the branch in Python, or compute both and choose with `where`.",
     ("argmax", "argmin", "sort", "top_k"): "Return the scores, and rank them outside the model.",
-    ("cumsum",): "Multiply by a triangular matrix of ones.",
-    ("round", "floor", "ceil"): "Leave it out: jqsim does the rounding.",
     ("fft",): "Compute the spectrum outside the model.",
-    ("gt", "ge", "lt", "le", "eq", "ne"): "Return the scores, and compare them outside the model.",
+    ("cumprod", "cummax", "cummin", "cumlogsumexp", "reduce_prod"): "Write it with lax.scan.",
 }
 
 
 def for_primitive(name: str) -> str:
-    return next((way for names, way in _BY_PRIMITIVE.items() if name in names), OTHER_ACTIVATION)
+    return next((way for names, way in _BY_PRIMITIVE.items() if name in names), "Compute it outside the model.")
 
 
 def for_exception(error: BaseException | None, input_count: int) -> str:

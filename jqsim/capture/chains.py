@@ -4,14 +4,15 @@ A chain is a run of elementwise equations that all follow from one array, its ro
 many points and compared with each activation. Every `Curve` operator is a candidate, so a new one needs no edit here.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jqsim.capture.tracing import Equation, TracedArray
+from jqsim.capture.equations import Equation, TracedArray
 from jqsim.ir.expressions import Expr
 from jqsim.ir.op import OPERATORS, Op
+from jqsim.numerics.arrays import is_float
 from jqsim.ops.activations import LeakyRelu, Relu, Relu6
 from jqsim.ops.binary import Prelu
 from jqsim.ops.curves import Curve
@@ -53,20 +54,20 @@ class Activation(NamedTuple):
 
 def match(end: TracedArray) -> Activation | None:
     """The activation that computes the longest chain that ends in `end`, if any does."""
-    for root, equations in reversed(list(_chains(end))):
+    for root, equations in reversed(list(ending_in(end, _IN_NUMPY, _LONGEST))):
         with np.errstate(all="ignore"):
-            if root.dtype != bool and (found := _identify(root, equations)):
+            if is_float(root) and (found := _identify(root, equations)):
                 return found
     return None
 
 
-def _chains(end: TracedArray) -> Iterator[tuple[TracedArray, list[Equation]]]:
-    """The root and the equations of each chain that ends in `end`, shortest first."""
+def ending_in(end: TracedArray, names: Collection[str], longest: int) -> Iterator[tuple[TracedArray, list[Equation]]]:
+    """The root and the equations of each chain of these primitives that ends in `end`, shortest first."""
     frontier = {end}
     equations: list[Equation] = []
-    while len(equations) < _LONGEST:
+    while len(equations) < longest:
         latest = max(frontier, key=lambda x: x.equation.position if x.equation else -1)
-        if latest.equation is None or not _is_elementwise(latest.equation, latest):
+        if latest.equation is None or latest.equation.name not in names or not _is_elementwise(latest.equation, latest):
             return
         equations = [latest.equation, *equations]
         frontier = (frontier - {latest}) | {x for x in latest.equation.inputs if isinstance(x, TracedArray)}
@@ -75,8 +76,6 @@ def _chains(end: TracedArray) -> Iterator[tuple[TracedArray, list[Equation]]]:
 
 
 def _is_elementwise(equation: Equation, result: TracedArray) -> bool:
-    if equation.name not in _IN_NUMPY:
-        return False
     if equation.name == "convert_element_type" and np.issubdtype(result.dtype, np.integer):
         return False
     return all(x.shape == result.shape for x in equation.inputs if isinstance(x, TracedArray))

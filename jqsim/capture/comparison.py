@@ -16,7 +16,8 @@ from jax.extend.core import jaxpr_as_fun
 
 from jqsim.capture.primitives import jaxpr_key
 from jqsim.capture.source import Source
-from jqsim.capture.tracing import Equation, TracedArray, make_jaxpr, trace
+from jqsim.capture.equations import Equation, TracedArray
+from jqsim.capture.tracing import make_jaxpr, trace
 from jqsim.errors import Error
 from jqsim.ir.expressions import evaluate
 from jqsim.numerics.arrays import is_float
@@ -85,7 +86,7 @@ def _run(equation: Equation, values: Mapping[TracedArray, Any], source: Source) 
 
 def _with_rounding_noise(source: Source, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The outputs with noise in the last bits of every equation, which shows how far the model magnifies rounding."""
-    traced, random = trace(source, inputs), np.random.default_rng(0)
+    traced, random = trace(source, inputs, unroll=True), np.random.default_rng(0)
     values: dict[TracedArray, Any] = dict(zip(traced.inputs, inputs, strict=True))
     for equation in traced.equations:
         for array, y in _run(equation, values, source).items():
@@ -96,7 +97,7 @@ def _with_rounding_noise(source: Source, inputs: Sequence[np.ndarray]) -> list[n
 def _first_to_mix_rows(source: Source, inputs: Sequence[np.ndarray]) -> Equation | None:
     """The first equation with an element that depends on two rows, found by making each of them NaN in turn."""
     pairs = [jnp.asarray(x[:2]) for x in inputs]
-    traced = trace(source, pairs)
+    traced = trace(source, pairs, unroll=True)
     first, second = (
         {array: x.at[row].set(jnp.nan) if is_float(x) else x for array, x in zip(traced.inputs, pairs, strict=True)}
         for row in (0, 1)

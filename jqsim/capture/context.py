@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jqsim.capture.tracing import Equation, TracedArray
+from jqsim.capture.equations import Equation, TracedArray
 from jqsim.errors import Error
 from jqsim.ir.expressions import Expr
 from jqsim.ops.builder import Builder
@@ -18,12 +18,14 @@ class Context(Builder):
         equation: The equation that computes `value`.
         translate: Gives the layer for any traced array, and returns an expression unchanged.
         readers: For each traced array, the equations that read it.
+        gives_integers: Whether `value` must be computed in int32, because it leads to indices or to a comparison.
     """
 
     equation: Equation
     value: TracedArray
     translate: Callable[[Any], Any]
     readers: Mapping[TracedArray, Sequence[Equation]]
+    gives_integers: bool
 
     def operand(self, index: int = 0) -> Any:
         return self.translate(self.equation.inputs[index])

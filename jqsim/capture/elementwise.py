@@ -4,18 +4,20 @@ import math
 import operator
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from jqsim.capture import advice, chains
+from jqsim.capture import chains, truth
 from jqsim.capture.context import Context, Translator, made_by, scalar_of
 from jqsim.capture.layout import unexpanded
-from jqsim.capture.tracing import Equation
-from jqsim.ir.expressions import MINUS_ONE, Expr, apply, literal, reciprocal
+from jqsim.capture.equations import Equation
+from jqsim.ir.expressions import MINUS_ONE, ONE, ZERO, Expr, apply, compacted, literal, reciprocal
 from jqsim.ir.op import Op
 from jqsim.ir.rewriter import Layer
+from jqsim.numerics.arrays import is_float
 from jqsim.ops.activations import Relu
 from jqsim.ops.binary import Add, Maximum, Minimum, Mul, Sub
+from jqsim.ops.division import Divide
+from jqsim.ops.formulas import Formula, step
 from jqsim.ops.movement import Reshape
 
 _COMPARISONS = ("gt", "ge", "lt", "le")
@@ -41,6 +43,8 @@ def _operands(context: Context) -> list[Any]:
 
 def _is_affine(context: Context, x: Any, constant: Any) -> bool:
     """Whether `constant` can be a gain or an offset on `x`, which requires that it does not enlarge `x`."""
+    if context.gives_integers:
+        return False
     return isinstance(x, Layer) and isinstance(constant, Expr) and x.shape == context.value.shape
 
 
@@ -61,29 +65,34 @@ def _product(context: Context, a: Any, b: Any) -> Layer:
 
 
 def _multiply(context: Context) -> Layer:
+    if truth.holds_truth_values(context.value):
+        return truth.both(context)
     return _product(context, *sorted(_operands(context), key=lambda x: isinstance(x, Expr)))
 
 
 def _divide(context: Context) -> Layer:
-    if not isinstance(context.equation.inputs[1], Expr):
-        raise context.refuse(
-            "it divides by a value that depends on the input",
-            "Divide by constants only. To normalise, use softmax, LayerNorm or BatchNorm, or do it outside the model.",
-        )
-    return _product(context, context.operand(), apply(reciprocal, context.operand(1)))
+    if not is_float(context.value):
+        raise context.refuse("the target has no division of integers", "Compute it outside the model.")
+    if isinstance(context.equation.inputs[1], Expr):
+        return _product(context, context.operand(), apply(reciprocal, context.operand(1)))
+    return context.add(Divide(), *_operands(context))
+
+
+def exponent_of(equation: Equation) -> float | None:
+    """The exponent of a `pow`, an `integer_pow` or a `square`, if it is one known number."""
+    return scalar_of(equation.inputs[1]) if equation.name == "pow" else equation.params.get("y", 2)
 
 
 def _power(context: Context) -> Layer:
-    exponent = context.equation.params.get("y", 2)
-    if context.equation.name == "pow":
-        exponent = scalar_of(context.equation.inputs[1])
-    if exponent not in (1, 2):
+    """Other fixed powers than these are curves."""
+    exponent, x = exponent_of(context.equation), context.operand()
+    if exponent not in (1, 2, -1, -2):
         raise context.refuse(
             f"the target has no operator for the power {exponent or 'of a tensor'}",
-            "Only a square is supported. In place of gelu, use hard_swish or silu, which are close to it.",
+            "Write it as exp(exponent * log(x)).",
         )
-    x = context.operand()
-    return x if exponent == 1 else context.binary(Mul(), x, x)
+    x = x if exponent > 0 else context.add(Divide(), ONE, x)
+    return x if abs(exponent) == 1 else context.binary(Mul(), x, x)
 
 
 def _bound(context: Context, op: Op, x: Any, limit: Any) -> Layer:
@@ -114,14 +123,12 @@ def _select(context: Context) -> Any:
         return context.translate(cases[int(choice)])
     if isinstance(which, Expr) and len(cases) == 2 and (masked := _masked(context, which, *cases)) is not None:
         return masked
-    if (test := made_by(which, *_COMPARISONS)) and (bound := _as_bound(context, test, *cases)) is not None:
-        return bound
-    if context.origin.function not in ("", "where", "select"):  # The user called an activation that has a `where`.
-        raise context.refuse(f"the target has no operator for {context.origin.function}", advice.OTHER_ACTIVATION)
-    raise context.refuse(
-        "the target has no operator for a `where` whose condition depends on the input",
-        f"Write it with relu, leaky_relu, clip, maximum or minimum if you can. {advice.FLOAT_MASK}",
-    )
+    if is_float(context.value) and (bound := as_bound(context.equation)):
+        return _bound(context, bound[0], *map(context.translate, bound[1:]))
+    if isinstance(which, Expr):  # A fixed mask chooses between two activations.
+        keep, if_false, if_true = compacted(which), context.operand(1), context.operand(2)
+        return context.binary(Add(), context.affine(if_true, keep), context.affine(if_false, apply(_complement, keep)))
+    return truth.select(context)
 
 
 def _masked(context: Context, mask: Expr, if_false: Any, if_true: Any) -> Layer | None:
@@ -140,15 +147,18 @@ def _complement(mask: Any) -> Any:
     return 1 - mask
 
 
-def _as_bound(context: Context, test: Equation, if_false: Any, if_true: Any) -> Layer | None:
-    """`where(a > b, a, b)` as a maximum, or any of its mirror images as a maximum or a minimum."""
+def as_bound(choice: Equation) -> tuple[Op, Any, Any] | None:
+    """`where(a > b, a, b)` as a maximum, or any of its mirror images as a maximum or a minimum, with its operands."""
+    if (test := made_by(choice.inputs[0], *_COMPARISONS)) is None:
+        return None
+    _, if_false, if_true = choice.inputs
     larger, smaller = test.inputs if test.name in ("gt", "ge") else test.inputs[::-1]
     # Each form gives the operator, and the sides of the test that it takes when the test holds and when it does not.
     for op, when_true, when_false in ((Maximum(), larger, smaller), (Minimum(), smaller, larger)):
         readings = (if_true, when_true, if_false, when_false), (if_false, when_false, if_true, when_true)
         for limit, tested_limit, x, tested_x in readings:
             if _same(limit, tested_limit) and (_same(x, tested_x) or _is_clamped_beyond(x, tested_x, limit)):
-                return _bound(context, op, context.translate(x), context.translate(limit))
+                return op, x, limit
     return None
 
 
@@ -170,21 +180,20 @@ def _is_clamped_beyond(clamped: Any, x: Any, limit: Any) -> bool:
 
 
 def _convert(context: Context) -> Layer:
-    before, after = context.equation.inputs[0].dtype, context.value.dtype
-    if any(jnp.issubdtype(before, kind) and jnp.issubdtype(after, kind) for kind in (jnp.floating, jnp.integer)):
-        return context.operand()
-    if context.origin.function == "one_hot":
-        raise context.refuse("the target has no one-hot encoding", "Look the indices up in a table, as Embed does.")
-    if bool in (before, after):
-        raise context.refuse("it computes a mask from its input", advice.FLOAT_MASK)
-    if jnp.issubdtype(before, jnp.integer):
-        context.operand()  # If the model made these integers from floats, this refuses that earlier cast.
-        raise context.refuse_integers()
-    raise context.refuse(
-        f"it casts {before} to {after}",
-        "Keep the model in floats: jqsim does the rounding. Indices must be an input of their own, so give their "
-        "calibration data an integer type.",
-    )
+    source, x = context.equation.inputs[0], context.operand()
+    if truth.holds_truth_values(source):
+        return context.cast(context.as_truth(x), "int32") if context.gives_integers else x
+    if context.value.dtype == bool:
+        if x.dtype == "int32":
+            return truth.compare_integers(context, "ne", x, ZERO)
+        return truth.tested(context, x, Formula((step("ne", 0, 0.0),)))
+    if is_float(source) and not is_float(context.value):
+        raise context.refuse(
+            f"it casts {source.dtype} to {context.value.dtype}",
+            "Keep the model in floats: jqsim does the rounding. Indices must be an input of their own, so give their "
+            "calibration data an integer type.",
+        )
+    return x
 
 
 TRANSLATORS: dict[str, Translator] = {

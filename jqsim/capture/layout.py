@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from jqsim.capture.context import Context, Translator
-from jqsim.capture.tracing import TracedArray
+from jqsim.capture.equations import TracedArray
+from jqsim.capture.truth import holds_truth_values
 from jqsim.ir.expressions import apply, reshaped
 from jqsim.ir.rewriter import Layer
+from jqsim.ops.builder import untiled
 
 
 def _reshape(context: Context) -> Layer:
@@ -23,6 +25,8 @@ def unexpanded(context: Context, value: TracedArray) -> Layer:
     """The result of a `broadcast_in_dim`, with length 1 on the axes that it expands."""
     assert value.equation is not None
     x, axes = context.translate(value.equation.inputs[0]), value.equation.params["broadcast_dimensions"]
+    if holds_truth_values(value):
+        x = untiled(x)
     sizes = dict(zip(axes, x.shape, strict=True))
     return context.reshape(
         context.transpose(x, np.argsort(axes).tolist()), [sizes.get(i, 1) for i in range(len(value.shape))]
@@ -30,8 +34,13 @@ def unexpanded(context: Context, value: TracedArray) -> Layer:
 
 
 def _broadcast(context: Context) -> Layer:
-    x = unexpanded(context, context.value)
-    return context.tile(x, [full // size for full, size in zip(context.value.shape, x.shape, strict=True)])
+    return context.broadcast(unexpanded(context, context.value), context.value.shape)
+
+
+def _transpose(context: Context) -> Layer:
+    """A mask is transposed before it is repeated, so that a later `where` can do without the repeats."""
+    x = untiled(context.operand()) if holds_truth_values(context.value) else context.operand()
+    return context.broadcast(context.transpose(x, context.param("permutation")), context.value.shape)
 
 
 def _slice(context: Context) -> Layer:
@@ -76,12 +85,20 @@ def _index(context: Context) -> Layer:
 
 def _pad(context: Context) -> Layer:
     x, fill, config = context.operand(), context.operand(1), context.param("padding_config")
-    if isinstance(fill, Layer) or any(interior for _, _, interior in config):
-        raise context.refuse("it pads between elements, or with a computed value", "Pad the edges with a constant.")
-    widths = [(low, high) for low, high, _ in config]
-    if fill.scalar == 0:
-        return context.pad(x, widths)
-    return context.pad(x, widths, apply(reshaped, fill, shape=(1,)))
+    if isinstance(fill, Layer):
+        raise context.refuse("it pads with a computed value", "Pad with a constant, or use concatenate.")
+    fills = [] if fill.scalar == 0 else [apply(reshaped, fill, shape=(1,))]
+    widths = []
+    for axis, (low, high, gap) in enumerate(config):
+        if gap and x.shape[axis] > 1:  # Pad after each element, and later crop what follows the last.
+            before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+            rows = context.reshape(x, (math.prod(before), 1, math.prod(after)))
+            spread = context.pad(rows, [(0, 0), (0, gap), (0, 0)], *fills)
+            spread.wide = True  # This is how `associative_scan` interleaves its running totals, which need the range.
+            x = context.reshape(spread, (*before[:-1], before[-1] * (gap + 1), *after))
+            high -= gap
+        widths.append((low, high))
+    return context.pad(x, widths, *fills)
 
 
 def _parts(context: Context) -> list[Any]:
@@ -99,7 +116,7 @@ def _stack(context: Context) -> Layer:
 TRANSLATORS: dict[str, Translator] = {
     "reshape": _reshape,
     "squeeze": _reshape,
-    "transpose": lambda context: context.transpose(context.operand(), context.param("permutation")),
+    "transpose": _transpose,
     "broadcast_in_dim": _broadcast,
     "tile": lambda context: context.tile(context.operand(), context.param("reps")),
     "slice": _slice,

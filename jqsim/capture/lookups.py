@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from jqsim.capture.context import Context, made_by, scalar_of
-from jqsim.capture.tracing import TracedArray
+from jqsim.capture.equations import TracedArray
 from jqsim.ir.expressions import Expr
 from jqsim.ir.rewriter import Layer
 from jqsim.numerics.arrays import is_float

@@ -1,4 +1,4 @@
-"""The pattern for LayerNorm and RMSNorm, in the spellings of Flax, of `jax.nn.standardize` and of hand-written code.
+"""The pattern for all the norms, in the spellings of Flax, of `jax.nn.standardize` and of hand-written code.
 
 It looks for `(x - mean(x)) * (variance(x) + epsilon) ** -0.5`, where either side may also have constant factors. The
 comparison with the user's function later confirms that the layer computes what was written.
@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jqsim.capture.context import Context, made_by, scalar_of
-from jqsim.capture.tracing import TracedArray
-from jqsim.ir.expressions import ZERO, Expr, apply, literal, reciprocal
+from jqsim.capture.equations import TracedArray
+from jqsim.ir.expressions import ONE, ZERO, Expr, apply, literal, reciprocal
 from jqsim.ir.rewriter import Layer
+from jqsim.ir.tensor import Shape
 from jqsim.numerics.arrays import is_float
 from jqsim.ops.composites import LayerNorm
+
+_LARGEST_FLOOR = 1e-5  # A norm that is held above a larger number than this is a clipping, and not an L2 normalisation.
 
 
 class _Moment(NamedTuple):
@@ -45,7 +48,7 @@ def layer_norm(context: Context) -> Layer | None:
         if found is None:
             continue
         variance, epsilon = found
-        if variance.x.shape != context.value.shape or not _lines_up(other.array, variance):
+        if not _lines_up(other.array, variance, context.value.shape):
             continue
         numerator = next((factors for factors in _factorings(first) if _is_numerator(factors.array, variance)), None)
         if numerator is None:
@@ -55,7 +58,10 @@ def layer_norm(context: Context) -> Layer | None:
         for constant in (*numerator.constants, *other.constants):
             gain = constant if gain.scalar == 1 else apply(operator.mul, gain, constant)
         op = LayerNorm(variance.axes, epsilon / variance.factor, variance.centred)
-        return context.add(op, context.translate(variance.x), gain, ZERO)
+        if variance.x.shape == context.value.shape:
+            return context.add(op, context.translate(variance.x), gain, ZERO)
+        groups = context.add(op, context.translate(variance.x), ONE, ZERO)
+        return context.affine(context.reshape(groups, context.value.shape), gain)
     return None
 
 
@@ -134,7 +140,8 @@ def _squared(x: Any, same: Any = operator.is_) -> Any:
     """The array that `x` is the square of, or None. `same` says whether the two sides of a product are equal."""
     x = _uncast(x)
     if (power := _power(x)) and power[1] == 2:
-        return _uncast(power[0])
+        base = _uncast(power[0])
+        return size.inputs[0] if (size := made_by(base, "abs")) else base
     if (product := made_by(x, "mul")) and same(*map(_uncast, product.inputs)):
         return _uncast(product.inputs[0])
     return None
@@ -149,12 +156,35 @@ def _mean(x: Any) -> _Moment | None:
     return _Moment(summed, axes, 1.0 if math.isclose(factor, 1, rel_tol=1e-6) else factor)
 
 
-def _lines_up(statistic: Any, moment: _Moment) -> bool:
-    """Whether the statistic's shape broadcasts along the axes that were reduced, and along no others."""
-    shape = moment.x.shape
-    if math.prod(statistic.shape) == 1 == math.prod(n for axis, n in enumerate(shape) if axis not in moment.axes):
-        return True
-    return statistic.shape in (shape, tuple(1 if axis in moment.axes else n for axis, n in enumerate(shape)))
+def _lines_up(statistic: Any, moment: _Moment, shape: Shape) -> bool:
+    """Whether each element of an array of this shape meets the statistic of the values that it was among.
+
+    The array may have been reshaped before the reduction, as GroupNorm does to split the channels into groups.
+    """
+    kept = tuple(1 if axis in moment.axes else n for axis, n in enumerate(moment.x.shape))
+    groups = np.arange(math.prod(kept))
+    moves = []
+    while statistic.equation is not None and statistic.equation.name != "reduce_sum":
+        moves.append(statistic.equation)
+        statistic = next(x for x in statistic.equation.inputs if isinstance(x, TracedArray))
+    if math.prod(shape) != math.prod(moment.x.shape) or math.prod(statistic.shape) != len(groups):
+        return False
+    met = groups.reshape(statistic.shape)
+    for move in reversed(moves):
+        result = move.outputs[0].shape
+        if move.name == "broadcast_in_dim":
+            sizes = dict(zip(move.params["broadcast_dimensions"], met.shape, strict=True))
+            met = met.reshape([sizes.get(axis, 1) for axis in range(len(result))])
+        met = met.reshape(result) if met.size == math.prod(result) else np.broadcast_to(met, result)
+    expected = np.broadcast_to(groups.reshape(kept), moment.x.shape).reshape(shape)
+    return bool((met == expected).all())
+
+
+def _unshaped(x: Any) -> Any:
+    """What `x` was before any casts and reshapes."""
+    while equation := made_by(_uncast(x), "reshape"):
+        x = equation.inputs[0]
+    return _uncast(x)
 
 
 def _centred(x: Any) -> _Moment | None:
@@ -163,9 +193,9 @@ def _centred(x: Any) -> _Moment | None:
         return None
     array, subtracted = difference.inputs
     mean = _mean(subtracted)
-    if mean is None or mean.x is not _uncast(array) or mean.factor != 1 or not _lines_up(subtracted, mean):
+    if mean is None or _unshaped(mean.x) is not _unshaped(array) or mean.factor != 1:
         return None
-    return mean
+    return mean if _lines_up(subtracted, mean, array.shape) else None
 
 
 def _same_centred(a: Any, b: Any) -> bool:
@@ -206,6 +236,8 @@ def _deviation(x: Any, exponent: float) -> tuple[_Moment, float] | None:
             # An epsilon that is added to the deviation is taken as its square added to the variance. The two differ
             # only in rows whose deviation is nearly as small as epsilon.
             x, epsilon = _bare(added[0]), epsilon + added[1] ** (2 / exponent)
+        elif (floor := _with_number(x, "max")) and exponent in (1, 2) and 0 < floor[1] <= _LARGEST_FLOOR:
+            x, epsilon = _bare(floor[0]), epsilon + floor[1] ** (2 / exponent)  # The same holds for a floor.
         else:
             break
     variance = _variance(x) if exponent == 2 else None

@@ -11,7 +11,10 @@ from jax import Array, lax
 from jqsim.capture.context import Context, Translator
 from jqsim.ir.expressions import Expr, apply, literal, transposed
 from jqsim.ir.rewriter import Layer
+from jqsim.ops.builder import before_rearranging
 from jqsim.ops.conv_3d import Conv3d
+from jqsim.ops.matmul import BatchMatmul
+from jqsim.ops.softmax import Softmax
 from jqsim.ops.weighted import Conv, DepthwiseConv, FullyConnected, TransposedConv, Weighted
 from jqsim.ops.windows import Pair, Window, same_pads
 
@@ -28,8 +31,8 @@ def _permuted(w: Expr, order: Sequence[int]) -> Expr:
 def _check_weights(context: Context, w: Any) -> None:
     if not isinstance(w, Expr):
         raise context.refuse(
-            f"neither side of its `{context.equation.name}` is a fixed weight, as in attention",
-            "Multiply activations by weights only; for a small product, use an elementwise multiply and a sum.",
+            f"neither side of its `{context.equation.name}` is a fixed weight",
+            "Convolve with weights only; for a small kernel, use shifted slices, multiplies and a sum.",
         )
 
 
@@ -37,7 +40,8 @@ def _dot(context: Context) -> Layer:
     """Any product with a weight. Its operands are rearranged for a fully connected layer, and its result put back."""
     contracted, batched = context.param("dimension_numbers")
     side = int(isinstance(context.equation.inputs[0], Expr))  # This is the position of the activation.
-    _check_weights(context, context.equation.inputs[1 - side])
+    if not isinstance(context.equation.inputs[1 - side], Expr):
+        return _product_of_activations(context)
     x, w = context.operand(side), context.operand(1 - side)
     x_sum, w_sum, x_batch, w_batch = contracted[side], contracted[1 - side], batched[side], batched[1 - side]
     x_free = [axis for axis in range(len(x.shape)) if axis not in (*x_sum, *x_batch)]
@@ -57,6 +61,39 @@ def _dot(context: Context) -> Layer:
     at_rows, at_groups, at_columns = np.split(np.arange(len(context.value.shape)), np.cumsum([len(rows), len(groups)]))
     order = [*at_groups, *at_columns, *at_rows] if side else [*at_groups, *at_rows, *at_columns]
     return context.transpose(context.reshape(y, rows + groups + columns), order)
+
+
+def _product_of_activations(context: Context) -> Layer:
+    """Both operands become stacks of matrices. Attention's probabilities are always put on the left."""
+    contracted, batched = context.param("dimension_numbers")
+    operands = [context.operand(0), context.operand(1)]
+    sides = (1, 0) if isinstance(before_rearranging(operands[1]).op, Softmax) else (0, 1)
+    matrices, transposed, free_sizes = [], [], []
+    for side, sum_belongs_last in zip(sides, (True, False), strict=True):
+        x, summed, stacked = operands[side], contracted[side], batched[side]
+        free = [axis for axis in range(len(x.shape)) if axis not in (*summed, *stacked)]
+        sum_is_last = sum_belongs_last or not free or not summed or free[-1] < summed[0]
+        groups = (stacked, free, summed) if sum_is_last else (stacked, summed, free)
+        moved = context.transpose(x, [axis for group in groups for axis in group])
+        matrices.append(context.reshape(moved, [math.prod(x.shape[axis] for axis in group) for group in groups]))
+        transposed.append(sum_is_last != sum_belongs_last)
+        free_sizes.append([x.shape[axis] for axis in free])
+    stack = [operands[0].shape[axis] for axis in batched[0]]
+    y = context.add(BatchMatmul(transposed=(transposed[0], transposed[1])), *matrices)
+    y = context.reshape(y, [*stack, *free_sizes[0], *free_sizes[1]])
+    at_stack, *at_free = np.split(np.arange(len(y.shape)), np.cumsum([len(stack), len(free_sizes[0])]))
+    return context.transpose(y, [*at_stack, *at_free[sides[0]], *at_free[sides[1]]])
+
+
+def _cumulative_sum(context: Context) -> Layer:
+    """A product with a triangle of ones."""
+    x, axis = context.operand(), context.param("axis")
+    order, ones = list(range(len(x.shape))), np.tri(x.shape[axis], dtype=np.float32)
+    order[axis], order[-1] = order[-1], order[axis]
+    moved = context.transpose(x, order)
+    rows = context.reshape(moved, (math.prod(moved.shape[:-1]), len(ones)))
+    sums = _weighted(context, FullyConnected(), rows, literal(ones.T if context.param("reverse") else ones))
+    return context.transpose(context.reshape(sums, moved.shape), order)
 
 
 def _convolution(context: Context) -> Layer:
@@ -150,4 +187,8 @@ def _transposed_convolution(context: Context, x: Layer, w: Expr, window: Window)
     return context.slice(y, {1 + i: range(0, y.shape[1 + i], step) for i, step in enumerate(window.stride)})
 
 
-TRANSLATORS: dict[str, Translator] = {"dot_general": _dot, "conv_general_dilated": _convolution}
+TRANSLATORS: dict[str, Translator] = {
+    "dot_general": _dot,
+    "conv_general_dilated": _convolution,
+    "cumsum": _cumulative_sum,
+}

@@ -9,9 +9,12 @@ import numpy as np
 
 from jqsim.capture.context import Context, Translator, made_by, scalar_of
 from jqsim.capture.products import is_same_padding
-from jqsim.capture.tracing import TracedArray
+from jqsim.capture.equations import TracedArray
+from jqsim.capture.truth import negated
 from jqsim.ir.expressions import MINUS_ONE, Expr, literal
 from jqsim.ir.rewriter import Layer
+from jqsim.ops.binary import Sub
+from jqsim.ops.formulas import Formula, Function, step
 from jqsim.ops.pooling import AveragePool, MaxPool, Pool, window_counts
 from jqsim.ops.reductions import Mean
 from jqsim.ops.softmax import Softmax
@@ -90,15 +93,20 @@ def _sum(context: Context) -> Layer:
     return context.affine(context.reshape(mean, context.value.shape), literal(np.float32(count)))
 
 
+def _before_moves(x: Any, *also: str) -> Any:
+    """What a reduction's result was before it got its axes back, and before any maximum with -inf."""
+    while equation := made_by(x, "broadcast_in_dim", "reshape", "stop_gradient", "convert_element_type", "max", *also):
+        rest = [v for v in equation.inputs if scalar_of(v) != -math.inf]
+        if len(rest) != 1:
+            break
+        x = rest[0]
+    return x
+
+
 def _reduction(x: Any, name: str, shape: Sequence[int]) -> tuple[TracedArray, tuple[int, ...]] | None:
     """If `x` is reduction `name` of a tensor of `shape`, with its axes kept: that tensor and those axes."""
     kept = x.shape
-    while equation := made_by(x, "broadcast_in_dim", "reshape", "stop_gradient", "convert_element_type", "max"):
-        rest = [v for v in equation.inputs if scalar_of(v) != -math.inf]
-        if len(rest) != 1:
-            return None
-        x = rest[0]
-    if (equation := made_by(x, name)) is None:
+    if (equation := made_by(_before_moves(x), name)) is None:
         return None
     axes, source = tuple(sorted(equation.params["axes"])), equation.inputs[0]
     while cast := made_by(source, "convert_element_type"):
@@ -114,8 +122,15 @@ def _without_mask(terms: TracedArray) -> TracedArray:
     hiding = made_by(shift.inputs[0], "select_n") if shift else None
     if choice is None or hiding is None or scalar_of(hiding.inputs[1]) != -math.inf:
         return terms
+    if choice.inputs[0] is hiding.inputs[0] or isinstance(choice.inputs[0], TracedArray):
+        return choice.inputs[2]  # If two such masks differ, the comparison with the user's function finds that.
     first, second = (x.known if isinstance(x, Expr) else None for x in (choice.inputs[0], hiding.inputs[0]))
     return choice.inputs[2] if first is not None and second is not None and (first == second).all() else terms
+
+
+def _is_peak(x: Any, axes: Sequence[int]) -> bool:
+    """Whether `x` is a maximum that does not vary along these axes. Subtracting it leaves a softmax as it is."""
+    return made_by(_before_moves(x, "transpose"), "reduce_max") is not None and all(x.shape[a : a + 1] in ((), (1,)) for a in axes)
 
 
 def softmax(context: Context) -> Layer | None:
@@ -127,18 +142,55 @@ def softmax(context: Context) -> Layer | None:
     if total is None or summed is None or summed.inputs[0] is not exp.inputs[0]:
         return None
     logits, axes = exp.inputs[0], total[1]
-    if (shift := made_by(logits, "sub")) and (peak := _reduction(shift.inputs[1], "reduce_max", logits.shape)):
-        logits = shift.inputs[0] if set(axes) <= set(peak[1]) else logits
+    if (shift := made_by(logits, "sub")) and shift.inputs[0].shape == logits.shape and _is_peak(shift.inputs[1], axes):
+        logits = shift.inputs[0]
+    return _softmax(context, context.translate(logits), axes)
+
+
+def _softmax(context: Context, logits: Layer, axes: Sequence[int]) -> Layer:
     order = [*(axis for axis in range(len(logits.shape)) if axis not in axes), *axes]
-    x = context.transpose(context.translate(logits), order)
+    x = context.transpose(logits, order)
     others = x.shape[: len(order) - len(axes)]
     rows = others if 0 < len(others) < 4 else (math.prod(others),)
     y = context.add(Softmax(), context.reshape(x, (*rows, math.prod(x.shape[len(others) :]))))
     return context.transpose(context.reshape(y, x.shape), np.argsort(order).tolist())
 
 
+def log_sum_exp(context: Context) -> Layer | None:
+    """The pattern for log(sum(exp(x))), as in log_softmax. It equals max(x) - log(max(softmax(x))).
+
+    That takes the exponentials from the int16 SOFTMAX, which is far finer than a table of 256 codes.
+    """
+    if context.equation.name != "log":
+        return None
+    total = context.equation.inputs[0]
+    while equation := made_by(total, "abs", "reshape", "broadcast_in_dim", "convert_element_type"):
+        total = equation.inputs[0]
+    summing = made_by(total, "reduce_sum")
+    exp = made_by(summing.inputs[0], "exp") if summing else None
+    if summing is None or exp is None or math.prod(total.shape) != math.prod(context.value.shape):
+        return None
+    x, axes = context.translate(exp.inputs[0]), sorted(summing.params["axes"])
+    windows = [_Axis(n, n) if i in axes else _Axis() for i, n in enumerate(x.shape)]
+    probabilities = _softmax(context, x, axes)
+    probabilities.wide = True
+    peak, largest = (_pool(context, MaxPool, y, windows, False) for y in (x, probabilities))
+    logarithm = context.add(Function(Formula((step("log", 0),))), largest)
+    return context.reshape(context.binary(Sub(), peak, logarithm), context.value.shape)
+
+
+def _any_or_all(context: Context) -> Layer:
+    """All hold if the negation of none does."""
+    x, is_all = context.operand(), context.equation.name == "reduce_and"
+    windows = [_Axis(n, n) if i in context.param("axes") else _Axis() for i, n in enumerate(x.shape)]
+    found = _pool(context, MaxPool, negated(context, x) if is_all else x, windows, False)
+    return context.reshape(negated(context, found) if is_all else found, context.value.shape)
+
+
 TRANSLATORS: dict[str, Translator] = {
     "reduce_sum": _sum,
+    "reduce_or": _any_or_all,
+    "reduce_and": _any_or_all,
     "reduce_window_sum": _window_sum,
     **dict.fromkeys(("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"), _maximum),
 }

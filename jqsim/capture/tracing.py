@@ -6,14 +6,15 @@ gathers. `comparison.py` then shows that more rows behave in the same way.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jqsim.capture import advice, locations
+from jqsim.capture import advice, locations, scans
+from jqsim.capture.equations import Equation, TracedArray, needed
 from jqsim.capture.primitives import Output, PrimitiveCall, bind
 from jqsim.capture.source import Source
 from jqsim.errors import Error
@@ -34,34 +35,6 @@ _CALLS = {
     "remat",
     "remat2",
 }
-
-
-@dataclasses.dataclass(eq=False)
-class TracedArray:
-    """An array that depends on the model's input. An input itself has no equation."""
-
-    shape: Shape
-    dtype: Any
-    equation: "Equation | None" = None
-
-
-@dataclasses.dataclass(eq=False)
-class Equation:
-    """One call of a JAX primitive, with at least one traced array among its inputs.
-
-    Attributes:
-        inputs: TracedArrays and Exprs.
-        position: Its place in running order.
-        run: Computes its outputs from the values of its inputs.
-    """
-
-    name: str
-    inputs: list[Any]
-    outputs: list[TracedArray]
-    params: dict[str, Any]
-    origin: Origin
-    position: int
-    run: Callable[..., list[Any]]
 
 
 @dataclasses.dataclass
@@ -108,8 +81,8 @@ def make_jaxpr(source: Source, inputs: Sequence[Any]) -> tuple[Any, Any]:
         raise UntraceableError(attempt, advice.for_exception(error, len(inputs))) from error
 
 
-def trace(source: Source, batch: Sequence[Any]) -> Trace:
-    """Trace the model on inputs with the shapes and types of those in `batch`."""
+def trace(source: Source, batch: Sequence[Any], unroll: bool = False) -> Trace:
+    """Trace the model on inputs with the shapes and types of those in `batch`. With `unroll`, it gets no loops."""
     rows = batch[0].shape[0]
     closed, _ = make_jaxpr(source, batch)
     # A second trace, with one more row, shows whether the first axis of each output is the batch.
@@ -119,7 +92,7 @@ def trace(source: Source, batch: Sequence[Any]) -> Trace:
     inputs = [TracedArray(x.shape, np.dtype(x.dtype)) for x in batch]
     variables = [variable(path, leaf.shape) for path, leaf in source.variables.items()]
     equations: list[Equation] = []
-    outputs = _inline(closed, [*variables, *inputs], equations, locations.caller(), in_library=False)
+    outputs = _inline(closed, [*variables, *inputs], equations, _Place(locations.caller(), False, unroll))
     if not outputs or not all(isinstance(y, TracedArray) for y in outputs):
         raise Error("The model must return arrays that depend on its input. Leave out every other result.")
     for result in results:
@@ -129,10 +102,18 @@ def trace(source: Source, batch: Sequence[Any]) -> Trace:
                 "so keep the batch as the first axis of every output, and compute the loss outside the model."
             )
     shapes = [(rows, *result.shape[1:]) for result in results]
-    return Trace(inputs, _needed(equations, outputs), outputs, shapes, output_tree)
+    return Trace(inputs, needed(equations, outputs), outputs, shapes, output_tree)
 
 
-def _inline(closed: Any, arguments: list[Any], equations: list[Equation], outer: Origin, in_library: bool) -> list[Any]:
+class _Place(NamedTuple):
+    """Where a jaxpr is called: from which line, whether inside one of JAX's functions, and whether scans unroll."""
+
+    origin: Origin
+    in_library: bool
+    unroll: bool
+
+
+def _inline(closed: Any, arguments: list[Any], equations: list[Equation], place: _Place) -> list[Any]:
     """Append a jaxpr's equations to `equations`, with those of the calls in it, and return its outputs."""
     jaxpr = getattr(closed, "jaxpr", closed)
     known: dict[Any, Any] = dict(zip(jaxpr.constvars, map(literal, getattr(closed, "consts", ())), strict=True))
@@ -149,9 +130,11 @@ def _inline(closed: Any, arguments: list[Any], equations: list[Equation], outer:
             results = [Expr(Output(i), [call], getattr(y.aval, "shape", ())) for i, y in enumerate(eqn.outvars)]
         else:
             # JAX caches the trace of a library function, with the source lines of whoever called it first.
-            origin = outer if in_library else locations.origin_of(eqn, outer)
+            origin = place.origin if place.in_library else locations.origin_of(eqn, place.origin)
             if eqn.primitive.name in _CALLS:
-                results = _inline_call(eqn, inputs, equations, origin)
+                results = _inline_call(eqn, inputs, equations, place._replace(origin=origin))
+            elif eqn.primitive.name == "scan":
+                results = _inline_scan(scans.Scan.of(eqn, inputs), equations, place._replace(origin=origin))
             else:
                 run = functools.partial(bind, eqn.primitive, eqn.params)
                 equation = Equation(eqn.primitive.name, inputs, [], eqn.params, origin, len(equations), run)
@@ -162,18 +145,18 @@ def _inline(closed: Any, arguments: list[Any], equations: list[Equation], outer:
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _inline_call(eqn: Any, inputs: list[Any], equations: list[Equation], origin: Origin) -> list[Any]:
-    body = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+def _inline_call(eqn: Any, inputs: list[Any], equations: list[Equation], place: _Place) -> list[Any]:
+    body, origin = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], place.origin
     in_library = locations.is_from_jax(getattr(body, "jaxpr", body))
     if in_library and not origin.function:
         origin = dataclasses.replace(origin, function=str(eqn.params.get("name", "")).strip("_"))
-    return _inline(body, inputs, equations, origin, in_library)
+    return _inline(body, inputs, equations, _Place(origin, in_library, place.unroll))
 
 
-def _needed(equations: list[Equation], outputs: list[TracedArray]) -> list[Equation]:
-    live, kept = set(outputs), []
-    for equation in reversed(equations):
-        if live.intersection(equation.outputs):
-            live.update(equation.inputs)
-            kept.append(equation)
-    return kept[::-1]
+def _inline_scan(scan: scans.Scan, equations: list[Equation], place: _Place) -> list[Any]:
+    """Loops are not nested, so a scan inside a loop is unrolled."""
+    if not place.unroll:
+        inside = functools.partial(_inline, place=place._replace(unroll=True))
+        if (outputs := scans.as_loop(scan, equations, inside, place.origin)) is not None:
+            return outputs
+    return scans.unroll(scan, equations, functools.partial(_inline, place=place))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jqsim.engine.clamping import Value, clamp
+from jqsim.engine.loops import run_in_order
 from jqsim.engine.setup import Bounds, Setup, Setups
 from jqsim.ir.graph import Graph, Node, Subgraph
 from jqsim.ir.op import Op, Site, activate
@@ -17,6 +18,7 @@ from jqsim.ir.tensor import Quant, Tensor
 from jqsim.kernels.base import Body, Call, Result
 from jqsim.numerics.fusion import rounded
 from jqsim.numerics.ste import ste
+from jqsim.ops.loops import Loop, in_running_order
 
 
 class Outcome(NamedTuple):
@@ -60,10 +62,11 @@ def _evaluate(
     training = any(value.real is not None for value in (*constants.values(), *feeds.values()))
 
     def run_nodes(
-        nodes: Sequence[Node], fed: Mapping[int, Value], wanted: Sequence[int], summed: Sequence[int]
+        nodes: Sequence[Node | Loop], fed: Mapping[int, Value], wanted: Sequence[int], summed: Sequence[int]
     ) -> Outcome:
-        values, computed, results = {**constants, **fed}, dict[int, Value](), {}
-        for node in nodes:
+        overridden = dict[int, Value]()  # What was computed for the tensors that are fed.
+
+        def run_node(node: Node, values: dict[int, Value]) -> tuple[Any, Array | None]:
             operands, bodies = [values[i] for i in node.inputs], [functools.partial(run_body, b) for b in node.bodies]
             site, codes = graph.site(node, fixed), [value.codes for value in operands]
             if bodies:
@@ -72,20 +75,23 @@ def _evaluate(
                 tensors = tuple(dataclasses.replace(tensor, name="") for tensor in (*site.operands, site.result))
                 result, bounds = _run_layer(node.op, tensors, site.inputs, site.output, setups[node.output], codes)
             outputs = _finish(graph, node, result, bounds, quants[node.output], operands, training)
-            computed.update(zip(node.outputs, outputs, strict=True))
-            values.update({i: computed[i] for i in node.outputs if i not in fed})
-            results[node.output] = result
+            for index, value in zip(node.outputs, outputs, strict=True):
+                (overridden if index in fed else values)[index] = value
+            return result.accumulator if node.output in summed else None, result.fails
+
+        values = {**constants, **fed}
+        found = run_in_order(nodes, values, run_node, wanted)
         return Outcome(
-            [computed[i] if i in computed else values[i] for i in wanted],
-            [results[i].accumulator for i in summed],
-            {i: result.fails for i, result in results.items() if result.fails is not None},
+            [overridden[i] if i in overridden else values[i] for i in wanted],
+            [found[i][0] for i in summed],
+            {i: fails.any() for i, (_, fails) in found.items() if fails is not None},
         )
 
     def run_body(body: Subgraph, codes: Sequence[Array]) -> tuple[list[Array], Array]:
         outcome = run_nodes(body.nodes, dict(zip(body.inputs, map(Value, codes), strict=True)), body.outputs, ())
         return [value.codes for value in outcome.values], jnp.array([False, *outcome.failures.values()]).any()
 
-    return jax.vmap(lambda fed: run_nodes(graph.nodes, fed, wanted, summed))(dict(feeds))
+    return jax.vmap(lambda fed: run_nodes(in_running_order(graph), fed, wanted, summed))(dict(feeds))
 
 
 @jax.jit(static_argnames=("op", "tensors"))
@@ -142,12 +148,14 @@ def evaluate_float(
 ) -> list[Array]:
     """The tensors `wanted` with nothing quantized. Each input and each result passes through `adjust`."""
 
+    def run_node(node: Node, values: dict[int, Array]) -> None:
+        outputs = _references(node.op, [values[i] for i in node.inputs])
+        for index, y in zip(node.outputs, outputs, strict=True):
+            values[index] = adjust(index, activate(y, node.op.activation))
+
     def one_row(*row: Array) -> list[Array]:
         values = {**constants, **{i: adjust(i, x) for i, x in zip(graph.inputs, row, strict=True)}}
-        for node in graph.nodes:
-            outputs = _references(node.op, [values[i] for i in node.inputs])
-            for index, y in zip(node.outputs, outputs, strict=True):
-                values[index] = adjust(index, activate(y, node.op.activation))
+        run_in_order(in_running_order(graph), values, run_node, wanted)
         return [values[i] for i in wanted]
 
     return jax.vmap(one_row)(*inputs)

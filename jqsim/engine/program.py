@@ -5,13 +5,17 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from jqsim import targets
+from jqsim.ir.composite import StandIn
 from jqsim.ir.graph import Graph, Node
 from jqsim.ir.op import Op
 from jqsim.ir.tensor import Tensor
 from jqsim.kernels.base import Kernel
 from jqsim.kernels.conversions import ReciprocalQuantize
+from jqsim.kernels.plain import Plain
+from jqsim.kernels.tables import GivenTable
 from jqsim.ops.control import ControlFlow
 from jqsim.ops.conversions import Quantize
+from jqsim.ops.formulas import Lookup
 from jqsim.ops.matmul import BatchMatmul
 from jqsim.ops.weighted import Weighted
 from jqsim.targets import Target
@@ -62,6 +66,8 @@ def find_row(
     op: Op, operands: Sequence[Tensor], result: Tensor, target: Target, body_traits: Mapping[str, bool] | None = None
 ) -> Row | None:
     """Return the target's row for one use of an operator. `result` is the operator's first output."""
+    if isinstance(op, StandIn):
+        return Row(op.kind, "any", (), GivenTable() if isinstance(op, Lookup) else Plain())
     data = op.data(operands)
     if isinstance(op, Weighted | BatchMatmul) and data[1].dtype != "uint8":
         data = data[:1]  # XNNPACK lets such weights name any axis.

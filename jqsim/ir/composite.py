@@ -19,6 +19,14 @@ class Composite(Op):
 
 
 @dataclasses.dataclass(frozen=True)
+class StandIn(Op):
+    """An operator that only a trainable model has. Freezing replaces it by stock operators that give the same codes.
+
+    Those only move codes and count, so it computes the same on every target. It exists because they have no gradient.
+    """
+
+
+@dataclasses.dataclass(frozen=True)
 class Part:
     """Marks a tensor as one of those that a composite was expanded to.
 
@@ -37,17 +45,21 @@ class Part:
 
 @dataclasses.dataclass(frozen=True)
 class Bound:
-    """A limit on the magnitude of an int16 tensor. It sets the tensor's scale, which is not calibrated or learned.
+    """A limit on the magnitude of a tensor. It sets the tensor's scale, which is not calibrated or learned.
 
     With no `source`, the limit is `factor`. Otherwise it is `factor * max(reach, least) ** power`, where `reach` is the
     largest magnitude that the source's codes can stand for. It then follows the source's scale during training.
 
     Attributes:
         source: A tensor that has no bound itself. This is its index in a FloatModel, and its Layer in the rewriter.
-        power: -1, 1 or 2.
+        power: -1, -0.5, 0.5, 1 or 2.
     """
 
     factor: float
     source: Any = None
-    power: int = 1
+    power: float = 1
     least: float = 0.0
+
+
+# These give an int8 and an int16 the scale 1 and the zero point 0, so that a code is the number that it stands for.
+TRUTH_VALUES, WHOLE_NUMBERS = Bound(127), Bound(32767)

@@ -187,6 +187,20 @@ def reciprocal(x: Any) -> Any:
     return x.__array_namespace__().reciprocal(x)
 
 
+def compact(values: np.ndarray) -> np.ndarray:
+    """The smallest array of the same rank that broadcasts to these values."""
+    for axis in range(values.ndim):
+        first = values.take([0], axis)
+        if (values == first).all():
+            values = first
+    return values
+
+
+def compacted(expression: Expr) -> Expr:
+    """The expression with length 1 on each axis along which it is known not to vary."""
+    return expression if expression.known is None else literal(compact(expression.known))
+
+
 ONE, ZERO, MINUS_ONE = (literal(np.float32(value)) for value in (1, 0, -1))
 
 

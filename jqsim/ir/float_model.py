@@ -16,7 +16,7 @@ from jqsim.ir.origin import Origin
 class FloatModel:
     """A graph whose constants are expressions of float variables. Integer keys are indices of the graph's tensors.
 
-    A source gives each tensor the type float32, or int32 if it holds indices. The last pass of lowering replaces
+    A source gives each tensor the type float32, int32 if it holds indices, or bool for a condition. The last pass of lowering replaces
     float32 by the integer type that the tensor will have. No tensor has a scale until calibration.
 
     Attributes:
@@ -28,6 +28,7 @@ class FloatModel:
         statistics: For each BatchNorm, the variables that hold its running mean and its running variance.
         parts: The tensors that come from the expansion of a composite.
         bounds: The tensors whose range is known without calibration.
+        wide: The tensors that have 16 bits unless a rule says otherwise.
         powers_of_two: The tensors whose scales must be powers of two.
         keyed_inputs: The inputs that are named by their keys in a dict. No pass changes their indices.
         lowering: The oldest version of lowering that gives these layers.
@@ -42,6 +43,7 @@ class FloatModel:
     statistics: tuple[tuple[Path, Path], ...] = ()
     parts: Mapping[int, Part] = dataclasses.field(default_factory=dict)
     bounds: Mapping[int, Bound] = dataclasses.field(default_factory=dict)
+    wide: frozenset[int] = frozenset()
     powers_of_two: frozenset[int] = frozenset()
     keyed_inputs: tuple[int, ...] = ()
     lowering: int = 1

@@ -28,8 +28,9 @@ class Layer:
 
     Attributes:
         inputs: Layers and Exprs.
-        dtype: "float32", or "int32" for indices.
+        dtype: "float32", "int32" for indices, or "bool" for a condition.
         name: The name that it had before this pass, if it existed then. Only an input keeps a name that is set.
+        wide: Whether it has 16 bits unless a rule says otherwise.
     """
 
     op: Op | None
@@ -40,6 +41,7 @@ class Layer:
     part: Part | None = None
     bound: Bound | None = None
     name: str = ""
+    wide: bool = False
 
 
 class Draft(NamedTuple):
@@ -83,6 +85,7 @@ def to_draft(model: FloatModel) -> Draft:
             bound = dataclasses.replace(bound, source=found[bound.source])
         operands, part = [found[i] for i in inputs], model.parts.get(index)
         found[index] = Layer(op, operands, tensor.shape, model.origins[index], tensor.dtype, part, bound, tensor.name)
+        found[index].wide = index in model.wide
 
     for index in graph.inputs:
         add(index, None, ())
@@ -120,7 +123,8 @@ def assemble(draft: Draft) -> dict[str, Any]:
                 operands.append(indices[x])
             else:
                 purpose = _CONSTANT_NAMES.get(layer.op.role(position), "constant")
-                operands.append(add_tensor(f"{tensors[output].name}:{purpose}", x.shape, "float32"))
+                dtype = "int32" if layer.op.role(position) is Role.INDEX or layer.dtype == "int32" else "float32"
+                operands.append(add_tensor(f"{tensors[output].name}:{purpose}", x.shape, dtype))
                 weights[operands[-1]] = x
         nodes.append(Node(layer.op, tuple(operands), (output,)))
 
@@ -134,6 +138,7 @@ def assemble(draft: Draft) -> dict[str, Any]:
         "origins": {index: layer.origin for layer, index in indices.items()},
         "parts": {index: layer.part for layer, index in indices.items() if layer.part},
         "bounds": {index: numbered(layer.bound) for layer, index in indices.items() if layer.bound},
+        "wide": frozenset(index for layer, index in indices.items() if layer.wide),
     }
 
 

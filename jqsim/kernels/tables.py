@@ -12,6 +12,7 @@ from jqsim.kernels.base import Call, Kernel, Result
 from jqsim.numerics import tables
 from jqsim.numerics.casts import round_float
 from jqsim.numerics.dtypes import INT_TYPES
+from jqsim.ops.formulas import Lookup
 
 
 def all_centred_codes(site: Site) -> Any:
@@ -23,6 +24,16 @@ def all_centred_codes(site: Site) -> Any:
 def look_up(table: Array, call: Call) -> Array:
     """Look up each of the input's codes in a table that has an entry for every code of that type."""
     return tables.look_up(table, call.codes[0].astype(jnp.int32) - INT_TYPES[call.operands[0].dtype].min)
+
+
+class GivenTable(Kernel):
+    """Looks each code up in its second operand."""
+
+    name = "table"
+    computes = (Lookup,)
+
+    def run(self, call: Call) -> Result:
+        return Result(look_up(call.codes[1], call))
 
 
 class ByteTable(Kernel):

@@ -19,10 +19,11 @@ def expand_composites(model: FloatModel) -> FloatModel:
 def _expand(layer: Layer, _: Counter[Layer]) -> Layer:
     if not isinstance(layer.op, Composite):
         return layer
-    result = EXPANSIONS[type(layer.op)](PartBuilder(layer.origin, layer.name), layer.op, *layer.inputs)
+    result = EXPANSIONS[type(layer.op)](PartBuilder(layer.origin, layer.name, layer.wide), layer.op, *layer.inputs)
     last = before_rearranging(result)
     assert last.op and last.part
     last.part = dataclasses.replace(last.part, name="")
+    last.wide = layer.wide
     last.bound = None  # The result is calibrated, like that of any other layer.
     if layer.op.activation != "none":
         assert last.op.fuses_activation

@@ -17,6 +17,7 @@ from jqsim.ir.rewriter import Layer, rewrite
 from jqsim.ops.activations import Relu, Relu6
 from jqsim.ops.binary import Add, Mul
 from jqsim.ops.builder import Affine, Builder
+from jqsim.ops.matmul import BatchMatmul
 from jqsim.ops.movement import Reshape, Slice, Transpose
 from jqsim.ops.pooling import MaxPool
 from jqsim.ops.weighted import DepthwiseConv, Weighted
@@ -122,6 +123,11 @@ def _fold_affine(layer: Layer, uses: Counter[Layer]) -> Layer:
                 return layer
             gain, offset = (apply(reshaped, constant, shape=()) for constant in (gain, offset))
         producer.inputs[1] = _times(producer.inputs[1], gain)
+    elif isinstance(producer.op, BatchMatmul) and gain.scalar is not None and is_constant(offset, 0):
+        # Attention's temperature can go into the weights of the queries.
+        scaled = Builder(layer.origin).affine(producer.inputs[0], literal(np.float32(gain.scalar)))
+        producer.inputs[0] = _fold_affine(scaled, uses)
+        return x
     elif isinstance(producer.op, Weighted):
         channels = _channels(producer, between)
         gain, offset = (_per_channel(constant, channels, producer.shape[-1]) for constant in (gain, offset))

@@ -12,11 +12,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from jqsim.ir.composite import Part
-from jqsim.ir.expressions import Expr, evaluate, literal
+from jqsim.ir.expressions import Expr, compact, evaluate, literal
 from jqsim.ir.float_model import FloatModel
 from jqsim.ir.rewriter import Layer, rewrite
 from jqsim.ops.binary import Minimum
 from jqsim.ops.builder import Affine, Builder, before_rearranging
+from jqsim.ops.matmul import BatchMatmul
 from jqsim.ops.movement import Reshape, Transpose
 from jqsim.ops.pooling import MaxPool
 from jqsim.ops.softmax import Softmax
@@ -53,7 +54,7 @@ def _saturate_masks(model: FloatModel, layer: Layer, uses: Counter[Layer]) -> La
     # Lowering all of a row's scores by the same amount leaves their softmax as it is.
     hidden = erased | (lowered & ~(erased | lowered).all(-1, keepdims=True))
     if hidden.any():
-        ceiling = literal(np.where(_compact(hidden), HIDDEN_SCORE, np.float32(np.inf)))
+        ceiling = literal(np.where(compact(hidden), HIDDEN_SCORE, np.float32(np.inf)))
         layer.inputs[0] = Builder(layer.origin).binary(Minimum(), scores, ceiling)
         before_rearranging(layer.inputs[0]).part = Part(layer.name, "masked")
     return layer
@@ -75,7 +76,7 @@ def _remove_mask(model: FloatModel, affine: Layer, limit: float, added: bool) ->
     if not hidden.any():
         return None
     neutral = np.where(hidden, 1, gain), np.where(hidden, 0, offset)
-    affine.inputs[1:] = [literal(_compact(values).astype(np.float32)) for values in neutral]
+    affine.inputs[1:] = [literal(compact(values).astype(np.float32)) for values in neutral]
     return erased, hidden & ~erased
 
 
@@ -92,13 +93,29 @@ def _rearranged(values: np.ndarray, layers: Sequence[Layer]) -> np.ndarray:
     return values
 
 
-def _compact(values: np.ndarray) -> np.ndarray:
-    """The smallest array that broadcasts to these values."""
-    for axis in range(values.ndim):
-        first = values.take([0], axis)
-        if (values == first).all():
-            values = first
-    return values
+def zero_hidden_probabilities(model: FloatModel) -> FloatModel:
+    """In attention, apply a fixed mask to the probabilities too.
+
+    The int16 softmax gives even the bottom code a probability of a step or two. Without this, a decoder would see a
+    little of the future, and could not run one step at a time with the same integers.
+    """
+    return rewrite(model, _zero_hidden_probabilities)
+
+
+def _zero_hidden_probabilities(layer: Layer, _: Counter[Layer]) -> Layer:
+    if not isinstance(layer.op, BatchMatmul):
+        return layer
+    reader = layer
+    while isinstance(reader.inputs[0].op, Reshape | Transpose):
+        reader = reader.inputs[0]
+    softmax = reader.inputs[0]
+    masking = before_rearranging(softmax.inputs[0]) if isinstance(softmax.op, Softmax) else None
+    if masking and masking.part and isinstance(masking.op, Minimum):
+        hidden = np.broadcast_to(masking.inputs[1].known < 0, masking.shape).reshape(softmax.shape)
+        ceiling = np.where(compact(hidden & ~hidden.all(-1, keepdims=True)), np.float32(0), np.float32(np.inf))
+        reader.inputs[0] = Builder(softmax.origin).binary(Minimum(), softmax, literal(ceiling))
+        before_rearranging(reader.inputs[0]).part = Part(softmax.name, "zeroed")
+    return layer
 
 
 def refuse_infinite_offsets(model: FloatModel) -> FloatModel:

@@ -14,9 +14,11 @@ from jqsim.lowering.builtins import Kinds, with_builtins
 from jqsim.lowering.copying import use_copying_operators
 from jqsim.lowering.expansion import expand_composites
 from jqsim.lowering.folding import fold_affines, fuse_activations, lower_affines, merge_rearrangements
+from jqsim.lowering.input_masks import select_masks
 from jqsim.lowering.interpolation import use_bilinear_resizes
-from jqsim.lowering.masks import refuse_infinite_offsets, saturate_masks
+from jqsim.lowering.masks import refuse_infinite_offsets, saturate_masks, zero_hidden_probabilities
 from jqsim.lowering.pooling import pools_to_means
+from jqsim.lowering.precision import widen
 from jqsim.lowering.rearrangements import shorten_rearrangements
 from jqsim.lowering.rules import Rule
 from jqsim.lowering.separation import separate_outputs, separate_scales
@@ -28,13 +30,15 @@ from jqsim.targets import Target
 Pass = Callable[..., FloatModel]
 
 NEWEST = 2
-_SINCE_VERSION: dict[Pass, int] = {saturate_masks: 2, pools_to_means: 2, share_weights: 2}
+_SINCE_VERSION: dict[Pass, int] = {select_masks: 2, saturate_masks: 2, pools_to_means: 2, share_weights: 2}
 # These passes also take the kinds of operator that they may use.
 _TO_BUILTINS = (use_bilinear_resizes, use_copying_operators, use_block_operators)
 _SINCE_VERSION |= dict.fromkeys((shorten_rearrangements, *_TO_BUILTINS), 2)
 
 _BEFORE_WIDTHS: tuple[Pass, ...] = (
+    select_masks,
     saturate_masks,
+    zero_hidden_probabilities,
     refuse_infinite_offsets,
     use_bilinear_resizes,
     fold_affines,
@@ -49,6 +53,7 @@ _BEFORE_WIDTHS: tuple[Pass, ...] = (
     pools_to_means,
     separate_scales,
     separate_outputs,
+    widen,
     expand_composites,
 )
 

@@ -2,10 +2,15 @@
 
 from collections import Counter
 
+import numpy as np
+
+from jqsim.ir.composite import TRUTH_VALUES
+from jqsim.ir.expressions import Expr
 from jqsim.ir.float_model import FloatModel
 from jqsim.ir.rewriter import Draft, Layer, rewrite, to_draft, with_draft
 from jqsim.ops.builder import Builder
 from jqsim.ops.conversions import Requantize
+from jqsim.ops.loops import Carry, Next
 from jqsim.ops.movement import Reshape
 
 
@@ -28,15 +33,24 @@ def separate_outputs(model: FloatModel) -> FloatModel:
 
 
 def _separate_scales(layer: Layer, uses: Counter[Layer]) -> Layer:
-    operands = _operands_on_its_scale(layer)
-    if not operands or len(layer.inputs) < 2:
+    if isinstance(layer.op, Next):  # A carry shares its scale with its first value and with each later one.
+        value = layer.inputs[1]
+        if isinstance(value, Layer) and any(map(_has_fixed_scale, _on_same_scale(value))):
+            layer.inputs[1] = Builder(layer.origin).add(Requantize(), value)
+        return layer
+    operands, data = _operands_on_its_scale(layer), layer.op.data(layer.inputs) if layer.op else []
+    if isinstance(layer.op, Carry) and operands and any(map(_has_fixed_scale, _on_same_scale(operands[0]))):
+        layer.inputs[0] = Builder(layer.origin).add(Requantize(), operands[0])
+    if not operands or len(data) < 2 or layer.part:  # A mask's constant is meant to saturate.
         return layer
     setters = {_on_same_scale(x)[-1] for x in operands}
-    has_constant = len(operands) < len(layer.inputs)
+    has_constant = len(operands) < len(data)
+    if all(x.bound == TRUTH_VALUES for x in setters) and all(map(_is_truth_or_layer, data)):
+        return layer
     if len(setters) == 1 and not (has_constant and any(map(_has_fixed_scale, setters))):
         return layer
     for position, x in enumerate(layer.inputs):
-        if isinstance(x, Layer) and any(uses[y] > 1 or _has_fixed_scale(y) for y in _on_same_scale(x)):
+        if x in operands and any(uses[y] > 1 or _has_fixed_scale(y) for y in _on_same_scale(x)):
             layer.inputs[position] = Builder(layer.origin).add(Requantize(), x)
     return layer
 
@@ -49,7 +63,11 @@ def _operands_on_its_scale(layer: Layer) -> list[Layer]:
 
 
 def _has_fixed_scale(layer: Layer) -> bool:
-    return layer.op is not None and layer.op.fixed_output is not None
+    return layer.bound is not None or (layer.op is not None and layer.op.fixed_output is not None)
+
+
+def _is_truth_or_layer(x: Layer | Expr) -> bool:
+    return isinstance(x, Layer) or (x.known is not None and bool(np.isin(x.known, (0, 1)).all()))
 
 
 def _on_same_scale(layer: Layer) -> list[Layer]:

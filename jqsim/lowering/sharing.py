@@ -14,7 +14,7 @@ def share_weights(model: FloatModel) -> FloatModel:
     """Make equal constants of equal types one tensor, with one set of scales.
 
     A bias is not shared, as its scale follows its layer's input. Nor is a constant that has an activation's scale,
-    unless it is an embedding's table.
+    unless it is an embedding's table. Nor are plain integers.
     """
     graph = model.graph
     first_use: dict[Hashable, int] = {}
@@ -22,7 +22,7 @@ def share_weights(model: FloatModel) -> FloatModel:
     for node in graph.nodes:
         for position, index in enumerate(node.inputs):
             role, tensor = node.op.role(position), graph.tensors[index]
-            if index not in model.weights or role is Role.BIAS:
+            if index not in model.weights or role is Role.BIAS or not tensor.scaled:
                 continue
             if node.op.shares_quant and not isinstance(node.op, Gather):
                 continue
@@ -61,5 +61,6 @@ def _merge_tensors(model: FloatModel, replaced: dict[int, int]) -> FloatModel:
         origins={new[i]: origin for i, origin in model.origins.items()},
         parts={new[i]: part for i, part in model.parts.items()},
         bounds={new[i]: dataclasses.replace(bound, source=new.get(bound.source)) for i, bound in model.bounds.items()},
+        wide=frozenset(new[i] for i in model.wide),
         powers_of_two=frozenset(new[i] for i in model.powers_of_two),
     )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jqsim import targets
 from jqsim.engine.program import find_row
 from jqsim.errors import Error
-from jqsim.ir.composite import Bound
+from jqsim.ir.composite import TRUTH_VALUES, WHOLE_NUMBERS, Bound
 from jqsim.ir.float_model import FloatModel
 from jqsim.ir.graph import Node
 from jqsim.ir.op import Op, Role
@@ -17,7 +17,10 @@ from jqsim.numerics.dtypes import NARROW_TYPES
 from jqsim.ops.binary import Prelu
 from jqsim.ops.conv_3d import Conv3d
 from jqsim.ops.conversions import Requantize
-from jqsim.ops.weighted import DepthwiseConv
+from jqsim.ops.formulas import Lookup
+from jqsim.ops.loops import Carry, Next
+from jqsim.ops.unscaled import Cast
+from jqsim.ops.weighted import DepthwiseConv, FullyConnected
 from jqsim.targets import Target
 
 _BIAS_TYPES = {"int8": "int32", "int16": "int64"}  # The key is the type that the layer computes in.
@@ -49,7 +52,8 @@ class _Assignment:
 
         # These tensors have a scale of their own, and do not take it from an operand.
         self.scale_setters = {index for index in graph.inputs if graph.tensors[index].dtype == "float32"}
-        self.scale_setters.update(node.output for node in graph.nodes if not node.op.shares_quant)
+        computing = (node for node in graph.nodes if not node.op.shares_quant or isinstance(node.op, Carry))
+        self.scale_setters.update(node.output for node in computing if graph.tensors[node.output].dtype == "float32")
         weighted = {node.output for node in graph.nodes if Role.WEIGHT in node.op.roles}
 
         names = layer_names(model)
@@ -60,7 +64,7 @@ class _Assignment:
     def add_input(self, index: int) -> None:
         """Unless a rule says otherwise, an input is int16 if the rules make all of its readers int16."""
         if index in self.scale_setters:
-            default = "int16" if self._reader_types(index) == {"int16"} else "int8"
+            default = "int16" if index in self.model.wide or self._reader_types(index) == {"int16"} else "int8"
             self.tensors[index] = _with_type(self.tensors[index], self.asked[index].get("activations", default))
 
     def _reader_types(self, index: int) -> set[str]:
@@ -77,7 +81,10 @@ class _Assignment:
 
     def add_node(self, node: Node) -> None:
         output, part = node.output, self.model.parts.get(node.output)
-        if self.tensors[output].dtype == "int32":  # It only rearranges indices.
+        if isinstance(node.op, Next) and self.tensors[node.inputs[0]].scaled:
+            self._append(dataclasses.replace(node, inputs=self._operands(node, self.tensors[node.inputs[0]])))
+            return
+        if self.tensors[output].dtype != "float32":  # It gives indices or conditions.
             self._append(node)
             return
         wanted = self._output_type(node)
@@ -95,22 +102,38 @@ class _Assignment:
             self._append(dataclasses.replace(node, inputs=self._operands(node, self.tensors[output])))
 
     def _output_type(self, node: Node) -> str:
+        if (bound := self.model.bounds.get(node.output)) in (TRUTH_VALUES, WHOLE_NUMBERS):
+            return "int8" if bound == TRUTH_VALUES else "int16"
         inherited = "int16" if any(self.tensors[index].dtype == "int16" for index in node.inputs) else "int8"
-        if node.op.shares_quant:  # `_share_narrow_types` may make this narrower.
-            return inherited
-        part = self.model.parts.get(node.output)
-        asked = self.asked[node.output].get("activations", inherited if part and part.keeps_type else "int8")
+        part, wide = self.model.parts.get(node.output), node.output in self.model.wide
+        if node.output not in self.scale_setters:  # `_share_narrow_types` may make this narrower.
+            asked = self.asked[node.output].get("activations")
+            return "int8" if wide and asked != "int16" and not self._runs_in_int16(node) else inherited
+        default = "int16" if wide and self._runs_in_int16(node) else inherited if part and part.keeps_type else "int8"
+        asked = self.asked[node.output].get("activations", default)
+        if isinstance(node.op, Lookup):
+            return "int8" if asked == "int16" else asked
         return "int8" if node.op.fixed_output and asked != "int16" else asked
+
+    def _runs_in_int16(self, node: Node) -> bool:
+        result, operands = _with_type(self.tensors[node.output], "int16"), []
+        for position, index in enumerate(node.inputs):
+            role, tensor = node.op.role(position), self.tensors[index]
+            dtype = "int8" if role is Role.WEIGHT else _constant_type(node.op, position, result)
+            operands.append(tensor if role is Role.INDEX else _with_type(tensor, dtype))
+        return _runs(node.op, operands, result, self.target)
 
     def _operands(self, node: Node, result: Tensor) -> tuple[int, ...]:
         """Give the node's constants their types, and convert its other operands to the type of its result."""
         operands = []
         for position, index in enumerate(node.inputs):
-            if index in self.model.weights:
+            if node.op.role(position) is Role.INDEX or isinstance(node.op, Cast):
+                pass
+            elif index in self.model.weights:
                 self.tensors[index] = _with_type(self.tensors[index], _constant_type(node.op, position, result))
                 if self.asked[node.output].get("power_of_two"):
                     self.powers_of_two.add(index)
-            elif node.op.role(position) is not Role.INDEX and self.tensors[index].dtype != result.dtype:
+            elif self.tensors[index].dtype != result.dtype:
                 index = self._converted(index, result.dtype, node)
             operands.append(index)
         if Role.WEIGHT in node.op.roles:
@@ -124,7 +147,8 @@ class _Assignment:
             self.nodes.append(Node(Requantize(), (index,), (copy,)))
             if index in self.powers_of_two or reader.output in self.powers_of_two:
                 self.powers_of_two.add(copy)
-            if dtype == "int16" and reader.output in self.bounds:  # The reader's bound assumes that nothing was cut.
+            if dtype == "int16" and reader.output in self.bounds and index not in self.bounds:
+                # The reader's bound assumes that nothing was cut.
                 self.bounds[copy] = Bound(1, index)
         return self.conversions[index, dtype]
 
@@ -145,6 +169,8 @@ class _Assignment:
         if name != "int8" and NARROW_TYPES[name].bits <= 4 and not wide_depthwise:
             containers.insert(0, "int4")
         granularities = [asked["per_channel"]] if "per_channel" in asked else [True, False]
+        if "per_channel" not in asked and "activations" not in asked and self._needs_one_scale(node, result):
+            granularities = [False]
         for dtype, per_channel in itertools.product(containers, granularities):
             self.tensors[weights] = dataclasses.replace(
                 self.tensors[weights], dtype=dtype, narrow="" if name == dtype else name, per_channel=per_channel
@@ -152,6 +178,13 @@ class _Assignment:
             self.tensors[bias] = dataclasses.replace(self.tensors[bias], per_channel=per_channel)
             if _runs(node.op, [self.tensors[i] for i in (x, weights, bias)], result, self.target):
                 return
+
+    def _needs_one_scale(self, node: Node, result: Tensor) -> bool:
+        """CMSIS-NN's 16x8 fully connected takes no scale for each channel."""
+        if not isinstance(node.op, FullyConnected) or result.dtype != "int16":
+            return False
+        row = find_row(node.op, [self.tensors[i] for i in (node.output, *node.inputs[1:])], result, self.target)
+        return row is not None and row.kernel is not None and row.kernel.arithmetic.library == "cmsis-nn"
 
     def _append(self, node: Node) -> None:
         if not _runs(node.op, [self.tensors[i] for i in node.inputs], self.tensors[node.output], self.target):
@@ -178,8 +211,8 @@ class _Assignment:
         """Tensors that share a scale all take the widest type of those among them that set it."""
         group_of: dict[int, frozenset[int]] = {}
         for node in self.nodes:
-            if node.op.shares_quant and self.tensors[node.output].scaled:
-                ends = (*node.op.data(node.inputs), node.output)
+            ends = [index for index in (*node.inputs, node.output) if self.tensors[index].scaled]
+            if node.op.shares_quant and ends:
                 members = frozenset(member for index in ends for member in group_of.get(index, [index]))
                 group_of.update(dict.fromkeys(members, members))
                 if all(index in self.model.weights for index in ends[:-1]):  # This is a lookup in a table.

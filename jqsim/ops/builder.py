@@ -10,16 +10,21 @@ import numpy as np
 from jax import Array
 
 from jqsim.errors import Error
-from jqsim.ir.composite import Composite
-from jqsim.ir.expressions import ONE, ZERO, Expr, apply, concatenated, reshaped
+from jqsim.ir.composite import TRUTH_VALUES, WHOLE_NUMBERS, Bound, Composite
+from jqsim.ir.expressions import ONE, ZERO, Expr, apply, concatenated, literal, reshaped
 from jqsim.ir.op import Op, Role
 from jqsim.ir.origin import Origin
 from jqsim.ir.rewriter import Layer
 from jqsim.ir.tensor import Shape
+from jqsim.ops.binary import Maximum, Minimum
+from jqsim.ops.conversions import Requantize
+from jqsim.ops.indexing import SelectV2
 from jqsim.ops.movement import Concatenate, Pad, Reshape, Slice, Transpose
+from jqsim.ops.unscaled import Cast
 from jqsim.ops.windows import Pair
 
 MAX_BROADCAST_RANK = 4
+_LEAST_WHOLE, _MOST_WHOLE = (literal(np.int32([end])) for end in (-32767, 32767))  # A CAST to int16 would wrap.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,21 +59,30 @@ class Builder:
         return Layer(op, list(inputs), shape, self.origin, self._result_type(op, inputs))
 
     def _result_type(self, op: Op, inputs: Sequence[Layer | Expr]) -> str:
-        """Integers may be rearranged and used as indices. Nothing else computes with them."""
-        data = [x for position, x in enumerate(inputs) if op.role(position) is not Role.INDEX]
-        types = {x.dtype if isinstance(x, Layer) else "float32" for x in data}
-        if types == {"int32"} and isinstance(op, Reshape | Slice | Transpose | Concatenate):
-            return "int32"
-        if "int32" in types:
+        """An operator on integers or conditions gives the same type. A constant takes the type of the layers."""
+        types = {x.dtype for x in op.data(inputs) if isinstance(x, Layer)}
+        if types <= {"float32"}:
+            return "float32"
+        if len(types) > 1 or not (op.selects or op.kind in ("add", "sub", "mul")):
             raise self.refuse_integers()
-        return "float32"
+        return types.pop()
 
     def refuse_integers(self) -> Error:
         return self.origin.refuse(
-            "it computes with an integer input that the model also uses as indices",
-            "Only reshape, slice and look up indices. Compute anything else from them outside the model, "
-            "and pass it as another input.",
+            "it computes indices, or integers to compare, in a way that the target lacks",
+            "Only move, add, subtract, multiply and clip such integers. Compute anything else from them outside the "
+            "model, and pass it as another input.",
         )
+
+    def cast(self, x: Layer, dtype: str, bound: Bound | None = None) -> Layer:
+        """A CAST, which ignores scales. So a float32 on either side must have a bound that gives it the scale 1."""
+        return Layer(Cast(), [x], x.shape, self.origin, dtype, bound=bound)
+
+    def select(self, truth: Layer, if_true: Any, if_false: Any) -> Layer:
+        """A choice between two operands by truth values. All three broadcast."""
+        shape = np.broadcast_shapes(truth.shape, if_true.shape, if_false.shape)
+        truth, *cases = self._within_rank(self.as_truth(truth), if_true, if_false)
+        return self.reshape(self.add(SelectV2(), self.cast(truth, "bool"), *cases), shape)
 
     def affine(self, x: Layer, gain: Expr = ONE, offset: Expr = ZERO) -> Layer:
         return self.add(Affine(), x, gain, offset)
@@ -153,6 +167,23 @@ class Builder:
             x = self.concatenate([x] * count, axis)
         return x
 
+    def broadcast(self, x: Layer, shape: Shape) -> Layer:
+        x = self.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape if shape else ())
+        return self.tile(x, [full // size for full, size in zip(shape, x.shape, strict=True)])
+
+    def as_real(self, x: Any) -> Any:
+        """Integers as real numbers with a calibrated scale. Any other operand is returned as it is."""
+        if isinstance(x, Expr) or x.dtype != "int32":
+            return x
+        whole = self.cast(self.add(Minimum(), self.add(Maximum(), x, _LEAST_WHOLE), _MOST_WHOLE), "float32")
+        return self.add(Requantize(), dataclasses.replace(whole, bound=WHOLE_NUMBERS))
+
+    def as_truth(self, x: Layer) -> Layer:
+        """Truth values, or numbers that round to them, with the scale 1 that a cast needs."""
+        if before_rearranging(x).bound == TRUTH_VALUES:
+            return x
+        return dataclasses.replace(self.add(Requantize(), x), bound=TRUTH_VALUES)
+
     def take(self, x: Layer, indices: np.ndarray, axis: int) -> Layer:
         """The elements at fixed `indices` along `axis`, put together from as few slices as possible."""
         size, copies = x.shape[axis], len(indices) // x.shape[axis]
@@ -173,25 +204,37 @@ class Builder:
 
     def binary(self, op: Op, a: Any, b: Any) -> Layer:
         """An operator on two operands that broadcast. If the rank is too high, neighbouring axes are merged."""
-        shape = np.broadcast_shapes(a.shape, b.shape)
-        if len(shape) <= MAX_BROADCAST_RANK:
-            a_shape, b_shape = a.shape or (1,), b.shape or (1,)
-        else:
-            a_shape, b_shape = _merge_axes(a.shape, b.shape)
-        if len(a_shape) > MAX_BROADCAST_RANK:
+        return self.reshape(self.add(op, *self._within_rank(a, b)), np.broadcast_shapes(a.shape, b.shape))
+
+    def _within_rank(self, *operands: Any) -> list[Any]:
+        """Operands that broadcast, reshaped so that they have from one to four axes."""
+        shapes = [x.shape or (1,) for x in operands]
+        if max(map(len, shapes)) > MAX_BROADCAST_RANK:
+            shapes = _merge_axes(shapes)
+        if len(shapes[0]) > MAX_BROADCAST_RANK:
             raise self.origin.refuse(
-                f"it broadcasts {a.shape} with {b.shape}", "Broadcast over at most four groups of axes."
+                f"it broadcasts {' with '.join(str(x.shape) for x in operands)}",
+                "Broadcast over at most four groups of axes.",
             )
-        return self.reshape(self.add(op, self.reshape(a, a_shape), self.reshape(b, b_shape)), shape)
+        return [self.reshape(x, shape) for x, shape in zip(operands, shapes, strict=True)]
 
 
-def _merge_axes(a: Shape, b: Shape) -> tuple[Shape, Shape]:
-    """The two shapes, with each run of axes that broadcast in the same way merged into one axis."""
-    rank = max(len(a), len(b))
-    a, b = (1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b
-    pairs = [pair for pair in zip(a, b, strict=True) if pair != (1, 1)] or [(1, 1)]
-    runs = [list(run) for _, run in itertools.groupby(pairs, lambda pair: (pair[0] > 1, pair[1] > 1))]
-    return tuple(math.prod(m for m, _ in run) for run in runs), tuple(math.prod(n for _, n in run) for run in runs)
+def _merge_axes(shapes: Sequence[Shape]) -> list[Shape]:
+    """The shapes, with each run of axes that broadcast in the same way merged into one axis."""
+    rank = max(map(len, shapes))
+    axes = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    long_axes = [lengths for lengths in axes if max(lengths) > 1] or [(1,) * len(shapes)]
+    runs = [list(run) for _, run in itertools.groupby(long_axes, lambda lengths: [n > 1 for n in lengths])]
+    return [tuple(math.prod(lengths[i] for lengths in run) for run in runs) for i in range(len(shapes))]
+
+
+def untiled(layer: Any) -> Any:
+    """The layer before any `tile` that repeated an axis of length 1. It broadcasts to the same values."""
+    if isinstance(layer, Layer) and isinstance(layer.op, Concatenate):
+        first, *others = dict.fromkeys(untiled(part) for part in dict.fromkeys(layer.inputs))
+        if not others and first.shape[layer.op.axis] == 1:
+            return first
+    return layer
 
 
 def before_rearranging(layer: Layer) -> Layer:

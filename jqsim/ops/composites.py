@@ -13,7 +13,7 @@ from jqsim.ir.rewriter import Layer
 from jqsim.ir.tensor import Shape
 from jqsim.ops.binary import Add, Mul, Sub
 from jqsim.ops.builder import MAX_BROADCAST_RANK
-from jqsim.ops.curves import Rsqrt
+from jqsim.ops.curves import RSQRT_RANGE, Rsqrt
 from jqsim.ops.expansion import PartBuilder, expands
 from jqsim.ops.matmul import BatchMatmul
 from jqsim.ops.movement import Reshape
@@ -26,9 +26,6 @@ _VARIANCE_LIMIT = 1.5
 # that would round ordinary squares away, so BATCH_MATMUL sums them unrounded. Narrower rows keep to MUL and MEAN, which
 # more accelerators run.
 _MOST_ROUNDED_SQUARES = 512
-# Each RSQRT saturates at this multiple of its smallest result, which is where its input is 32 codes. With a higher
-# limit, the runtimes that interpolate in a table would give far too much between their first two entries.
-_RSQRT_RANGE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +106,7 @@ def _normalise(build: PartBuilder, op: LayerNorm, x: Layer, features: int) -> La
     variance = mean_square("rough", centred, follows_input(1, 2), follows_input(spread**2, 2))
     if op.epsilon:
         variance = part("rough_sum", Add(), variance, literal(np.float32(op.epsilon)), bound=follows_input(1, 2))
-    factor = part("rough_factor", Rsqrt(), variance, bound=follows_input(_RSQRT_RANGE, -1))
+    factor = part("rough_factor", Rsqrt(), variance, bound=follows_input(RSQRT_RANGE, -1))
     factor = build.add(Reshape(factor.shape, detach=True), factor)
     rough = part("rough", Mul(), centred, factor, bound=normal_value)
 
@@ -119,5 +116,5 @@ def _normalise(build: PartBuilder, op: LayerNorm, x: Layer, features: int) -> La
         root = part("root_epsilon", Mul(), factor, root_epsilon, bound=Bound(math.sqrt(_VARIANCE_LIMIT)))
         epsilon = part("epsilon", Mul(), root, root, bound=normal_variance)
         variance = part("fine_sum", Add(), variance, epsilon, bound=normal_variance)
-    factor = part("fine_factor", Rsqrt(), variance, bound=Bound(_RSQRT_RANGE / math.sqrt(_VARIANCE_LIMIT)))
+    factor = part("fine_factor", Rsqrt(), variance, bound=Bound(RSQRT_RANGE / math.sqrt(_VARIANCE_LIMIT)))
     return part("normalised", Mul(), rough, factor, bound=normal_value)

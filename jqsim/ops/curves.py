@@ -9,6 +9,10 @@ from jax import Array, lax
 
 from jqsim.ir.op import Op
 
+# An int16 RSQRT is made to saturate at this multiple of its smallest result, which is where its input is 32 codes. With
+# a higher limit, the runtimes that interpolate in a table would give far too much between their first two entries.
+RSQRT_RANGE = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class Curve(Op):

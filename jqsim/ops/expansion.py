@@ -27,9 +27,14 @@ def expands(composite: type[Composite]) -> Callable[[Expansion], Expansion]:
 
 @dataclasses.dataclass(frozen=True)
 class PartBuilder(Builder):
-    """A builder that marks each of its layers as a part of the composite called `layer`."""
+    """A builder that marks each of its layers as a part of the composite called `layer`.
+
+    Attributes:
+        wide: Whether the composite's result is to have 16 bits.
+    """
 
     layer: str
+    wide: bool = False
 
     def add(self, op: Op, *inputs: Layer | Expr) -> Layer:
         result = super().add(op, *inputs)
@@ -42,5 +47,8 @@ class PartBuilder(Builder):
         computed = before_rearranging(result)
         computed.part, computed.bound = Part(self.layer, name, at_least), bound
         if bound and bound.source:  # A later reshape could bypass a source that is itself a reshape.
-            computed.bound = dataclasses.replace(bound, source=before_rearranging(bound.source))
+            source = before_rearranging(bound.source)
+            computed.bound = dataclasses.replace(bound, source=source)
+            if source.bound:  # Such a source holds truth values, so its range is known.
+                computed.bound = Bound(bound.factor * max(1, bound.least) ** bound.power)
         return result

@@ -17,19 +17,20 @@ from jqsim.engine.interpreter import evaluate_float
 from jqsim.engine.model import IntegerModel, feed, numbers
 from jqsim.ir.expressions import Path, evaluate
 from jqsim.ir.graph import Node
+from jqsim.ops.loops import loops_of
 from jqsim.ops.weighted import Weighted
 from jqsim.quantization.batches import as_inputs
 from jqsim.quantization.plan import Plan
-from jqsim.quantization.quantizer import freeze
-from jqsim.quantization.state import QuantizerState, real_constants
+from jqsim.quantization.quantizer import as_trained
+from jqsim.quantization.state import QuantizerState, float_constants
 
 _MOST_PASSES = 12  # Each pass makes at least one more layer right, and the changes to deep layers are small.
 
 
 def _norms(plan: Plan) -> dict[Node, tuple[Path, Path]]:
     """Each layer with one BatchNorm of its own folded in, and the paths of its mean and its variance."""
-    found = {}
-    for node in (node for node in plan.graph.nodes if isinstance(node.op, Weighted)):
+    found, in_loops = {}, loops_of(plan.graph)
+    for node in (node for node in plan.graph.nodes if isinstance(node.op, Weighted) and node.output not in in_loops):
         paths = plan.constants[node.inputs[2]].paths
         pairs = [(mean, variance) for mean, variance in plan.statistics if mean in paths and variance in paths]
         if len(pairs) == 1:
@@ -63,7 +64,7 @@ def reestimate(
 
     @jax.jit
     def in_float(values: Mapping[Path, Array], rows: Sequence[Array]) -> list[Array]:
-        constants = real_constants(plan, values)
+        constants = float_constants(plan, values)
         operands = evaluate_float(plan.graph, constants, [x[:, None] for x in rows], [node.inputs[0] for node in norms])
         return [
             jax.vmap(node.op.reference, (0, None, None))(x, *(constants[i] for i in node.inputs[1:]))
@@ -87,7 +88,7 @@ def reestimate(
     ]
     for _ in range(min(len(norms), _MOST_PASSES) + 1):
         seen, before = (
-            _sums(freeze(plan, state._replace(variables=variables)), list(norms), chunks),
+            _sums(as_trained(plan, state._replace(variables=variables)), list(norms), chunks),
             jax.device_get(biases(variables)),
         )
         for (_, var), goal, found in zip(norms.values(), goals, seen, strict=True):

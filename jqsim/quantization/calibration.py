@@ -12,6 +12,7 @@ from jqsim.ir.graph import Graph, Node
 from jqsim.numerics.dtypes import IntType
 from jqsim.ops.indexing import Gather
 from jqsim.quantization.batches import Batch, Sample, chunks
+from jqsim.quantization.lookups import without_flat_ends
 from jqsim.quantization.masking import without_masks
 from jqsim.quantization.plan import Group, Plan
 from jqsim.quantization.ranges import Observer
@@ -49,7 +50,7 @@ def calibrate(
         _check_values(graph, found)
         outputs = [found[index] for index in graph.outputs]
         check(chunk, outputs)
-        found = without_masks(graph, found)
+        found = without_flat_ends(graph, without_masks(graph, found))
         for group, observer in zip(plan.groups, observers, strict=True):
             for index, limit in group.observed.items():
                 observer.see(found[index][:count].clip(-limit, limit), sample.rows_seen)

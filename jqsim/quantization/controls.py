@@ -111,7 +111,7 @@ def _freeze(model: Controlled, layers: Collection[int]) -> Controlled:
     nodes = [node for node in plan.graph.nodes if node.output in layers]
     tensors = {index for node in nodes for index in (*node.inputs, *node.outputs)}
     for group in plan.groups:
-        group.frozen = not tensors.isdisjoint(group.members)
+        group.frozen |= not tensors.isdisjoint(group.members)
     paths = {path for index in tensors & plan.constants.keys() for path in plan.constants[index].paths}
     plan = dataclasses.replace(plan, frozen_weights=frozenset(tensors & plan.channel_axes.keys()))
     return Controlled(plan, model.variables, frozenset(model.trainable) - paths)

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from jqsim.ir.graph import Graph
-from jqsim.lowering.masks import SOFTMAX_MASK
+from jqsim.lowering.masks import HIDDEN_SCORE, SOFTMAX_MASK
 from jqsim.ops.binary import Add, Minimum
 from jqsim.ops.conversions import Requantize
+from jqsim.ops.indexing import SelectV2
 from jqsim.ops.movement import Reshape, Transpose
 from jqsim.ops.softmax import Softmax
 
@@ -15,7 +16,7 @@ from jqsim.ops.softmax import Softmax
 def without_masks(graph: Graph, found: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
     """The tensors' values, with each hidden score raised to the highest value that still hides it.
 
-    The mask is a MINIMUM, or it is an input of the model that is added to the scores. Such an input is raised too.
+    The mask is a MINIMUM or a SELECT, or it is an input of the model that is added to the scores. Such an input is raised too.
     """
     values, producers = dict(found), {node.output: node for node in graph.nodes}
 
@@ -32,12 +33,13 @@ def without_masks(graph: Graph, found: Mapping[int, np.ndarray]) -> dict[int, np
     for softmax in (node for node in graph.nodes if isinstance(node.op, Softmax)):
         scores = softmax.inputs[0]
         masking = producers.get(copies(scores)[-1])
-        if masking is None or not isinstance(masking.op, Minimum | Add):
+        if masking is None or not isinstance(masking.op, Minimum | SelectV2 | Add):
             continue
-        masks = [i for i in masking.inputs if copies(i)[-1] in graph.inputs and i in found and _is_mask(found[i])]
+        added = masking.inputs if isinstance(masking.op, Add) else ()
+        masks = [i for i in added if copies(i)[-1] in graph.inputs and i in found and _is_mask(found[i])]
         if isinstance(masking.op, Add) and len(masks) != 1:
             continue
-        hidden_below = found[scores].max() + SOFTMAX_MASK / (2 if masks else 1)
+        hidden_below = found[scores].max() + SOFTMAX_MASK / 2 if masks else HIDDEN_SCORE / 2
         floor = _floor(found[scores], hidden_below, graph.tensors[softmax.output].int_type.bits)
         replace(scores, hidden_below, floor)
         for mask in masks:
@@ -55,6 +57,6 @@ def _floor(scores: np.ndarray, hidden_below: float, bits: int) -> float:
     hidden = scores < hidden_below
     partly = hidden.any(-1) & ~hidden.all(-1)
     if not partly.any():
-        return scores.max()
+        return scores.max() if not hidden.all() else 0.0
     totals = np.logaddexp.reduce(scores[partly], -1)
     return (totals - np.log(2.0 ** (bits + 1) * hidden[partly].sum(-1))).min()

@@ -95,9 +95,13 @@ class TrainableModel(nnx.Module):
             raise Error("qat.noise measures actual values. Call it outside jit.")
         return noise.measure(self._plan, self._state(), inputs)
 
-    def freeze(self) -> IntegerModel:
-        """The integers and scales that this model computes with now."""
-        return quantizer.freeze(self._plan, self._state())
+    def freeze(self, *, streaming: bool = False) -> IntegerModel:
+        """The integers and scales that this model computes with now.
+
+        With `streaming`, the result takes one step of axis 1 in each call, and keeps what it needs of earlier steps as
+        its state. That is for recurrent models and causal attention.
+        """
+        return quantizer.freeze(self._plan, self._state(), streaming)
 
     def __repr__(self) -> str:
         state = self._state()

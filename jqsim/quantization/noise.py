@@ -17,8 +17,8 @@ from jqsim.errors import Error
 from jqsim.ir.tensor import Tensor
 from jqsim.quantization.damage import decibels
 from jqsim.quantization.plan import Plan
-from jqsim.quantization.quantizer import freeze
-from jqsim.quantization.state import QuantizerState, real_constants
+from jqsim.quantization.quantizer import as_trained
+from jqsim.quantization.state import QuantizerState, float_constants
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,14 +75,13 @@ class Totals:
 @jax.jit(static_argnames=("plan", "wanted"))
 def in_float(plan: Plan, state: QuantizerState, rows: Sequence[Array], wanted: tuple[int, ...]) -> list[Array]:
     """The tensors `wanted`, with nothing rounded. They and the inputs are [rows, *the file's shape]."""
-    kept = {index: value.codes if value.real is None else value.real for index, value in plan.loaded.kept.items()}
     with jax.default_matmul_precision("highest"):
-        return evaluate_float(plan.graph, kept | real_constants(plan, state.variables), rows, wanted)
+        return evaluate_float(plan.graph, float_constants(plan, state.variables), rows, wanted)
 
 
 def measure(plan: Plan, state: QuantizerState, inputs: Sequence[Any]) -> Noise:
     """Run the frozen model and the float graph on these inputs, a chunk at a time."""
-    graph, model = plan.graph, freeze(plan, state)
+    graph, model = plan.graph, as_trained(plan, state)
     rows, quants = [np.asarray(x) for x in as_rows(graph, inputs)[0]], jax.device_get(contents(model).quants)
     if not len(rows[0]):
         raise Error("qat.noise needs at least one row of input. A few hundred typical ones are enough.")

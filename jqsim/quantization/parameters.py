@@ -16,6 +16,7 @@ from jqsim.numerics.packing import join, raise_at, split, take
 from jqsim.numerics.ste import ste
 from jqsim.numerics.wide import Wide, from_float, shifted_sum, wide
 from jqsim.quantization.layout import flat, layout_of
+from jqsim.quantization.lookups import table_codes
 from jqsim.quantization.plan import HUGE, LEAST_WEIGHT_SCALE, Plan
 from jqsim.quantization.scales import divide, learned_scales, log_factors, with_minimums
 from jqsim.quantization.state import QuantizerState, real_constants
@@ -32,6 +33,7 @@ class QuantizedParameters(NamedTuple):
     bias_scales: Array  # For each channel of `Layout.layers`.
     weights: list[Result]  # For each of `Layout.tiles`: the codes before their clamp, and the values that were rounded.
     biases: dict[str, Array | Wide]  # The codes of all of `Layout.biases`, in each type that any of them has.
+    tables: dict[int, Array]  # The codes of each curve's table, by tensor.
     finite: Array  # Whether training has left every constant and scale finite.
 
 
@@ -115,9 +117,8 @@ def _quantize(plan: Plan, state: QuantizerState) -> QuantizedParameters:
     types = sorted({plan.graph.tensors[index].dtype for index in layout.biases})
     bias_codes = {dtype: _bias_codes(plan, biases, trained_scales, dtype) for dtype in types}
     finite = _all_finite(plan, largest, biases, scales, trained_scales)
-    return QuantizedParameters(
-        scales, zero_points, _bias_scales(plan, scales, layout.layers), weights, bias_codes, finite
-    )
+    bias_scales, tables = _bias_scales(plan, scales, layout.layers), table_codes(plan, scales, zero_points)
+    return QuantizedParameters(scales, zero_points, bias_scales, weights, bias_codes, tables, finite)
 
 
 def quantize_parameters(plan: Plan, state: QuantizerState) -> QuantizedParameters:
@@ -146,7 +147,7 @@ def quants_by_tensor(plan: Plan, parameters: QuantizedParameters) -> dict[int, Q
         own[bias] = scale if layout.slots[node.inputs[1]].ndim else scale[0]
 
     unscaled: Any = np.zeros((), np.float32), np.zeros((), np.int32)
-    quants = dict.fromkeys(plan.graph.activations, Quant(*unscaled)) | plan.loaded.quants
+    quants = dict.fromkeys((*plan.graph.activations, *plan.loaded.kept), Quant(*unscaled)) | plan.loaded.quants
     for index, scale in own.items():
         quants[index] = Quant(scale, quants[index].zero_point if index in quants else unscaled[1])
     zero_points = split(parameters.zero_points[:count], [()] * count)
@@ -172,7 +173,7 @@ def codes_by_tensor(plan: Plan, parameters: QuantizedParameters) -> dict[int, An
     codes = {index: value.codes for index, value in plan.loaded.kept.items()} | _biases_by_tensor(plan, parameters)
     for tiles, result in zip(layout_of(plan).tiles, parameters.weights, strict=True):
         codes |= tiles.unpack(result.codes.clip(tiles.dtype.min, tiles.dtype.max).astype(tiles.dtype.storage))
-    return codes
+    return codes | parameters.tables
 
 
 def with_gradients(
@@ -194,6 +195,7 @@ def with_gradients(
     vectors = lax.optimization_barrier({path: x for path, x in state.variables.items() if x.ndim == 1})
     reals = real_constants(plan, {**state.variables, **vectors})
     constants = jax.tree.map(jnp.asarray, dict(plan.loaded.kept))
+    constants |= {index: Value(codes) for index, codes in parameters.tables.items()}
     constants |= {index: Value(codes, reals[index]) for index, codes in _biases_by_tensor(plan, parameters).items()}
     scales = _unless_dead(layout.dead, scales, LEAST_WEIGHT_SCALE)
     for tiles, result in zip(layout.tiles, parameters.weights, strict=True):

@@ -20,6 +20,7 @@ from jqsim.kernels.base import MinimumScale
 from jqsim.lowering.rules import ACTIVATION_SCALES
 from jqsim.numerics.dtypes import IntType
 from jqsim.numerics.wide import Wide
+from jqsim.ops.formulas import Formula, Lookup
 from jqsim.ops.indexing import Gather
 from jqsim.ops.weighted import Weighted
 from jqsim.targets import Target
@@ -37,7 +38,7 @@ class Group:
         fixed_scale: The scale, if a runtime, a file or a rule fixes it, and otherwise 0.
         fixed_zero_point: The zero point, if it is fixed likewise.
         pinned: Whether it is a rule that fixes the scale.
-        frozen: Whether the scale keeps its calibrated value, because a frozen layer reads or writes these tensors.
+        frozen: Whether the scale keeps its calibrated value, as when a frozen layer reads or writes these tensors.
         bounds: The least and the greatest scale that the kernels which read these tensors can take.
         observed: The tensors that calibration watches, each with the magnitude past which its values do not matter.
         follows: If this is set, the scale is not learned, and follows that of another group.
@@ -78,7 +79,7 @@ def distinct(group_of: dict[int, Group]) -> list[Group]:
 class Loaded:
     """What it takes to start training from the very integers of a model that was quantized already.
 
-    Each dictionary is keyed by tensor. For a model that comes from float, all are empty.
+    Each dictionary is keyed by tensor. A model that comes from float has only `kept`, for its plain integers.
 
     Attributes:
         source: The bytes of the file.
@@ -206,6 +207,8 @@ def make_plan(model: FloatModel, target: Target, learn_scales: bool) -> Plan:
     """Decide which tensors of a lowered model share a scale, and which values calibration must cover."""
     graph = model.graph
     group_of = {index: Group([index]) for index in graph.activations if graph.tensors[index].scaled}
+    constants = {index: weight for index, weight in model.weights.items() if graph.tensors[index].scaled}
+    integers = {i: Value(np.asarray(x.known, np.int32)) for i, x in model.weights.items() if i not in constants}
     channel_axes: dict[int, int | None] = {}
     for node in graph.nodes:
         if node.op.shares_quant:
@@ -213,7 +216,7 @@ def make_plan(model: FloatModel, target: Target, learn_scales: bool) -> Plan:
         elif isinstance(node.op, Weighted):
             channel_axes[node.inputs[1]] = node.op.channel_axis if graph.tensors[node.inputs[1]].per_channel else None
         else:
-            channel_axes.update({i: None for i in node.inputs if i in model.weights})
+            channel_axes.update({i: None for i in node.inputs if i in constants})
     for node in graph.nodes:
         op, is_int16 = node.op, graph.tensors[node.output].dtype == "int16"
         reach = 1.5 if is_int16 else 1  # With finer codes, a curve's output goes on changing for larger inputs.
@@ -226,6 +229,8 @@ def make_plan(model: FloatModel, target: Target, learn_scales: bool) -> Plan:
             # If an operator only selects values, those that it drops may saturate, so its input is not watched.
             if not op.selects:
                 group.observed[index] = max(group.observed.get(index, 0), op.saturates_at * reach)
+        if isinstance(op, Lookup) and isinstance(op.function, Formula) and any(op.function.tested_for_equality):
+            group_of[node.inputs[0]].frozen = True  # A learned scale could leave the tested number out of range.
         if isinstance(op, Gather):  # The range must also cover the entries of a table that calibration never reads.
             group_of[node.output].observed[node.inputs[0]] = math.inf
     for index, bound in model.bounds.items():
@@ -235,5 +240,5 @@ def make_plan(model: FloatModel, target: Target, learn_scales: bool) -> Plan:
             group_of[index].follows = bound
     for index in graph.outputs:
         group_of[index].observed[index] = math.inf
-    parts = graph, dict(model.weights), model.output_tree, target, distinct(group_of), channel_axes, learn_scales
-    return Plan(*parts, powers_of_two=model.powers_of_two, statistics=model.statistics, lowering=model.lowering)
+    parts = graph, constants, model.output_tree, target, distinct(group_of), channel_axes, learn_scales
+    return Plan(*parts, Loaded(kept=integers), powers_of_two=model.powers_of_two, statistics=model.statistics, lowering=model.lowering)

@@ -20,7 +20,7 @@ from jqsim.engine.checks import check
 from jqsim.engine.clamping import Value, clamp, dequantized
 from jqsim.engine.hazards import examine, width
 from jqsim.engine.interpreter import evaluate
-from jqsim.engine.model import IntegerModel, contents
+from jqsim.engine.model import Contents, IntegerModel
 from jqsim.engine.ports import as_rows
 from jqsim.engine.program import quantizes_by_reciprocal
 from jqsim.engine.setup import set_up
@@ -42,6 +42,8 @@ from jqsim.quantization.parameters import (
 )
 from jqsim.quantization.plan import HUGE, Plan
 from jqsim.quantization.state import QuantizerState, StartingScales, real_constants
+from jqsim.quantization.stock import with_stock_operators
+from jqsim.quantization.streaming import one_step_a_call
 
 
 def init(plan: Plan, variables: Mapping[Path, Any], scales: StartingScales) -> QuantizerState:
@@ -147,21 +149,36 @@ def snapshot(plan: Plan, state: QuantizerState) -> Snapshot:
     return Snapshot(quants_by_tensor(plan, parameters), codes_by_tensor(plan, parameters), parameters.finite)
 
 
-def freeze(plan: Plan, state: QuantizerState) -> IntegerModel:
-    """The integers and scales that `apply` computes with in this state."""
+def _frozen(plan: Plan, state: QuantizerState) -> Contents:
     quants, codes, finite = snapshot(plan, state)
     if not is_traced(finite):
         if not finite:
             _refuse_divergence(plan, state, quants)
-        check(plan.program, quants, codes)
         _refuse_overflow(plan, quants, codes)
-    quants, codes = jax.device_put((quants, codes))
-    return IntegerModel(plan.file_graph, plan.target, quants, codes, plan.loaded.source)
+    return Contents(plan.file_graph, plan.target, quants, codes, plan.loaded.source)
+
+
+def _on_device(model: Contents) -> IntegerModel:
+    return IntegerModel(model.graph, model.target, *jax.device_put((model.quants, model.constants)), model.source)
+
+
+def as_trained(plan: Plan, state: QuantizerState) -> IntegerModel:
+    """The frozen model with the plan's own layers, stand-ins included. It can be measured, but not saved."""
+    return _on_device(_frozen(plan, state))
+
+
+def freeze(plan: Plan, state: QuantizerState, streaming: bool = False) -> IntegerModel:
+    """The integers and scales that `apply` computes with in this state, in a graph of stock operators."""
+    model = _frozen(plan, state)
+    model = with_stock_operators(one_step_a_call(model) if streaming else model)
+    if not is_traced(model.quants):
+        check(model.program, model.quants, model.constants)
+    return _on_device(model)
 
 
 def bound_accumulators(plan: Plan, state: QuantizerState) -> Plan:
     """The plan with each layer's weights bounded, so that its sums fit the accumulator that the target gives it."""
-    model = contents(freeze(plan, state))
+    model = _frozen(plan, state)
     bounded = {
         layer.node.output: layer.sums.bits
         for layer in examine(plan.program, model.quants, model.constants)[0]

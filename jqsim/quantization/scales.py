@@ -130,7 +130,8 @@ def _follow_bounds(plan: Plan, scales: Array, zero_points: Array) -> Array:
     factors, powers, least = np.array([(b.factor, b.power, b.least) for b in bounds.values()], np.float32).T
     zeros = take(zero_points, sources)
     reach = jnp.maximum(jnp.maximum(high - zeros, zeros - low).astype(jnp.float32) * take(scales, sources), least)
-    limits = factors * jnp.where(powers == -1, 1 / reach, jnp.where(powers == 2, reach * reach, reach))
+    reach = jnp.where(np.abs(powers) == 0.5, jnp.sqrt(reach), reach)
+    limits = factors * jnp.where(powers < 0, 1 / reach, jnp.where(powers == 2, reach * reach, reach))
     return _to_powers_of_two(plan, scales.at[flat(bounds, np.int32)].set(limits / 32767))
 
 

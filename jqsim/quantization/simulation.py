@@ -16,10 +16,11 @@ from jqsim.engine.ports import join_rows
 from jqsim.ir.expressions import Path
 from jqsim.numerics.packing import split
 from jqsim.ops.indexing import Gather
+from jqsim.ops.loops import step_counts
 from jqsim.quantization.batches import Batch
 from jqsim.quantization.layout import layout_of
 from jqsim.quantization.plan import Plan, along
-from jqsim.quantization.state import StartingScales, real_constants
+from jqsim.quantization.state import StartingScales, float_constants
 
 _ROUNDER = np.float32(1.5 * 2**23)  # Adding this to a small float32 leaves no bits for its fraction.
 
@@ -57,7 +58,7 @@ def _run(
         return grids[index].round(x, plan.channel_axes.get(index)) if index in grids else x
 
     with jax.default_matmul_precision("highest"):
-        constants = {index: rounded(index, x) for index, x in real_constants(plan, variables).items()}
+        constants = {index: rounded(index, x) for index, x in float_constants(plan, variables).items()}
         computed = [index for index in watched if index not in constants]
         found = evaluate_float(plan.graph, constants, [jnp.asarray(x)[:, None] for x in inputs], computed, rounded)
     tables = {index: constants[index] for index in watched if index in constants}
@@ -77,6 +78,7 @@ class Simulation:
     def __init__(self, plan: Plan, variables: Mapping[Path, Array]) -> None:
         graph = plan.graph
         self._plan, self._variables, self.weights = plan, variables, dict[int, np.ndarray]()
+        self._step_counts = step_counts(graph)
         indices = [node.inputs[1] for node in graph.nodes if isinstance(node.op, Gather)]
         self._watched = tuple(sorted({*indices, *(index for group in plan.groups for index in group.observed)}))
         selected = {node.output for node in graph.nodes if node.op.selects}  # These are on their operands' grid.
@@ -86,7 +88,7 @@ class Simulation:
             self._no_grids[index] = _Grid(ones, ones)
 
     def in_float(self, chunk: Batch) -> dict[int, np.ndarray]:
-        """Each tensor that calibration watches, as [rows, *shape]."""
+        """Each tensor that calibration watches, as [rows, *shape]. Inside a loop, an axis of steps comes second."""
         found, weights = _run(self._plan, self._watched, self._variables, self._no_grids, chunk)
         self.weights = self.weights or jax.device_get(weights)
         return {index: self._by_row(index, values) for index, values in found.items()}
@@ -106,4 +108,5 @@ class Simulation:
         return [np.concatenate([self._by_row(i, found[i]) for found in results]) for i in plan.graph.outputs]
 
     def _by_row(self, index: int, values: Array) -> np.ndarray:
-        return np.asarray(values).reshape(-1, *self._plan.graph.tensors[index].shape)
+        steps = [self._step_counts[index]] if index in self._step_counts else []
+        return np.asarray(values).reshape(-1, *steps, *self._plan.graph.tensors[index].shape)

@@ -45,3 +45,9 @@ def real_constants(plan: Plan, variables: Mapping[Path, Array]) -> dict[int, Arr
         dead = along(plan.loaded.dead[index], reals[index].ndim, plan.channel_axes.get(index))
         reals[index] = jnp.where(dead, 0, reals[index])
     return reals
+
+
+def float_constants(plan: Plan, variables: Mapping[Path, Array]) -> dict[int, Array]:
+    """All the constants that the float graph reads: those that train, and the others."""
+    kept = {index: value.codes if value.real is None else value.real for index, value in plan.loaded.kept.items()}
+    return kept | real_constants(plan, variables)

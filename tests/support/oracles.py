@@ -16,6 +16,7 @@ from jqsim.formats import tosa
 from jqsim.formats.tflite import writer as tflite_writer
 from jqsim.formats.tflite.flatbuffer import pack, unpack
 from jqsim.formats.tosa.fitness import is_tosa
+from jqsim.ops.loops import Exit, loops_of
 from jqsim.quantization import module
 
 
@@ -70,14 +71,20 @@ def showing(model, indices):
     return dataclasses.replace(model, _graph=dataclasses.replace(model._graph, outputs=tuple(indices)))
 
 
+def outside_loops(graph):
+    """The inputs and layers that have one value for a row, and so can be read from a runtime."""
+    return tuple(i for i in graph.activations if i not in loops_of(graph) or isinstance(graph.producer(i).op, Exit))
+
+
 def train(qat, *inputs, steps=2, optimizer=None):
     """Train, and require the same integers at every layer from a training step and the frozen model. Returns both."""
     graph, optimizer = qat._plan.graph, optimizer or optax.adamw(1e-2, weight_decay=0.1)
+    shown = outside_loops(graph)
     definition, params, rest = nnx.split(qat, nnx.Param, ...)
 
     def loss(params):
-        values = module.run(nnx.merge(definition, params, rest), inputs, graph.activations)
-        outputs = [values[graph.activations.index(i)].real for i in graph.outputs]
+        values = module.run(nnx.merge(definition, params, rest), inputs, shown)
+        outputs = [values[shown.index(i)].real for i in graph.outputs]
         return sum(((y - 0.3) ** 2).mean() for y in outputs), [value.codes for value in values]
 
     @jax.jit
@@ -92,8 +99,8 @@ def train(qat, *inputs, steps=2, optimizer=None):
         params, moments, trained, gradients = step(params, moments)
         assert all(np.isfinite(g).all() for g in jax.tree.leaves(gradients))
     model = qat.freeze()
-    names, codes = [graph.tensors[i].name for i in graph.activations], trained[: len(inputs)]
-    for name, a, b in zip(names, frozen.run(model, codes, graph.activations), trained, strict=True):
+    names, codes = [graph.tensors[i].name for i in shown], trained[: len(inputs)]
+    for name, a, b in zip(names, frozen.run(model, codes, shown), trained, strict=True):
         assert_same(a, b, f"frozen model at {name}")
     return model, trained
 
@@ -101,24 +108,28 @@ def train(qat, *inputs, steps=2, optimizer=None):
 def train_and_compare(qat, *inputs, **options):
     """As `train`, and the same from the file read back and the runtime. Returns the frozen model."""
     (model, trained), graph = train(qat, *inputs, **options), qat._plan.graph
-    names, codes = [graph.tensors[i].name for i in graph.activations], trained[: len(inputs)]
+    shown = outside_loops(graph)
+    names, codes = [graph.tensors[i].name for i in shown], trained[: len(inputs)]
     calls = [[x[i : i + 1] for x in codes] for i in range(len(codes[0]))]
     if is_tosa(model.target):
-        assert_tosa_gives(showing(model, graph.activations[len(codes) :]), calls, trained[len(codes) :])
+        assert_tosa_gives(showing(model, shown[len(codes) :]), calls, trained[len(codes) :])
         return model
     data = tflite_writer.write(model)
     if model.target.name.startswith("ethos"):  # Nothing here runs one.
         return model
+    loaded = jq.formats.tflite.reader.read(data, None)
+    by_name = {loaded._graph.tensors[i].name: i for i in loaded._graph.activations}
+    in_file = [by_name[model._graph.tensors[i].name] for i in shown]
     if model.target in (jq.target("tflm"), jq.target("cmsis-nn")):
-        found = tflm(data, codes, graph.activations)
+        found = tflm(data, codes, in_file)
     else:
-        layers = runtimes.run(model.target.name, with_outputs(data, graph.activations[len(codes) :]), calls)
+        layers = runtimes.run(model.target.name, with_outputs(data, in_file[len(codes) :]), calls)
         found = [*codes, *map(join_rows, layers)]
         for index, y in zip(graph.outputs, runtimes.run(model.target.name, data, calls), strict=True):
-            assert_same(join_rows(y), trained[graph.activations.index(index)])  # With whatever XNNPACK fuses.
+            assert_same(join_rows(y), trained[shown.index(index)])  # With whatever XNNPACK fuses.
     for name, a, b in zip(names, found, trained, strict=True):
         assert_same(a, b, f"the runtime at {name}")
-    assert describe(jq.formats.tflite.reader.read(data, None)) == describe(model)
+    assert describe(loaded) == describe(model)
     for kernels in ("AUTO", "BUILTIN_REF"):
         litert(data, kernels).invoke()
     return model
@@ -130,12 +141,14 @@ def describe(model):
     def tensor(i):
         numbers = jax.tree.leaves((model._quants[i], model._constants.get(i)))
         stored = dataclasses.replace(model._graph.tensors[i], per_channel=False)  # A file cannot tell for one channel.
+        if i in model._constants:  # It has another name in each subgraph that reads it.
+            stored = dataclasses.replace(stored, name="")
         return dataclasses.replace(stored, narrow="") if i in model._constants else stored, [
             np.asarray(n).tobytes() for n in numbers
         ]
 
     nodes = [
         ({**vars(n.op), "kind": n.op.kind, "detach": 0}, [*map(tensor, (*n.inputs, *n.outputs))])
-        for n in model._graph.nodes
+        for n in model._graph.all_nodes
     ]
     return model.target, model.inputs, model.outputs, nodes

@@ -1,0 +1,77 @@
+"""The pass that decides which layers get 16 bits when no rule says otherwise.
+
+Eight bits suit convolutional networks, and this pass leaves those alone. They do not suit these places:
+
+- Attention. An int8 probability has steps of 1/256, and a score's error is exponentiated.
+- The residual stream between norms, in which a few channels of a trained transformer are far larger than the rest.
+- A loop over time, in which the state's rounding error builds up from step to step.
+- A divisor, and the input of a logarithm or a root, whose small values matter as much as their large ones.
+
+The choice follows from the model's structure and not from its data, so a stored state fits whatever it is calibrated on.
+"""
+
+import dataclasses
+import os
+
+from jqsim.ir.composite import TRUTH_VALUES
+from jqsim.ir.float_model import FloatModel
+from jqsim.ir.graph import Node
+from jqsim.ops.composites import LayerNorm
+from jqsim.ops.division import Divide
+from jqsim.ops.formulas import Function, Lookup
+from jqsim.ops.loops import step_counts
+from jqsim.ops.matmul import BatchMatmul
+from jqsim.ops.weighted import FullyConnected, Weighted
+
+MODE = os.environ.get("MODE", "")
+
+
+def widen(model: FloatModel) -> FloatModel:
+    """Mark the layers in those places, and the layers that lead to them, back to the nearest one with weights."""
+    graph = model.graph
+    producers = {node.output: node for node in graph.nodes}
+    inputs_too = {i for node in graph.nodes for i in _needs_small_values(node)}
+    waiting = [*model.wide, *inputs_too, *step_counts(graph)]
+    for node in graph.nodes:
+        if isinstance(node.op, BatchMatmul):
+            waiting += [node.output, *node.inputs]
+        elif isinstance(node.op, LayerNorm) and not _comes_from_weights(node.inputs[0], producers):
+            waiting.append(node.inputs[0])
+    wide = set[int]()
+    while waiting:
+        index = waiting.pop()
+        node = producers.get(index)
+        if index in wide or node is None or graph.tensors[index].dtype != "float32" or isinstance(node.op, Lookup):
+            continue
+        if model.bounds.get(index) == TRUTH_VALUES:
+            continue
+        wide.add(index)
+        if isinstance(node.op, FullyConnected):
+            source = _computed_by(node.inputs[0], producers)
+            if source and not isinstance(source.op, Weighted) and source.op.activation == "none":
+                waiting.append(node.inputs[0])
+        elif isinstance(node.op, Function) and "a" in MODE:
+            pass
+        elif not isinstance(node.op, Weighted | LayerNorm) and node.op.activation == "none":
+            waiting += node.inputs
+    return dataclasses.replace(model, wide=frozenset(wide | inputs_too.intersection(graph.inputs)))
+
+
+def _needs_small_values(node: Node) -> tuple[int, ...]:
+    if isinstance(node.op, Divide):
+        return node.inputs
+    return node.inputs if isinstance(node.op, Function) and node.op.formula.needs_positive_input else ()
+
+
+def _computed_by(index: int, producers: dict[int, Node]) -> Node | None:
+    """The node that computed a tensor's values, before any that only moved them."""
+    node = producers.get(index)
+    while node and node.op.selects and len(node.inputs) == 1:
+        node = producers.get(node.inputs[0])
+    return node
+
+
+def _comes_from_weights(index: int, producers: dict[int, Node]) -> bool:
+    """A norm straight after a convolution is not on a residual stream."""
+    node = _computed_by(index, producers)
+    return node is not None and isinstance(node.op, Weighted)
