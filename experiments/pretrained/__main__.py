@@ -1,6 +1,6 @@
 """Port a pretrained transformer, calibrate it, ship it, and compare it with float and with TFLite Micro.
 
-    pip install huggingface_hub tokenizers
+    pip install huggingface_hub "tokenizers>=1"
     python experiments/pretrained sentence-transformers/all-MiniLM-L6-v2 --out minilm.tflite
 
 The model is a name on the Hugging Face hub, or a folder with its config.json, tokenizer.json and model.safetensors. It
@@ -45,11 +45,9 @@ def read_weights(path: Path) -> dict[str, dict[str, np.ndarray]]:
 
 def tokenize(path: Path, lines: list[str], length: int, padded: bool) -> np.ndarray:
     """An encoder gets each line, padded. A language model gets each line with the following ones, so it has no padding."""
-    tokenizer = Tokenizer.from_file(str(path))
-    tokenizer.enable_truncation(length)
-    tokenizer.enable_padding(length=length)
+    tokenizer = Tokenizer.from_file(str(path)).compile()
     texts = lines if padded else [" ".join((lines * 2)[i : i + length]) for i in range(len(lines))]
-    return np.int32([encoding.ids for encoding in tokenizer.encode_batch(texts)])
+    return np.int32([(list(tokenizer.encode(text).ids) + [0] * length)[:length] for text in texts])
 
 
 def distance(expected: np.ndarray, found: np.ndarray) -> str:
