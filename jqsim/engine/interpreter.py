@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jqsim.engine.clamping import Value, clamp
+from jqsim.engine.clamping import Value, clamp, dequantized
 from jqsim.engine.loops import run_in_order
 from jqsim.engine.setup import Bounds, Setup, Setups
 from jqsim.ir.graph import Graph, Node, Subgraph
@@ -47,6 +47,34 @@ def evaluate(
         # On such a mesh, each lookup and many reshapes would have to state their sharding. Let XLA infer it.
         run = jax.sharding.auto_axes(run, out_sharding=placed.update(spec=jax.P(placed.spec[0])))
     return run(setups, quants, constants, feeds)
+
+
+def evaluate_in_turn(
+    graph: Graph,
+    setups: Setups,
+    quants: Mapping[int, Quant],
+    constants: Mapping[int, Value],
+    feeds: Mapping[int, Value],
+    wanted: Sequence[int],
+    state: tuple[Array, ...],
+) -> tuple[Outcome, tuple[Array, ...]]:
+    """For training: the rows as successive calls, and the codes of the final state. Gradients flow from call to call."""
+    read, written = ([pair[side] for pair in graph.states] for side in (0, 1))
+
+    def as_state(index: int, value: Value) -> Value:
+        if constants[index].real is None:
+            return Value(value.codes)
+        exact = dequantized(value.codes, quants[index]) if graph.tensors[index].scaled else value.codes
+        return Value(value.codes, exact if value.real is None else ste(exact, value.real))
+
+    def call(before: list[Value], row: Mapping[int, Value]) -> tuple[list[Value], Outcome]:
+        fed = jax.tree.map(lambda x: x[None], {**row, **dict(zip(read, before, strict=True))})
+        outcome = jax.tree.map(lambda y: y[0], evaluate(graph, setups, quants, constants, fed, [*wanted, *written]))
+        after = list(map(as_state, read, outcome.values[len(wanted) :]))
+        return after, outcome._replace(values=outcome.values[: len(wanted)])
+
+    last, outcome = lax.scan(call, list(map(as_state, read, map(Value, state))), dict(feeds))
+    return outcome, tuple(value.codes for value in last)
 
 
 def _evaluate(

@@ -68,11 +68,7 @@ class IntegerModel:
 
         Pass that state in to continue.
         """
-        (feeds, join), start = feed(self, inputs), reset_state(self)
-        if state is not None:
-            if not isinstance(state, tuple) or [*map(_form, state)] != [*map(_form, start)]:
-                raise Error("state must be what this model's `sequence` returned. Leave it out to start from a reset.")
-            start = state
+        (feeds, join), start = feed(self, inputs), starting_state(state, reset_state(self))
         outputs, end = execute(Request(self._graph, self._graph.outputs), numbers(self), feeds, start)
         return _one_or_tuple([_deliver(y, join) for y in outputs]), end or ()
 
@@ -130,6 +126,13 @@ class Contents(NamedTuple):
 def contents(model: IntegerModel) -> Contents:
     """The rest of jqsim reads a model through this, so that the model's own attributes can stay private."""
     return Contents(model._graph, model.target, model._quants, model._constants, model._source)
+
+
+def starting_state(given: State | None, reset: State) -> State:
+    """The state that a caller passed to `sequence`, or else the state after a reset."""
+    if given is not None and (not isinstance(given, tuple) or [*map(_form, given)] != [*map(_form, reset)]):
+        raise Error("state must be what this model's `sequence` returned. Leave it out to start from a reset.")
+    return reset if given is None else given
 
 
 def _form(x: Any) -> tuple[Any, Any]:

@@ -2,6 +2,10 @@
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
 from jqsim.errors import require
 from jqsim.ir.op import Op, Role, Site
 from jqsim.ir.tensor import Shape
@@ -39,6 +43,22 @@ class Lstm(Op):
         require(list(inputs[1:]) == expected, "the shapes of its weights and states do not match")
         return (*x[:2], *units), state, state
 
+    def references(self, *inputs: Array) -> tuple[Array, ...]:
+        x = inputs[0] if self.time_major else inputs[0].swapaxes(0, 1)
+        weights, recurrent, biases = (jnp.concatenate(inputs[first : first + 4]) for first in (1, 5, 9))
+
+        def step(state: tuple[Array, Array], fed: Array) -> tuple[tuple[Array, Array], Array]:
+            hidden, cell = state
+            keep_new, keep_old, new, shown = jnp.split(fed + hidden @ recurrent.T, 4, -1)
+            cell = jax.nn.sigmoid(keep_old) * cell + jax.nn.sigmoid(keep_new) * jnp.tanh(new)
+            limit = min(self.cell_clip if self.cell_clip > 0 else jnp.inf, 2.0 ** (15 + self.cell_power))
+            cell = cell.clip(-limit, limit)
+            hidden = jax.nn.sigmoid(shown) * jnp.tanh(cell)
+            return (hidden, cell), hidden
+
+        state, outputs = lax.scan(step, (inputs[HIDDEN], inputs[CELL]), x @ weights.T + biases)
+        return outputs if self.time_major else outputs.swapaxes(0, 1), *state
+
     def check(self, site: Site) -> None:
         x, dtypes = site.operands[0].dtype, [tensor.dtype for tensor in site.operands[9:]]
         expected = ["int64" if x == "int16" else "int32"] * 4 + [x, "int16"]
@@ -70,6 +90,11 @@ class Svdf(Op):
         fits = fits and bias == (time[0] // self.rank,) and memory == (x[0], time[0] * time[1])
         require(fits, "the shapes of its weights and state do not match")
         return (x[0], *bias), memory
+
+    def references(self, *inputs: Array) -> tuple[Array, ...]:
+        x, feature, time, bias, memory = inputs
+        memory = jnp.concatenate([memory.reshape(len(x), *time.shape)[..., 1:], (x @ feature.T)[..., None]], -1)
+        return (memory * time).reshape(len(x), len(bias), -1).sum(-1) + bias, memory.reshape(len(x), -1)
 
     def check(self, site: Site) -> None:
         _, feature, time, bias, memory = (tensor.dtype for tensor in site.operands)

@@ -8,6 +8,7 @@ _LEAST_DB = 12  # An output is far off if its signal is less than this much abov
 _LEAST_SPREAD_DB = 1  # It is also far off if the error is about as large as its spread, whatever its mean is.
 _FEWEST_VALUES = 8  # Fewer values than this say too little about a spread.
 _MOST_LISTED = 8
+_DEAD = 1e-6  # Training can switch a channel off, which leaves it smaller than this part of the largest.
 
 
 def decibels(signal: np.ndarray | float, noise: np.ndarray | float) -> np.ndarray:
@@ -84,6 +85,7 @@ def _ruined_channels(channels: np.ndarray, errors: np.ndarray) -> np.ndarray:
         return large
     # A channel that mostly rests at one value, as one after a ReLU may, is small for a harmless reason.
     varies = (channels == np.median(channels, 1, keepdims=True)).mean(1) <= 0.5
+    varies &= peaks > _DEAD * peaks.max()
     small = varies & (100 * peaks < peaks.max()) & (ratios < _LEAST_DB)
     if 8 * small.sum() >= len(small):
         return small

@@ -12,14 +12,17 @@ from jqsim.engine.checks import check
 from jqsim.engine.clamping import Value
 from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.program import Program, bind
-from jqsim.errors import Error
+from jqsim.ir.composite import StandIn
 from jqsim.ir.expressions import Path, variable
 from jqsim.ir.graph import Graph
+from jqsim.ir.op import Role
 from jqsim.ir.tensor import Quant, same_quant
+from jqsim.ops.recurrent import Lstm
 from jqsim.ops.weighted import Weighted
 from jqsim.quantization.parameters import INT32_FLOATS
-from jqsim.quantization.plan import LEAST_WEIGHT_SCALE, Group, Loaded, Plan, along, distinct, join, minimum_scale
+from jqsim.quantization.plan import LEAST_WEIGHT_SCALE, Group, Loaded, Plan, along, distinct, join, minimum_scale, products
 from jqsim.quantization.quantizer import init
+from jqsim.quantization.reopening import with_stand_ins
 from jqsim.quantization.state import QuantizerState, StartingScales
 from jqsim.targets import Target
 
@@ -29,21 +32,13 @@ _MARGIN = 1 + 2.0**-20  # This is more than float32's rounding error.
 def reopen(model: IntegerModel, target: Target, learn_scales: bool) -> tuple[Plan, QuantizerState]:
     """The plan and the state that freeze to this very model, for this target."""
     own = contents(model)
-    graph = own.graph
-    if graph.states:
-        raise Error(
-            "The model carries state from call to call (LSTM, SVDF or variables), and only feed-forward models "
-            "can be fine-tuned. Train its source model."
-        )
-    if len(graph.all_nodes) > len(graph.nodes):
-        raise Error(
-            "The model has a loop or a branch (WHILE or IF), which cannot be fine-tuned. Train its source model."
-        )
-    check(program := bind(graph, target), own.quants, own.constants)
+    check(bind(own.graph, target), own.quants, own.constants)
     quants, constants = jax.device_get((own.quants, own.constants))
+    graph = with_stand_ins(own._replace(quants=quants, constants=constants))
+    program = bind(graph, target)
     roles = _roles(graph, quants)
     axes = {index: role for index, role in roles.items() if role is None or isinstance(role, int)}
-    variables, loaded = _variables(own.source, program, quants, constants, roles)
+    variables, loaded = _variables(Loaded(own.source, own.graph), program, quants, constants, roles)
     groups = _groups(program, quants, loaded)
     expressions = {i: variable((graph.tensors[i].name,), graph.tensors[i].shape) for i in roles if roles[i] != "kept"}
     outputs = jax.tree.structure(0 if len(graph.outputs) == 1 else graph.outputs)
@@ -65,26 +60,28 @@ def _roles(graph: Graph, quants: Mapping[int, Quant]) -> dict[int, Any]:
             if index not in graph.weights(node):
                 continue
             role: Any = "grouped" if node.op.shares_quant else None
-            if isinstance(node.op, Weighted) and position:
-                if position == 1:
-                    role = node.op.channel_axis if quants[index].scale.ndim else None
-                else:
-                    role = "bias" if node.op.biased else "kept"
+            if node.op.role(position) is Role.WEIGHT and quants[index].scale.ndim:
+                role = node.op.channel_axis
+            elif node.op.role(position) is Role.BIAS:
+                role = "kept" if isinstance(node.op, Weighted) and not node.op.biased else "bias"
+            elif isinstance(node.op, StandIn):
+                role = "kept"
             narrow = graph.tensors[index].scaled and graph.tensors[index].dtype not in ("int32", "int64")
             uses[index].append(role if narrow or role == "bias" else "kept")
     # A constant that serves two purposes, or is the bias of two layers, cannot have a scale that suits both.
     alone = {i: len(roles) == 1 or (len(set(roles)) == 1 and roles[0] != "bias") for i, roles in uses.items()}
     found = {index: roles[0] if alone[index] else "kept" for index, roles in uses.items()}
-    return found | {index: "kept" for index in graph.outputs if index not in graph.activations}
+    constant_outputs = [index for index in graph.outputs if index not in graph.changing]
+    return found | dict.fromkeys([*constant_outputs, *(initial for initial, _ in graph.states)], "kept")
 
 
 def _variables(
-    source: bytes | None, program: Program, quants: dict[int, Any], constants: dict[int, Any], roles: Mapping[int, Any]
+    loaded: Loaded, program: Program, quants: dict[int, Any], constants: dict[int, Any], roles: Mapping[int, Any]
 ) -> tuple[dict[Path, Any], Loaded]:
     """The trainable constants in real units, and what the plan needs to turn those into the same integers."""
     graph = program.graph
-    loaded, variables, start = Loaded(source), dict[Path, Any](), dict(quants)
-    layers = {node.inputs: node.op.channel_axis for node in graph.nodes if isinstance(node.op, Weighted)}
+    variables, start = dict[Path, Any](), dict(quants)
+    layers = {node.inputs: node.op.channel_axis for node in products(graph)}
     axes = {inputs[1]: axis for inputs, axis in layers.items()}
     for x, weights, bias in layers:  # The runtimes ignore the scale that a bias declares.
         start[bias] = Quant(quants[x].scale * quants[weights].scale, np.int32(0))  # type: ignore[arg-type]
@@ -132,7 +129,7 @@ def _groups(program: Program, quants: Mapping[int, Quant], loaded: Loaded) -> li
     """The tensors that share a scale. Inputs and outputs keep theirs, as the code around a model relies on them."""
     graph = program.graph
     group_of = {index: Group([index]) for index in graph.activations if graph.tensors[index].scaled}
-    pinned = {*graph.inputs, *graph.outputs, *loaded.kept}
+    pinned = {*graph.inputs, *graph.outputs, *loaded.kept, *(final for _, final in graph.states)}
     for node, result in [(n, index) for n in graph.nodes for index in n.results]:
         ends = [index for index in (*node.op.data(node.inputs), result) if graph.tensors[index].scaled]
         if node.op.shares_quant and same_quant(*(quants[index] for index in ends)):
@@ -140,8 +137,10 @@ def _groups(program: Program, quants: Mapping[int, Quant], loaded: Loaded) -> li
         elif node.op.shares_quant or node.op.kind == "cast":
             pinned.update(ends)
             group_of.update({index: Group([index]) for index in ends if index not in group_of})
-        if node.op.fixed_output:
+        if node.op.fixed_output or isinstance(node.op, Lstm):  # An LSTM's output is its hidden state.
             pinned.add(node.output)
+        if isinstance(node.op, StandIn):
+            pinned.update(ends)
     for node in graph.nodes:
         if (bounds := program.kernel(node).input_scales) and node.inputs[0] in group_of:
             group_of[node.inputs[0]].narrow(bounds)

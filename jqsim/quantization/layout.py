@@ -15,7 +15,7 @@ import numpy as np
 from jqsim.ir.graph import Node
 from jqsim.numerics.dtypes import IntType
 from jqsim.ops.weighted import Weighted
-from jqsim.quantization.plan import Plan
+from jqsim.quantization.plan import Plan, products
 from jqsim.quantization.tiles import Member, Tiles
 
 
@@ -47,7 +47,7 @@ class Layout:
 @functools.lru_cache(maxsize=64)
 def layout_of(plan: Plan) -> Layout:
     graph, loaded = plan.graph, plan.loaded
-    weighted = [(node, node.op) for node in graph.nodes if isinstance(node.op, Weighted)]
+    weighted = [(node, node.op) for node in products(graph) if isinstance(node.op, Weighted)]
     layers = {n.inputs[2]: n for n, op in weighted if n.inputs[2] in plan.constants or not op.biased}
     biases = {bias: node for bias, node in layers.items() if bias in plan.constants}
 

@@ -8,7 +8,8 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jqsim.engine.clamping import Value
-from jqsim.engine.model import IntegerModel
+from jqsim.engine.execution import State
+from jqsim.engine.model import IntegerModel, starting_state
 from jqsim.engine.table import layer_table
 from jqsim.errors import Error
 from jqsim.ir.expressions import Path
@@ -62,6 +63,16 @@ class TrainableModel(nnx.Module):
     def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
         """Floats in and out. The outputs are the device's integers, dequantized."""
         return self._outputs(self._state(), inputs, kwargs)
+
+    def sequence(self, *inputs: Any, state: State | None = None) -> tuple[Any, State]:
+        """For a loaded file with state: run the rows as successive calls, and return the outputs and the final state.
+
+        Gradients flow back through all these calls. Pass the state in to continue.
+        """
+        plan = self._plan
+        start = starting_state(state, tuple(plan.loaded.kept[index].codes for index, _ in plan.graph.states))
+        values, end = quantizer.apply_in_turn(plan, self._state(), inputs, plan.graph.outputs, start)
+        return plan.output_tree.unflatten([value.real for value in values]), end or ()
 
     @property
     def variables(self) -> dict[str, Any]:

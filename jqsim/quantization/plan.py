@@ -22,7 +22,8 @@ from jqsim.numerics.dtypes import IntType
 from jqsim.numerics.wide import Wide
 from jqsim.ops.formulas import Formula, Lookup
 from jqsim.ops.indexing import Gather
-from jqsim.ops.weighted import Weighted
+from jqsim.ops.recurrent import Lstm, Svdf
+from jqsim.ops.weighted import FullyConnected, Weighted
 from jqsim.targets import Target
 
 LEAST_WEIGHT_SCALE = 2.0**-60
@@ -83,6 +84,7 @@ class Loaded:
 
     Attributes:
         source: The bytes of the file.
+        graph: Its own graph. The plan's has stand-ins where gradients need them.
         quants: Every scale and zero point, as it was.
         kept: The constants that do not train.
         types: The range of each constant that trains, biases aside.
@@ -93,6 +95,7 @@ class Loaded:
     """
 
     source: bytes | None = None
+    graph: Graph | None = None
     quants: dict[int, Quant] = dataclasses.field(default_factory=dict)
     kept: dict[int, Value] = dataclasses.field(default_factory=dict)
     types: dict[int, IntType] = dataclasses.field(default_factory=dict)
@@ -195,6 +198,18 @@ class Plan:
     def channels(self, index: int) -> int:
         axis = self.channel_axes[index]
         return 1 if axis is None else self.graph.tensors[index].shape[axis]
+
+
+def products(graph: Graph) -> list[Node]:
+    """A node for each sum of products that has a bias. An LSTM's gates, and an SVDF's filter in time, count as such."""
+    found = []
+    for node in graph.nodes:
+        if isinstance(node.op, Weighted):
+            found.append(node)
+        elif isinstance(node.op, Lstm | Svdf):
+            places = [(0, 1 + gate, 9 + gate) for gate in range(4)] if isinstance(node.op, Lstm) else [(4, 2, 3)]
+            found += [Node(FullyConnected(), tuple(node.inputs[i] for i in three), node.outputs) for three in places]
+    return found
 
 
 def minimum_scale(program: Program, node: Node) -> MinimumScale | None:

@@ -18,8 +18,9 @@ from jax import Array, lax
 
 from jqsim.engine.checks import check
 from jqsim.engine.clamping import Value, clamp, dequantized
+from jqsim.engine.execution import State
 from jqsim.engine.hazards import examine, width
-from jqsim.engine.interpreter import evaluate
+from jqsim.engine.interpreter import evaluate, evaluate_in_turn
 from jqsim.engine.model import Contents, IntegerModel
 from jqsim.engine.ports import as_rows
 from jqsim.engine.program import quantizes_by_reciprocal
@@ -77,11 +78,19 @@ def restored(plan: Plan, state: QuantizerState) -> QuantizerState:
 
 def apply(plan: Plan, state: QuantizerState, inputs: Sequence[Any], wanted: tuple[int, ...]) -> list[Value]:
     """The tensors `wanted`, as the target computes them from float inputs, with gradients to the state."""
+    return apply_in_turn(plan, state, inputs, wanted, None)[0]
+
+
+def apply_in_turn(
+    plan: Plan, state: QuantizerState, inputs: Sequence[Any], wanted: tuple[int, ...], memory: State | None
+) -> tuple[list[Value], State | None]:
+    """As `apply`. Given the codes of the graph's states as `memory`, the rows are successive calls that carry it on."""
     graph = plan.graph
     rows, join = as_rows(graph, inputs)
     types = [np.float32 if graph.tensors[i].scaled else graph.tensors[i].storage for i in graph.inputs]
     rows = [x.astype(dtype) for x, dtype in zip(rows, types, strict=True)]
-    return jax.tree.map(join, _forward(plan, state, rows, wanted))
+    values, memory = _forward(plan, state, rows, wanted, memory)
+    return jax.tree.map(join, values), memory
 
 
 def _quantize_input(plan: Plan, index: int, quant: Quant, x: Array) -> Value:
@@ -108,12 +117,17 @@ def _prepare_step(plan: Plan, state: QuantizerState) -> tuple[Any, ...]:
 
 
 @jax.jit(static_argnames=("plan", "wanted"))
-def _forward(plan: Plan, state: QuantizerState, rows: list[Array], wanted: tuple[int, ...]) -> list[Value]:
+def _forward(
+    plan: Plan, state: QuantizerState, rows: list[Array], wanted: tuple[int, ...], memory: State | None
+) -> tuple[list[Value], State | None]:
     graph = plan.graph
     parameters, exact, setups = _prepare_step(plan, lax.stop_gradient(state))
     quants, constants = with_gradients(plan, state, parameters, exact)
     feeds = {i: _quantize_input(plan, i, quants[i], x) for i, x in zip(graph.inputs, rows, strict=True)}
-    outcome = evaluate(graph, setups, quants, constants, feeds, wanted)
+    if memory is None:
+        outcome = evaluate(graph, setups, quants, constants, feeds, wanted)
+    else:
+        outcome, memory = evaluate_in_turn(graph, setups, quants, constants, feeds, wanted, memory)
     # Integers have no NaN, so without this a diverged model would go on giving a finite loss.
     valid = parameters.finite
     # A sum of magnitudes is NaN only if one of them is. It is a library call, where `any` compiles to three loops.
@@ -128,7 +142,7 @@ def _forward(plan: Plan, state: QuantizerState, rows: list[Array], wanted: tuple
         if real is not None:
             value = ste(value, real)
         results.append(Value(codes, jnp.where(valid.reshape(-1, *[1] * (value.ndim - 1)), value, jnp.nan)))
-    return results
+    return results, memory
 
 
 class Snapshot(NamedTuple):
@@ -170,7 +184,12 @@ def as_trained(plan: Plan, state: QuantizerState) -> IntegerModel:
 def freeze(plan: Plan, state: QuantizerState, streaming: bool = False) -> IntegerModel:
     """The integers and scales that `apply` computes with in this state, in a graph of stock operators."""
     model = _frozen(plan, state)
-    model = with_stock_operators(one_step_a_call(model) if streaming else model)
+    if plan.loaded.graph is None:
+        model = with_stock_operators(one_step_a_call(model) if streaming else model)
+    elif streaming:
+        raise Error("A model that was quantized already keeps its layers, so it cannot be made to stream. Prepare its float model.")
+    else:
+        model = model._replace(graph=plan.loaded.graph, quants={i: model.quants[i] for i in plan.loaded.quants})
     if not is_traced(model.quants):
         check(model.program, model.quants, model.constants)
     return _on_device(model)

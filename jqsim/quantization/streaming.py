@@ -32,8 +32,6 @@ _UNMASKED, _MASKED, _ZEROS = "values that depend on them", "values that do not",
 
 
 def one_step_a_call(model: Contents) -> Contents:
-    if model.source is not None:
-        raise Error("A loaded file keeps its own layers, so it cannot be made to stream. Prepare its float model.")
     if not targets.look_up(model.target, ReadVariable.kind, "int8", ()):
         raise Error(f"The target {model.target.name} has no variables to keep state in. Freeze it without streaming.")
     if any(lanes_of(model.program.kernel(node)) for node in model.graph.nodes):

@@ -239,11 +239,6 @@ def test_the_older_targets_serve_training(target, name, tmp_path):
     assert (older != newer).any()
 
 
-def test_a_model_with_state_is_refused(tmp_path):
-    with pytest.raises(jq.Error, match="only feed-forward"):
-        jq.prepare(jq.load(Trial("svdf", "int8", 0).save(tmp_path / "m.tflite")))
-
-
 def test_a_config_fine_tunes_a_file_for_the_target_that_it_names(jqsim):
     jq.save(jq.load(classifier().save(Path("m.tflite")), "litert-xnnpack"), "m.tflite")
     for name, count in [("train", 512), ("test", 128)]:

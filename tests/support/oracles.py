@@ -76,8 +76,15 @@ def outside_loops(graph):
     return tuple(i for i in graph.activations if i not in loops_of(graph) or isinstance(graph.producer(i).op, Exit))
 
 
-def train(qat, *inputs, steps=2, optimizer=None):
-    """Train, and require the same integers at every layer from a training step and the frozen model. Returns both."""
+def squared_error(outputs):
+    return sum(((y - 0.3) ** 2).mean() for y in jax.tree.leaves(outputs))
+
+
+def train(qat, *inputs, steps=2, optimizer=None, at_start=lambda outputs, gradients: None):
+    """Train, and require the same integers at every layer from a training step and the frozen model. Returns both.
+
+    `at_start` is given the outputs and the gradients of `squared_error` before any step.
+    """
     graph, optimizer = qat._plan.graph, optimizer or optax.adamw(1e-2, weight_decay=0.1)
     shown = outside_loops(graph)
     definition, params, rest = nnx.split(qat, nnx.Param, ...)
@@ -85,7 +92,7 @@ def train(qat, *inputs, steps=2, optimizer=None):
     def loss(params):
         values = module.run(nnx.merge(definition, params, rest), inputs, shown)
         outputs = [values[shown.index(i)].real for i in graph.outputs]
-        return sum(((y - 0.3) ** 2).mean() for y in outputs), [value.codes for value in values]
+        return squared_error(outputs), ([value.codes for value in values], outputs)
 
     @jax.jit
     def step(params, moments):
@@ -94,10 +101,12 @@ def train(qat, *inputs, steps=2, optimizer=None):
         return optax.apply_updates(params, updates), moments, codes, gradients
 
     moments = jax.jit(optimizer.init)(params)
-    for _ in range(steps + 1):
+    for number in range(steps + 1):
         nnx.update(qat, params)
-        params, moments, trained, gradients = step(params, moments)
+        params, moments, (trained, outputs), gradients = step(params, moments)
         assert all(np.isfinite(g).all() for g in jax.tree.leaves(gradients))
+        if not number:
+            at_start(outputs, gradients)
     model = qat.freeze()
     names, codes = [graph.tensors[i].name for i in shown], trained[: len(inputs)]
     for name, a, b in zip(names, frozen.run(model, codes, shown), trained, strict=True):

@@ -72,8 +72,10 @@ class ModelSection(Section):
     source: Annotated[str, AfterValidator(_source)] | None = _key(
         None, 'Your own NNX or Linen model, as `"FILE.py:FUNCTION"`.'
     )
-    name: Literal["mlp", "resnet", "ds_cnn", "cnn_1d", "autoencoder"] | None = _key(
-        None, "A built-in network. `resnet` and `ds_cnn` take images, and `cnn_1d` rows of (time, channels)."
+    name: Literal["mlp", "resnet", "ds_cnn", "cnn_1d", "autoencoder", "transformer", "gru"] | None = _key(
+        None,
+        "A built-in network. `resnet` and `ds_cnn` take images, and `cnn_1d` rows of (time, channels). `transformer` "
+        "and `gru` take either, and read an image line by line.",
     )
     file: File | None = _key(None, "A feed-forward `.tflite` to fine-tune.")
     weights: File | None = _key(

@@ -26,7 +26,14 @@ _MAX_WEIGHTS = 2**28
 _MAX_RESNET_DEPTH = 14  # Each stage doubles the width, so a deeper ResNet has too many weights at any width.
 # For the built-in networks that cannot take every shape: the ranks that a row may have, and those in words.
 _IMAGE_ROWS = ((2, 3), "(height, width) or (height, width, channels)")
-_ROW_SHAPES = {"resnet": _IMAGE_ROWS, "ds_cnn": _IMAGE_ROWS, "cnn_1d": ((2,), "(time, channels)")}
+_STEP_ROWS = ((2, 3), "(time, channels) or (height, width, channels)")
+_ROW_SHAPES = {
+    "resnet": _IMAGE_ROWS,
+    "ds_cnn": _IMAGE_ROWS,
+    "cnn_1d": ((2,), "(time, channels)"),
+    "transformer": _STEP_ROWS,
+    "gru": _STEP_ROWS,
+}
 
 
 def build_model(model: schema.ModelSection, shape: Shape, outputs: int, seed: int) -> nnx.Module:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -131,10 +132,64 @@ class Autoencoder(nnx.Module):
         return self.decoder(self.encoder(x))
 
 
+class TransformerBlock(nnx.Module):
+    def __init__(self, width: int, heads: int, rngs: nnx.Rngs) -> None:
+        self.attention_norm = nnx.LayerNorm(width, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(heads, width, decode=False, keep_rngs=False, rngs=rngs)
+        self.mlp_norm = nnx.LayerNorm(width, rngs=rngs)
+        self.expand = nnx.Linear(width, 2 * width, rngs=rngs)
+        self.contract = nnx.Linear(2 * width, width, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        x += self.attention(self.attention_norm(x))
+        return x + self.contract(nnx.gelu(self.expand(self.mlp_norm(x))))
+
+
+def _as_steps(x: Array) -> Array:
+    """Each entry of a row's first axis is one step, so an image is read line by line."""
+    return x.reshape(*x.shape[:2], -1)
+
+
+class Transformer(nnx.Module):
+    """`depth` encoder blocks over the steps, with learned positions, and the mean of their results."""
+
+    def __init__(self, shape: Shape, classes: int, rngs: nnx.Rngs, width: int = 48, depth: int = 2) -> None:
+        self.embed = nnx.Linear(math.prod(shape[1:]), width, rngs=rngs)
+        self.positions = nnx.Param(0.2 * rngs.params.normal((shape[0], width)))
+        self.blocks = nnx.List([TransformerBlock(width, math.gcd(width, 2), rngs) for _ in range(depth)])
+        self.norm = nnx.LayerNorm(width, rngs=rngs)
+        self.head = nnx.Linear(width, classes, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        x = self.embed(_as_steps(x)) + self.positions[...]
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x).mean(1))
+
+
+class Gru(nnx.Module):
+    """`depth` GRU layers over the steps, and a dense layer on the last step's result."""
+
+    def __init__(self, shape: Shape, classes: int, rngs: nnx.Rngs, width: int = 64, depth: int = 1) -> None:
+        sizes = [math.prod(shape[1:]), *[width] * depth]
+        cells = [nnx.GRUCell(a, b, rngs=rngs) for a, b in itertools.pairwise(sizes)]
+        self.layers = nnx.List([nnx.RNN(cell, rngs=False) for cell in cells])
+        self.head = nnx.Linear(width, classes, rngs=rngs)
+        self.width = width
+
+    def __call__(self, x: Array) -> Array:
+        x = _as_steps(x)
+        for layer in self.layers:
+            x = layer(x, initial_carry=jnp.zeros((len(x), self.width)))
+        return self.head(x[:, -1])
+
+
 NETWORKS: dict[str, Callable[..., nnx.Module]] = {
     "mlp": Mlp,
     "resnet": ResNet,
     "ds_cnn": DsCnn,
     "cnn_1d": Cnn1d,
     "autoencoder": Autoencoder,
+    "transformer": Transformer,
+    "gru": Gru,
 }

@@ -8,10 +8,12 @@ import numpy as np
 from jqsim.analysis.inspection import inspect
 from jqsim.engine.execution import Request, chunk_rows, execute
 from jqsim.engine.hazards import width
-from jqsim.engine.model import IntegerModel, contents, find_accumulators, numbers
+from jqsim.engine.model import contents, find_accumulators, numbers
 from jqsim.kernels.base import Sums
+from jqsim.ops.loops import LoopPart, step_counts
 from jqsim.quantization.module import TrainableModel
 from jqsim.quantization.noise import LayerNoise, Totals, in_float
+from jqsim.quantization.quantizer import as_trained
 from jqsim.training.data.rows import Rows
 
 MAX_MEASURED_ROWS = 256
@@ -38,11 +40,13 @@ def _noise_keys(noise: LayerNoise | None) -> dict[str, Any]:
     }
 
 
-def measure_layers(qat: TrainableModel, model: IntegerModel, rows: Rows) -> Measures:
+def measure_layers(qat: TrainableModel, rows: Rows) -> Measures:
     """Measure on an evenly spread sample of `rows`. A layer's noise includes all that has built up before it."""
-    graph, quants = contents(model).graph, jax.device_get(contents(model).quants)
-    outputs, accumulating = graph.layers, find_accumulators(graph, None)
     plan, state = qat._plan, qat._state()
+    model = as_trained(plan, state)  # In the file, the layers inside a loop cannot be read.
+    graph, quants = contents(model).graph, jax.device_get(contents(model).quants)
+    markers, steps = {node.output for node in graph.nodes if isinstance(node.op, LoopPart)}, step_counts(graph)
+    outputs, accumulating = [i for i in graph.layers if i not in markers], find_accumulators(graph, None)
     wanted = tuple(dict.fromkeys((*outputs, *graph.outputs)))
 
     count = min(len(rows), MAX_MEASURED_ROWS)
@@ -68,12 +72,14 @@ def measure_layers(qat: TrainableModel, model: IntegerModel, rows: Rows) -> Meas
     layers = [
         {
             **{key: layer[key] for key in _KEYS_FROM_INSPECT},
+            "macs": layer["macs"] * steps.get(index, 1),
             "shape": layer["output"]["shape"],
             "type": layer["output"].get("narrow", layer["output"]["dtype"]),
             **_noise_keys(noise.get(index)),
             "accumulator_bits_seen": bits_seen.get(index),
         }
-        for index, layer in zip(outputs, inspect(model)["layers"], strict=True)
+        for index, layer in zip(graph.layers, inspect(model)["layers"], strict=True)
+        if index not in markers
     ]
     integer_outputs = np.asarray(model.outputs[0].dequantize(np.concatenate(output_codes)))
     return Measures(layers, noise, np.concatenate(float_outputs), integer_outputs)

@@ -225,7 +225,7 @@ def train(
         inputs = export.write(folder, shipped, data, export.with_type_of(shipped.outputs[0], model.outputs[0], codes))
 
     with _stage(progress, "Checking"):
-        measured = measures.measure_layers(qat, model, data.test.x)
+        measured = measures.measure_layers(qat, data.test.x)
         problems = findings.after_training(qat, model.outputs[0], measured, data, values)
         _say(progress, (f"Warning: {problem}" for problem in problems))
         metrics = {
