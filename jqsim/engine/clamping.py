@@ -94,6 +94,9 @@ def _slopes(
         slope = floats_once(lax.bitcast_convert_type(lax.bitwise_or(lax.bitwise_or(bits, flag), byte), jnp.float32))
         codes = lax.bitcast_convert_type(slope, jnp.int32)
         inside = lax.ne(lax.bitwise_and(codes, np.int32(256)), np.int32(0))
+    elif dtype.bits == 16:  # Unless these are stored, XLA compiles their arithmetic again in each loop that reads them.
+        codes, inside = once((codes.astype(dtype.storage), inside))
+        slope = floats_once(slope) if learns else slope
     codes = codes.astype(dtype.storage)
     return Value(codes, dequantized(codes, quant)), inside, slope
 
@@ -111,4 +114,7 @@ def _clamp_jvp(dtype: IntType, primals: tuple[Any, ...], tangents: tuple[Any, ..
 
     real = ste(value.real, linear(surrogate, quant.scale))  # This gives second derivatives the same slopes.
     no_change = SymbolicZero(jax.typeof(value.codes).to_tangent_aval())
-    return Value(value.codes, real), Value(no_change, linear(surrogate_change, quant_change.scale))
+    change = linear(surrogate_change, quant_change.scale)
+    if dtype.bits == 16:  # The same holds for the gradient, along a chain of elementwise layers.
+        change = lax.optimization_barrier(change)
+    return Value(value.codes, real), Value(no_change, change)

@@ -102,7 +102,11 @@ def _evaluate(
             else:
                 tensors = tuple(dataclasses.replace(tensor, name="") for tensor in (*site.operands, site.result))
                 result, bounds = _run_layer(node.op, tensors, site.inputs, site.output, setups[node.output], codes)
-            outputs = _finish(graph, node, result, bounds, quants[node.output], operands, training)
+            if training and node.shortcut:
+                first, *others = node.shortcut.inputs
+                operands = [values[first], *(Value(None, dequantized(values[i].codes, fixed[i])) for i in others)]
+            has_twin = training and node.output not in graph.passed_over
+            outputs = _finish(graph, node, result, bounds, quants[node.output], operands, has_twin)
             for index, value in zip(node.outputs, outputs, strict=True):
                 (overridden if index in fed else values)[index] = value
             return result.accumulator if node.output in summed else None, result.fails
@@ -156,7 +160,7 @@ def _finish(
     surrogates: list[Array | None] = [None] * len(outputs)
     # In training, every tensor that has a scale, and every float one, also has a real value.
     if training and (tensor.scaled or tensor.dtype == "float32"):
-        reals = _references(op, [value.codes if value.real is None else value.real for value in operands])
+        reals = _references((node.shortcut or node).op, [value.codes if value.real is None else value.real for value in operands])
         surrogates = [real.astype(jnp.float32) for real in reals]
     first, *others = map(Value, outputs, surrogates)
     if node.bodies or (op.selects and op.activation == "none"):

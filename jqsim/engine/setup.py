@@ -6,7 +6,7 @@ A frozen model does this once. In training the scales change, so the same code r
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -73,10 +73,9 @@ def set_up(
         use = min(map(program.describe, lacking))
         raise Error(f"The target {program.target.name} has no {use}. Choose another target.")
     if is_traced(quants):
-        return _set_up(program, nodes, jax.lax.stop_gradient(quants), _traced_table, live=True)
+        return _set_up(program, nodes, jax.lax.stop_gradient(quants), tables=True, live=True)
     with jax.core.eval_context(), np.errstate(all="ignore"):
-        table_of = (lambda kernel, site: kernel.table(site)) if tables else (lambda kernel, site: None)
-        options = _set_up(program, nodes, jax.device_get(quants), table_of, live=False)
+        options = _set_up(program, nodes, jax.device_get(quants), tables, live=False)
         chosen = {i: next(s for s in setups if s.selected is None or s.selected) for i, setups in options.items()}
     return {index: [dataclasses.replace(setup, selected=None)] for index, setup in chosen.items()}
 
@@ -85,18 +84,56 @@ def _set_up(
     program: Program,
     nodes: Sequence[Node],
     quants: Mapping[int, Quant],
-    table_of: Callable[[Kernel, Site], Any],
+    tables: bool,
     live: bool,
 ) -> Setups:
     uses = [(node, program.graph.site(node, quants), k) for node in nodes for k in program.kernel(node).choices]
     derived = _derive([(kernel.arithmetic, kernel.ratios(site)) for _, site, kernel in uses], live)
     setups: Setups = {node.output: [] for node in nodes}
     all_bounds = _bounds([(kernel, site) for _, site, kernel in uses], live)
-    for (node, site, kernel), multipliers, bounds in zip(uses, derived, all_bounds, strict=True):
+    jobs = [(kernel, site, multipliers) for (_, site, kernel), multipliers in zip(uses, derived, strict=True)]
+    if live:
+        prepared = _prepare_together(jobs)
+    else:
+        prepared = [(k.prepare(site, found), k.table(site) if tables else None) for k, site, found in jobs]
+    for (node, *_), (kernel, site, multipliers), own, bounds in zip(uses, jobs, prepared, all_bounds, strict=True):
         selected = kernel.selected(site, multipliers) if kernel.otherwise else None
-        prepared = kernel.prepare(site, multipliers)
-        setups[node.output].append(Setup(kernel, prepared, table_of(kernel, site), bounds, selected))
+        setups[node.output].append(Setup(kernel, *own, bounds, selected))
     return setups
+
+
+def _prepare_together(jobs: Sequence[tuple[Kernel, Site, Sequence[Multiplier]]]) -> list[Any]:
+    """Each kernel's prepared multipliers and its table, from traced scales. Equal layers share one computation.
+
+    The results are stored, or XLA would compute them again inside each loop that reads them.
+    """
+    results: list[Any] = [(multipliers, None) for _, _, multipliers in jobs]
+    alike = defaultdict[Any, list[int]](list)
+    for number, (kernel, site, _) in enumerate(jobs):
+        if (type(kernel).prepare, type(kernel).table) != (Kernel.prepare, Kernel.table):
+            tensors = tuple(dataclasses.replace(tensor, name="") for tensor in (*site.operands, site.result))
+            alike[kernel, site.op, tensors].append(number)
+    for numbers in alike.values():
+        kernel, site, _ = jobs[numbers[0]]
+        prepare = functools.partial(_prepare_traced, kernel, site)
+        arguments = [(jobs[i][1].inputs, jobs[i][1].output, jobs[i][2]) for i in numbers]
+        if len(numbers) == 1:
+            results[numbers[0]] = jax.tree.map(_stored, prepare(*arguments[0]))
+            continue
+        leaves, structure = jax.tree.flatten(jax.vmap(prepare)(*jax.tree.map(lambda *x: jnp.stack(x), *arguments)))
+        pieces = [split(_stored(leaf).ravel(), [leaf.shape[1:]] * len(numbers)) for leaf in leaves]
+        for position, number in enumerate(numbers):
+            results[number] = structure.unflatten([piece[position] for piece in pieces])
+    return results
+
+
+def _stored(x: Any) -> Any:
+    return once(x) if is_traced(x) and jnp.issubdtype(x.dtype, jnp.integer) else x
+
+
+def _prepare_traced(kernel: Kernel, site: Site, inputs: list[Quant], output: Quant, multipliers: Any) -> Any:
+    site = dataclasses.replace(site, inputs=inputs, output=output)
+    return kernel.prepare(site, multipliers), _traced_table(kernel, site)
 
 
 @jax.jit(static_argnames=("product", "quotient"))

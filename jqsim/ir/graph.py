@@ -10,12 +10,18 @@ from jqsim.ir.tensor import Quant, Tensor
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """One operator, the tensors that it reads and writes, and the subgraphs that it runs."""
+    """One operator, the tensors that it reads and writes, and the subgraphs that it runs.
+
+    Attributes:
+        shortcut: For training, a node whose float function gives the same values. The gradient goes through that, to its
+            first operand alone, and so passes over the nodes between.
+    """
 
     op: Op
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     bodies: tuple["Subgraph", ...] = ()
+    shortcut: "Node | None" = None
 
     @property
     def output(self) -> int:
@@ -100,6 +106,20 @@ class Graph:
         written = [index for node in self.all_nodes for index in node.outputs]
         passed_in = [index for node in self.all_nodes for body in node.bodies for index in body.inputs]
         return frozenset([*self.inputs, *written, *passed_in, *(current for current, _ in self.states)])
+
+    @functools.cached_property
+    def passed_over(self) -> frozenset[int]:
+        """The tensors that no gradient reaches, because of shortcuts."""
+        reached, passed = set(self.outputs), set[int]()
+        for node in reversed(self.nodes):
+            if node.output in passed and node.output not in reached:
+                passed.update(node.inputs)
+            elif node.shortcut:
+                passed.update(node.inputs)
+                reached.add(node.shortcut.inputs[0])
+            else:
+                reached.update(node.inputs)
+        return frozenset(passed - reached)
 
     @functools.cached_property
     def _hash(self) -> int:

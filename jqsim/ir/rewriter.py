@@ -31,6 +31,7 @@ class Layer:
         dtype: "float32", "int32" for indices, or "bool" for a condition.
         name: The name that it had before this pass, if it existed then. Only an input keeps a name that is set.
         wide: Whether it has 16 bits unless a rule says otherwise.
+        shortcut: As a node's. Only the expansion of composites sets it, and no rewrite comes after that.
     """
 
     op: Op | None
@@ -42,6 +43,7 @@ class Layer:
     bound: Bound | None = None
     name: str = ""
     wide: bool = False
+    shortcut: "Layer | None" = None
 
 
 class Draft(NamedTuple):
@@ -126,7 +128,10 @@ def assemble(draft: Draft) -> dict[str, Any]:
                 dtype = "int32" if layer.op.role(position) is Role.INDEX or layer.dtype == "int32" else "float32"
                 operands.append(add_tensor(f"{tensors[output].name}:{purpose}", x.shape, dtype))
                 weights[operands[-1]] = x
-        nodes.append(Node(layer.op, tuple(operands), (output,)))
+        shortcut = None
+        if layer.shortcut and layer.shortcut.op:
+            shortcut = Node(layer.shortcut.op, tuple(indices[x] for x in layer.shortcut.inputs), (output,))
+        nodes.append(Node(layer.op, tuple(operands), (output,), shortcut=shortcut))
 
     def numbered(bound: Bound) -> Bound:
         return bound if bound.source is None else dataclasses.replace(bound, source=indices[bound.source])

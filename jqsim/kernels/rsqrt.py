@@ -29,6 +29,13 @@ def _multiplier(input_scale: Array, output_scale: Array, product: str) -> Array:
     return jnp.stack(fix_as_runtime(softfloat.divide(one, divisor, softfloat.PRECISION["float64"])))
 
 
+@functools.cache
+def _inverse_roots(count: int) -> np.ndarray:
+    """The runtimes' root of each code. It depends on no scale, and a lookup compiles far faster than its steps do."""
+    with jax.core.eval_context():
+        return np.asarray(jax.jit(fixedpoint.inverse_root)(np.arange(count, dtype=np.int32).clip(min=1)))
+
+
 class NewtonRsqrt(Kernel):
     """Takes the root of the code by Newton's method in fixed point, and rescales it."""
 
@@ -39,7 +46,8 @@ class NewtonRsqrt(Kernel):
 
     def run(self, call: Call) -> Result:
         x, scale = call.centred(), Multiplier(call.table[0], call.table[1] + 20, self.arithmetic.rounding)
-        codes = scale(fixedpoint.inverse_root(jnp.maximum(x, 1))) + call.output.zero_point
+        roots = _inverse_roots(256 if call.result.dtype == "int8" else 2**15)
+        codes = scale(tables.look_up(roots, x.clip(0, len(roots) - 1))) + call.output.zero_point
         return Result(jnp.where(x == 0, INT_TYPES[call.result.dtype].max, codes), fails=(x < 0).any())
 
     def check(self, site: Site) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 
 from jqsim.ir.float_model import FloatModel
+from jqsim.ir.graph import Node
 from jqsim.ir.op import Role
 from jqsim.ops.indexing import Gather
 
@@ -45,10 +46,10 @@ def _merge_tensors(model: FloatModel, replaced: dict[int, int]) -> FloatModel:
     def renumbered(indices: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(new[index] for index in indices)
 
-    nodes = tuple(
-        dataclasses.replace(node, inputs=renumbered(node.inputs), outputs=renumbered(node.outputs))
-        for node in graph.nodes
-    )
+    def moved(node: Node) -> Node:
+        return Node(node.op, renumbered(node.inputs), renumbered(node.outputs), (), node.shortcut and moved(node.shortcut))
+
+    nodes = tuple(map(moved, graph.nodes))
     tensors, inputs, outputs = (
         tuple(graph.tensors[i] for i in kept),
         renumbered(graph.inputs),

@@ -95,7 +95,7 @@ class _Assignment:
             if output in self.powers_of_two:
                 self.powers_of_two.add(wide)
             self.tensors[output] = _with_type(self.tensors[output], wanted)
-            self._append(Node(node.op, self._operands(node, self.tensors[wide]), (wide,)))
+            self._append(dataclasses.replace(node, inputs=self._operands(node, self.tensors[wide]), outputs=(wide,)))
             self._append(Node(Requantize(), (wide,), (output,)))
         else:
             self.tensors[output] = _with_type(self.tensors[output], computed)

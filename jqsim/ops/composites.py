@@ -9,14 +9,14 @@ from jax import Array, lax
 
 from jqsim.ir.composite import Bound, Composite
 from jqsim.ir.expressions import Expr, is_constant, literal
+from jqsim.ir.op import Op
 from jqsim.ir.rewriter import Layer
 from jqsim.ir.tensor import Shape
 from jqsim.ops.binary import Add, Mul, Sub
-from jqsim.ops.builder import MAX_BROADCAST_RANK
+from jqsim.ops.builder import MAX_BROADCAST_RANK, Builder
 from jqsim.ops.curves import RSQRT_RANGE, Rsqrt
 from jqsim.ops.expansion import PartBuilder, expands
 from jqsim.ops.matmul import BatchMatmul
-from jqsim.ops.movement import Reshape
 from jqsim.ops.reductions import Mean
 
 _MOST_FEATURES = 2**16  # The sum of more int16 codes than this could overflow the int32 accumulator of MEAN.
@@ -26,6 +26,8 @@ _VARIANCE_LIMIT = 1.5
 # that would round ordinary squares away, so BATCH_MATMUL sums them unrounded. Narrower rows keep to MUL and MEAN, which
 # more accelerators run.
 _MOST_ROUNDED_SQUARES = 512
+# An epsilon this small, such as BERT's, only keeps a row of zeros from NaN. The expansion needs no operators for that.
+_NEGLIGIBLE_EPSILON = 1.1e-12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,22 @@ class LayerNorm(Composite):
         return x * lax.rsqrt((x * x).mean(self.axes, keepdims=True) + self.epsilon) * gain + offset
 
 
+@dataclasses.dataclass(frozen=True)
+class _BothPasses(Op):
+    """What the two passes of `_normalise` make of x and the rough factor. Training takes the gradient from this."""
+
+    norm: LayerNorm
+
+    def shape(self, *inputs: Shape) -> Shape:
+        return inputs[0]
+
+    def reference(self, *inputs: Array) -> Array:
+        (x, factor), axes = inputs, self.norm.axes
+        rough = (x - x.mean(axes, keepdims=True) if self.norm.centred else x) * factor
+        variance = (rough * rough).mean(axes, keepdims=True) + self.norm.epsilon * factor * factor
+        return rough * lax.rsqrt(lax.max(variance, _VARIANCE_LIMIT / RSQRT_RANGE**2))
+
+
 @expands(LayerNorm)
 def _layer_norm(build: PartBuilder, op: LayerNorm, x: Layer, gain: Expr, offset: Expr) -> Layer:
     features = math.prod(x.shape[axis] for axis in op.axes)
@@ -59,6 +77,8 @@ def _layer_norm(build: PartBuilder, op: LayerNorm, x: Layer, gain: Expr, offset:
             f"it normalises {features} values together, and their sum could overflow",
             f"Normalise over at most {_MOST_FEATURES} values.",
         )
+    if op.epsilon <= _NEGLIGIBLE_EPSILON:
+        op = dataclasses.replace(op, epsilon=0.0)
     if len(x.shape) <= MAX_BROADCAST_RANK and features <= _MOST_ROUNDED_SQUARES:
         y = _normalise(build, op, x, features)
     else:  # Make each group of values that are normalised together a matrix of one row.
@@ -107,7 +127,6 @@ def _normalise(build: PartBuilder, op: LayerNorm, x: Layer, features: int) -> La
     if op.epsilon:
         variance = part("rough_sum", Add(), variance, literal(np.float32(op.epsilon)), bound=follows_input(1, 2))
     factor = part("rough_factor", Rsqrt(), variance, bound=follows_input(RSQRT_RANGE, -1))
-    factor = build.add(Reshape(factor.shape, detach=True), factor)
     rough = part("rough", Mul(), centred, factor, bound=normal_value)
 
     variance = mean_square("fine", rough, normal_variance, Bound(_VARIANCE_LIMIT * features))
@@ -116,5 +135,7 @@ def _normalise(build: PartBuilder, op: LayerNorm, x: Layer, features: int) -> La
         root = part("root_epsilon", Mul(), factor, root_epsilon, bound=Bound(math.sqrt(_VARIANCE_LIMIT)))
         epsilon = part("epsilon", Mul(), root, root, bound=normal_variance)
         variance = part("fine_sum", Add(), variance, epsilon, bound=normal_variance)
-    factor = part("fine_factor", Rsqrt(), variance, bound=Bound(RSQRT_RANGE / math.sqrt(_VARIANCE_LIMIT)))
-    return part("normalised", Mul(), rough, factor, bound=normal_value)
+    fine_factor = part("fine_factor", Rsqrt(), variance, bound=Bound(RSQRT_RANGE / math.sqrt(_VARIANCE_LIMIT)))
+    normalised = part("normalised", Mul(), rough, fine_factor, bound=normal_value)
+    normalised.shortcut = Builder(build.origin).add(_BothPasses(op), x, factor)
+    return normalised

@@ -67,8 +67,8 @@ def _head_of_zeros(plan: Plan, calibration: Calibration) -> str:
 def _far_off(plan: Plan, calibration: Calibration) -> str:
     graph, sample = plan.graph, calibration.sample
     chunks = sample.chunks
-    # The user expects error from a narrow type, and a range that follows a bound holds for any input.
-    bounded = {index for group in plan.groups if group.follows for index in group.members}
+    # The user expects error from a narrow type, and a range that is not calibrated holds for any input.
+    bounded = {index for group in plan.groups if not group.observed for index in group.members}
     in_order = dict.fromkeys([*graph.inputs, *(i for node in graph.nodes for i in (*node.inputs, node.output))])
     tensors = [graph.tensors[index] for index in in_order]
     suspects = [

@@ -37,7 +37,7 @@ def without_flat_ends(graph: Graph, found: Mapping[int, np.ndarray]) -> dict[int
     values, read = dict(found), [*graph.outputs, *(index for node in graph.nodes for index in node.inputs)]
     for node in graph.nodes:
         index = node.inputs[0]
-        if not isinstance(node.op, Lookup) or read.count(index) > 1 or node.output not in found:
+        if not isinstance(node.op, Lookup) or read.count(index) > 1 or not found.keys() >= {index, node.output}:
             continue
         x, y = found[index].ravel(), found[node.output].ravel()
         sample = np.append(np.linspace(0, x.size - 1, min(x.size, _MOST_SAMPLES), dtype=int), [x.argmin(), x.argmax()])

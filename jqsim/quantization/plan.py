@@ -253,6 +253,7 @@ def make_plan(model: FloatModel, target: Target, learn_scales: bool) -> Plan:
             group_of[index].fix(bound.factor / graph.tensors[index].int_type.max, 0)
         else:
             group_of[index].follows = bound
+        group_of[index].observed.clear()
     for index in graph.outputs:
         group_of[index].observed[index] = math.inf
     parts = graph, constants, model.output_tree, target, distinct(group_of), channel_axes, learn_scales

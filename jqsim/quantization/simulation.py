@@ -14,6 +14,7 @@ from jax import Array, lax
 from jqsim.engine.interpreter import evaluate_float
 from jqsim.engine.ports import join_rows
 from jqsim.ir.expressions import Path
+from jqsim.numerics.fusion import floats_once
 from jqsim.numerics.packing import split
 from jqsim.ops.indexing import Gather
 from jqsim.ops.loops import step_counts
@@ -55,7 +56,11 @@ def _run(
     """The tensors `watched`, and each weight with its channels last, which is how the float layers read it anyway."""
 
     def rounded(index: int, x: Array) -> Array:
-        return grids[index].round(x, plan.channel_axes.get(index)) if index in grids else x
+        if index not in grids:
+            return x
+        x = grids[index].round(x, plan.channel_axes.get(index))
+        # These come in long elementwise chains, which XLA would otherwise compile again for each tensor along them.
+        return floats_once(x) if plan.graph.tensors[index].dtype == "int16" else x
 
     with jax.default_matmul_precision("highest"):
         constants = {index: rounded(index, x) for index, x in float_constants(plan, variables).items()}
@@ -82,7 +87,8 @@ class Simulation:
         indices = [node.inputs[1] for node in graph.nodes if isinstance(node.op, Gather)]
         self._watched = tuple(sorted({*indices, *(index for group in plan.groups for index in group.observed)}))
         selected = {node.output for node in graph.nodes if node.op.selects}  # These are on their operands' grid.
-        self._no_grids = {index: _Grid() for group in plan.groups for index in group.members if index not in selected}
+        calibrated = [index for group in plan.groups if group.observed for index in group.members]
+        self._no_grids = {index: _Grid() for index in calibrated if index not in selected}
         for index, axis in plan.channel_axes.items():
             ones = np.ones(() if axis is None else plan.channels(index), np.float32)
             self._no_grids[index] = _Grid(ones, ones)
