@@ -70,8 +70,6 @@ def _slopes(
 ) -> tuple[Value, Array, Array]:
     """The clamped value, where its slope in the surrogate is 1, and its slope in the scale if that `learns`."""
     wanted = result.codes.astype(jnp.int32)
-    if dtype.bits == 16:  # A code two steps outside the range still tells which bound was passed.
-        wanted = once(lax.clamp(np.int32(dtype.min - 2), wanted, np.int32(dtype.max + 2)))
     activated, codes = _limit(wanted, bounds, dtype)
     centred, inside = _centred(codes, quant), lax.eq(codes, wanted)
     slope = zeros = lax.full_like(centred, 0)
@@ -81,22 +79,20 @@ def _slopes(
         slope = lax.select(inside, error, lax.select(lax.eq(codes, activated), zeros, centred))
     if result.saturated is not None:
         inside &= ~result.saturated
-    if dtype.bits <= 8:
-        # The code and the flag replace the lowest 9 bits of the slope, which keeps 15 bits of precision. So one loop
-        # makes all three, where XLA would compile and run the kernel's arithmetic again for each.
+    if dtype.bits <= 16:
+        # The code and the flag replace the lowest bits of the slope, which keeps 15 bits of precision, or 7 beside an
+        # int16. So one loop makes all three, where XLA would compile and run the kernel's arithmetic again for each.
         # The slope must be a normal number, or moving it as a float could change those bits.
         size, least = lax.abs(slope), np.float32(2.0**-100)
         slope = lax.select(
             lax.bitwise_and(lax.gt(size, least), lax.lt(size, 1 / least)), slope, lax.full_like(slope, least)
         )
-        bits = lax.bitwise_and(lax.bitcast_convert_type(slope, jnp.int32), np.int32(-512))
-        flag, byte = lax.shift_left(inside.astype(jnp.int32), np.int32(8)), lax.bitwise_and(codes, np.int32(255))
-        slope = floats_once(lax.bitcast_convert_type(lax.bitwise_or(lax.bitwise_or(bits, flag), byte), jnp.float32))
+        width = np.int32(8 if dtype.bits <= 8 else 16)
+        bits = lax.bitwise_and(lax.bitcast_convert_type(slope, jnp.int32), -2 << width)
+        flag, low = lax.shift_left(inside.astype(jnp.int32), width), lax.bitwise_and(codes, (1 << width) - 1)
+        slope = floats_once(lax.bitcast_convert_type(lax.bitwise_or(lax.bitwise_or(bits, flag), low), jnp.float32))
         codes = lax.bitcast_convert_type(slope, jnp.int32)
-        inside = lax.ne(lax.bitwise_and(codes, np.int32(256)), np.int32(0))
-    elif dtype.bits == 16:  # Unless these are stored, XLA compiles their arithmetic again in each loop that reads them.
-        codes, inside = once((codes.astype(dtype.storage), inside))
-        slope = floats_once(slope) if learns else slope
+        inside = lax.ne(lax.bitwise_and(codes, 1 << width), np.int32(0))
     codes = codes.astype(dtype.storage)
     return Value(codes, dequantized(codes, quant)), inside, slope
 
@@ -115,6 +111,6 @@ def _clamp_jvp(dtype: IntType, primals: tuple[Any, ...], tangents: tuple[Any, ..
     real = ste(value.real, linear(surrogate, quant.scale))  # This gives second derivatives the same slopes.
     no_change = SymbolicZero(jax.typeof(value.codes).to_tangent_aval())
     change = linear(surrogate_change, quant_change.scale)
-    if dtype.bits == 16:  # The same holds for the gradient, along a chain of elementwise layers.
+    if dtype.bits == 16:  # These come in long chains, whose gradient XLA would compile again for each link.
         change = lax.optimization_barrier(change)
     return Value(value.codes, real), Value(no_change, change)

@@ -112,6 +112,8 @@ def _prepare_together(jobs: Sequence[tuple[Kernel, Site, Sequence[Multiplier]]])
     for number, (kernel, site, _) in enumerate(jobs):
         if (type(kernel).prepare, type(kernel).table) != (Kernel.prepare, Kernel.table):
             tensors = tuple(dataclasses.replace(tensor, name="") for tensor in (*site.operands, site.result))
+            if type(kernel).prepare is Kernel.prepare:  # No table depends on a shape.
+                tensors = tuple(dataclasses.replace(tensor, shape=()) for tensor in tensors)
             alike[kernel, site.op, tensors].append(number)
     for numbers in alike.values():
         kernel, site, _ = jobs[numbers[0]]

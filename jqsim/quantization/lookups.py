@@ -1,14 +1,16 @@
 """The tables of curves: their codes for the current scales, and the range of inputs that they need to cover."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jqsim.ir.graph import Graph
-from jqsim.numerics.packing import take
-from jqsim.ops.formulas import Formula, Lookup
+from jqsim.ir.graph import Graph, Node
+from jqsim.numerics.packing import split, take
+from jqsim.ops.formulas import Lookup
 from jqsim.quantization.layout import layout_of
 from jqsim.quantization.plan import Plan
 
@@ -18,17 +20,19 @@ _FLAT = 2.0**-9  # A curve counts as flat where it changes by less than this par
 
 def table_codes(plan: Plan, scales: Array, zero_points: Array) -> dict[int, Array]:
     """The codes of each table, by its tensor. They are not clamped yet, so that the gradient can see saturation."""
-    slots, tables = layout_of(plan).slots, {}
+    slots, tables = layout_of(plan).slots, dict[int, Array]()
+    alike = defaultdict[Any, list[Node]](list)
     for node in plan.graph.nodes:
-        if not isinstance(node.op, Lookup) or node.inputs[1] in plan.loaded.quants:  # A loaded table stays as it is.
-            continue
-        (x, table), function = node.inputs, node.op.function
-        step = take(scales, slots[x])
-        inputs = (np.arange(-128, 128, dtype=np.int32) - take(zero_points, slots[x])).astype(jnp.float32) * step
-        for number in function.tested_for_equality if isinstance(function, Formula) else ():
+        if isinstance(node.op, Lookup) and node.inputs[1] not in plan.loaded.quants:  # A loaded table stays as it is.
+            alike[node.op.function].append(node)
+    for function, nodes in alike.items():
+        ends = np.int32([[slots[node.inputs[0]], slots[node.output]] for node in nodes]).T[..., None]
+        (step, output_step), (zero, output_zero) = take(scales, ends), take(zero_points, ends)
+        inputs = (np.arange(-128, 128, dtype=np.int32) - zero).astype(jnp.float32) * step
+        for number in function.tested_for_equality:
             inputs = jnp.where(jnp.abs(inputs - number) <= step / 2, number, inputs)
-        steps = jnp.nan_to_num(function(inputs) / take(scales, slots[node.output])).clip(-512, 512)
-        tables[table] = jnp.round(steps).astype(jnp.int32) + take(zero_points, slots[node.output])
+        codes = jnp.round(jnp.nan_to_num(function(inputs) / output_step).clip(-512, 512)).astype(jnp.int32) + output_zero
+        tables.update(zip((node.inputs[1] for node in nodes), split(codes.ravel(), [(256,)] * len(nodes)), strict=True))
     return tables
 
 
