@@ -19,6 +19,7 @@ from jqsim.ir.graph import Node
 from jqsim.ops.composites import LayerNorm
 from jqsim.ops.division import Divide
 from jqsim.ops.formulas import Function, Lookup
+from jqsim.ops.indexing import Gather
 from jqsim.ops.loops import step_counts
 from jqsim.ops.matmul import BatchMatmul
 from jqsim.ops.weighted import FullyConnected, Weighted
@@ -35,8 +36,10 @@ def widen(model: FloatModel) -> FloatModel:
     for node in graph.nodes:
         if isinstance(node.op, BatchMatmul):
             waiting += [node.output, *node.inputs]
-        elif isinstance(node.op, LayerNorm) and not _comes_from_weights(node.inputs[0], producers):
+        elif _is_norm_of_stream(node, producers):
             waiting.append(node.inputs[0])
+        elif isinstance(node.op, FullyConnected) and _is_norm_of_stream(_computed_by(node.inputs[0], producers), producers) and ("a" not in MODE or node.output in graph.outputs or graph.tensors[node.output].size>1e6):
+            waiting.append(node.output)
     wide = set[int]()
     while waiting:
         index = waiting.pop()
@@ -71,7 +74,7 @@ def _computed_by(index: int, producers: dict[int, Node]) -> Node | None:
     return node
 
 
-def _comes_from_weights(index: int, producers: dict[int, Node]) -> bool:
-    """A norm straight after a convolution is not on a residual stream."""
-    node = _computed_by(index, producers)
-    return node is not None and isinstance(node.op, Weighted)
+def _is_norm_of_stream(node: Node | None, producers: dict[int, Node]) -> bool:
+    """A norm of the model's input, or of a convolution's result, is not on a residual stream."""
+    source = _computed_by(node.inputs[0], producers) if node and isinstance(node.op, LayerNorm) else None
+    return source is not None and not isinstance(source.op, Weighted | Gather) and source.op.activation == "none"
