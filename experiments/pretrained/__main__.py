@@ -44,7 +44,7 @@ def read_weights(path: Path) -> dict[str, dict[str, np.ndarray]]:
 
 
 def tokenize(path: Path, lines: list[str], length: int, padded: bool) -> np.ndarray:
-    """An encoder gets each line, padded. A language model gets each line with the following ones, so it has no padding."""
+    """An encoder gets each line with padding. A language model gets each line with those that follow it."""
     tokenizer = Tokenizer.from_file(str(path)).compile()
     texts = lines if padded else [" ".join((lines * 2)[i : i + length]) for i in range(len(lines))]
     return np.int32([(list(tokenizer.encode(text).ids) + [0] * length)[:length] for text in texts])
@@ -102,13 +102,17 @@ def main() -> None:
     parser.add_argument("--time", action="store_true", help="time the first training step, and do nothing else")
     options = parser.parse_args()
 
-    folder = Path(options.model if Path(options.model).is_dir() else snapshot_download(options.model, allow_patterns=FILES))
+    folder = Path(
+        options.model if Path(options.model).is_dir() else snapshot_download(options.model, allow_patterns=FILES)
+    )
     config = json.loads((folder / "config.json").read_bytes())
     if config["model_type"] not in FAMILIES:
         parser.error(f"this is a {config['model_type']}, and only {' and '.join(FAMILIES)} have been ported")
     function, weights = functools.partial(FAMILIES[config["model_type"]], config), read_weights(folder / FILES[2])
     lines = options.text.read_text(encoding="utf-8-sig").splitlines()
-    calibration, test = (tokenize(folder / FILES[1], lines[i::2], options.tokens, config["model_type"] == "bert") for i in (0, 1))
+    calibration, test = (
+        tokenize(folder / FILES[1], lines[i::2], options.tokens, config["model_type"] == "bert") for i in (0, 1)
+    )
     if options.time:
         time_training(function, weights, calibration)
         return
@@ -118,9 +122,11 @@ def main() -> None:
     jq.save(model, options.out)
     codes = np.asarray(model(test))
     print(f"{options.out} has {options.out.stat().st_size:,} bytes")
-    print(f"Against float: {distance(np.asarray(jax.jit(function)(weights, test)), np.asarray(model.outputs[0].dequantize(codes)))}")
+    expected, found = jax.jit(function)(weights, test), model.outputs[0].dequantize(codes)
+    print(f"Against float: {distance(np.asarray(expected), np.asarray(found))}")
     checked = codes[: options.checked]
-    print(f"On TFLite Micro, {differing_on_tflm(options.out, test[: len(checked)], checked)} of {checked.size:,} integers differ")
+    differing = differing_on_tflm(options.out, test[: len(checked)], checked)
+    print(f"On TFLite Micro, {differing} of {checked.size:,} integers differ")
 
 
 main()

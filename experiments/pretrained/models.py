@@ -31,7 +31,9 @@ def sentence_encoder(config: Mapping[str, Any], w: Weights, ids: Array) -> Array
     for layer in (f"encoder.layer.{number}" for number in range(config["num_hidden_layers"])):
         q, k, v = (dense(f"{layer}.attention.self.{name}", x) for name in ("query", "key", "value"))
         attended = _attention(q, k, v, config["num_attention_heads"], mask=kept[:, None, None])
-        x = _norm(w, f"{layer}.attention.output.LayerNorm", x + dense(f"{layer}.attention.output.dense", attended), epsilon)
+        x = _norm(
+            w, f"{layer}.attention.output.LayerNorm", x + dense(f"{layer}.attention.output.dense", attended), epsilon
+        )
         hidden = jax.nn.gelu(dense(f"{layer}.intermediate.dense", x), approximate=False)
         x = _norm(w, f"{layer}.output.LayerNorm", x + dense(f"{layer}.output.dense", hidden), epsilon)
     mean = (x * kept[..., None]).sum(1) / kept.sum(1, keepdims=True)

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from jqsim.capture.equations import Equation, TracedArray
 from jqsim.capture.primitives import jaxpr_key
 from jqsim.capture.source import Source
-from jqsim.capture.equations import Equation, TracedArray
 from jqsim.capture.tracing import make_jaxpr, trace
 from jqsim.errors import Error
 from jqsim.ir.expressions import evaluate

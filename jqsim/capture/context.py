@@ -39,7 +39,7 @@ class Context(Builder):
         if not isinstance(x, Expr) or x.known is None:
             raise self.refuse(
                 f"its `{self.equation.name}` has indices that depend on the input or on a weight",
-                "Use fixed indices, or look an integer input up along one axis of a table of weights.",
+                "Use fixed indices, or look an integer input up along one axis.",
             )
         return x.known
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from jqsim.capture import chains, truth
 from jqsim.capture.context import Context, Translator, made_by, scalar_of
-from jqsim.capture.layout import unexpanded
 from jqsim.capture.equations import Equation
+from jqsim.capture.layout import unexpanded
 from jqsim.ir.expressions import MINUS_ONE, ONE, ZERO, Expr, apply, compacted, literal, reciprocal
 from jqsim.ir.op import Op
 from jqsim.ir.rewriter import Layer

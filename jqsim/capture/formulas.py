@@ -71,9 +71,7 @@ def _has_operators(x: TracedArray | Expr, root: TracedArray) -> bool:
             waiting.append(named.root)
         elif equation.name == "select_n" and (bound := elementwise.as_bound(equation)):
             waiting.extend(bound[1:])
-        elif equation.name == "select_n" and isinstance(equation.inputs[0], Expr):
-            waiting.extend(equation.inputs)
-        elif _is_arithmetic(equation):
+        elif (equation.name == "select_n" and isinstance(equation.inputs[0], Expr)) or _is_arithmetic(equation):
             waiting.extend(equation.inputs)
         else:
             return False

@@ -30,7 +30,9 @@ def trace_with_input_types(source: Source, rows: Sequence[jax.ShapeDtypeStruct])
         booleans = [i for i in exact if rows[i].dtype == bool]
         types = [jnp.int32 if i in exact and i not in booleans else jnp.float32 for i in range(len(rows))]
         adapted = _with_truth_values(source, booleans)
-        return adapted, trace(adapted, [jax.ShapeDtypeStruct((1, *x.shape), t) for x, t in zip(rows, types, strict=True)])
+        return adapted, trace(
+            adapted, [jax.ShapeDtypeStruct((1, *x.shape), t) for x, t in zip(rows, types, strict=True)]
+        )
 
     # Only a trace shows how an input is used, but an embedding refuses floats and a convolution may refuse integers.
     # So the candidates are tried as integers in each combination, starting with none, until the model can be traced.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jqsim.capture.context import Context, Translator, made_by, scalar_of
-from jqsim.capture.products import is_same_padding
 from jqsim.capture.equations import TracedArray
+from jqsim.capture.products import is_same_padding
 from jqsim.capture.truth import negated
 from jqsim.ir.expressions import MINUS_ONE, Expr, literal
 from jqsim.ir.rewriter import Layer
@@ -130,7 +130,9 @@ def _without_mask(terms: TracedArray) -> TracedArray:
 
 def _is_peak(x: Any, axes: Sequence[int]) -> bool:
     """Whether `x` is a maximum that does not vary along these axes. Subtracting it leaves a softmax as it is."""
-    return made_by(_before_moves(x, "transpose"), "reduce_max") is not None and all(x.shape[a : a + 1] in ((), (1,)) for a in axes)
+    return made_by(_before_moves(x, "transpose"), "reduce_max") is not None and all(
+        x.shape[a : a + 1] in ((), (1,)) for a in axes
+    )
 
 
 def softmax(context: Context) -> Layer | None:

@@ -97,11 +97,20 @@ def as_loop(scan: Scan, equations: list[Equation], inline: Inline, origin: Origi
         return None
 
     ends = [part(Next, [carry, value], (1,), np.dtype(np.int32)) for carry, value in handed_on.items()]
-    exits: list[tuple[type[LoopPart], Any]] = [(Final, carry) for carry in carries] + [(Stack, y) for y in results[count:]]
+    exits: list[tuple[type[LoopPart], Any]] = [(Final, carry) for carry in carries] + [
+        (Stack, y) for y in results[count:]
+    ]
     outputs = [var.aval for var in scan.eqn.outvars]
     # A carry that no step reads is handed on only if its final value is needed.
-    unread = {c: [part(Next, [c, value], (1,), np.dtype(np.int32))] for c, value in zip(carries, results, strict=False) if c not in used}
-    return [part(kind, [x, *ends, *unread.get(x, [])], y.shape, y.dtype) for (kind, x), y in zip(exits, outputs, strict=True)]
+    unread = {
+        c: [part(Next, [c, value], (1,), np.dtype(np.int32))]
+        for c, value in zip(carries, results, strict=False)
+        if c not in used
+    }
+    return [
+        part(kind, [x, *ends, *unread.get(x, [])], y.shape, y.dtype)
+        for (kind, x), y in zip(exits, outputs, strict=True)
+    ]
 
 
 def translate(context: Context) -> Layer:

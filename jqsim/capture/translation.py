@@ -4,7 +4,19 @@ import sys
 from collections import defaultdict
 from typing import Any
 
-from jqsim.capture import advice, elementwise, formulas, layout, lookups, norms, products, reductions, scans, truth
+from jqsim.capture import (
+    advice,
+    complex_numbers,
+    elementwise,
+    formulas,
+    layout,
+    lookups,
+    norms,
+    products,
+    reductions,
+    scans,
+    truth,
+)
 from jqsim.capture.context import Context, Translator
 from jqsim.capture.inputs import needed_as_integers
 from jqsim.capture.tracing import Trace
@@ -22,6 +34,10 @@ _PATTERNS: list[Translator] = [
     norms.layer_norm,
     lookups.table_lookup,
     lookups.wrapped_index,
+    lookups.pick_steps,
+    lookups.rotated_index,
+    lookups.counted_index,
+    complex_numbers.rotated_part,
     elementwise.named_chain,
     formulas.curve,
 ]

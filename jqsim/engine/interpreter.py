@@ -58,7 +58,7 @@ def evaluate_in_turn(
     wanted: Sequence[int],
     state: tuple[Array, ...],
 ) -> tuple[Outcome, tuple[Array, ...]]:
-    """For training: the rows as successive calls, and the codes of the final state. Gradients flow from call to call."""
+    """Run the rows as successive calls, with gradients from one to the next. Also return the final state."""
     read, written = ([pair[side] for pair in graph.states] for side in (0, 1))
 
     def as_state(index: int, value: Value) -> Value:
@@ -160,7 +160,9 @@ def _finish(
     surrogates: list[Array | None] = [None] * len(outputs)
     # In training, every tensor that has a scale, and every float one, also has a real value.
     if training and (tensor.scaled or tensor.dtype == "float32"):
-        reals = _references((node.shortcut or node).op, [value.codes if value.real is None else value.real for value in operands])
+        reals = _references(
+            (node.shortcut or node).op, [value.codes if value.real is None else value.real for value in operands]
+        )
         surrogates = [real.astype(jnp.float32) for real in reals]
     first, *others = map(Value, outputs, surrogates)
     if node.bodies or (op.selects and op.activation == "none"):
@@ -183,7 +185,8 @@ def evaluate_float(
     def run_node(node: Node, values: dict[int, Array]) -> None:
         outputs = _references(node.op, [values[i] for i in node.inputs])
         for index, y in zip(node.outputs, outputs, strict=True):
-            values[index] = adjust(index, activate(y, node.op.activation))
+            tensor, y = graph.tensors[index], activate(y, node.op.activation)
+            values[index] = adjust(index, y.astype(jnp.int32) if tensor.dtype == "int32" and not tensor.scaled else y)
 
     def one_row(*row: Array) -> list[Array]:
         values = {**constants, **{i: adjust(i, x) for i, x in zip(graph.inputs, row, strict=True)}}

@@ -98,7 +98,7 @@ def _set_up(
         prepared = [(k.prepare(site, found), k.table(site) if tables else None) for k, site, found in jobs]
     for (node, *_), (kernel, site, multipliers), own, bounds in zip(uses, jobs, prepared, all_bounds, strict=True):
         selected = kernel.selected(site, multipliers) if kernel.otherwise else None
-        setups[node.output].append(Setup(kernel, *own, bounds, selected))
+        setups[node.output].append(Setup(kernel, own[0], own[1], bounds, selected))
     return setups
 
 
@@ -125,7 +125,7 @@ def _prepare_together(jobs: Sequence[tuple[Kernel, Site, Sequence[Multiplier]]])
         leaves, structure = jax.tree.flatten(jax.vmap(prepare)(*jax.tree.map(lambda *x: jnp.stack(x), *arguments)))
         pieces = [split(_stored(leaf).ravel(), [leaf.shape[1:]] * len(numbers)) for leaf in leaves]
         for position, number in enumerate(numbers):
-            results[number] = structure.unflatten([piece[position] for piece in pieces])
+            results[number] = jax.tree.unflatten(structure, [piece[position] for piece in pieces])
     return results
 
 
@@ -133,7 +133,7 @@ def _stored(x: Any) -> Any:
     return once(x) if is_traced(x) and jnp.issubdtype(x.dtype, jnp.integer) else x
 
 
-def _prepare_traced(kernel: Kernel, site: Site, inputs: list[Quant], output: Quant, multipliers: Any) -> Any:
+def _prepare_traced(kernel: Kernel, site: Site, inputs: Sequence[Quant], output: Quant, multipliers: Any) -> Any:
     site = dataclasses.replace(site, inputs=inputs, output=output)
     return kernel.prepare(site, multipliers), _traced_table(kernel, site)
 

@@ -16,8 +16,8 @@ from jqsim.ir.origin import Origin
 class FloatModel:
     """A graph whose constants are expressions of float variables. Integer keys are indices of the graph's tensors.
 
-    A source gives each tensor the type float32, int32 if it holds indices, or bool for a condition. The last pass of lowering replaces
-    float32 by the integer type that the tensor will have. No tensor has a scale until calibration.
+    A source gives each tensor the type float32, int32 if it holds indices, or bool for a condition. The last pass
+    of lowering replaces float32 by the integer type that the tensor will have. No tensor has a scale until calibration.
 
     Attributes:
         weights: The expression for each constant.

@@ -13,8 +13,8 @@ class Node:
     """One operator, the tensors that it reads and writes, and the subgraphs that it runs.
 
     Attributes:
-        shortcut: For training, a node whose float function gives the same values. The gradient goes through that, to its
-            first operand alone, and so passes over the nodes between.
+        shortcut: For training, a node whose float function gives the same values. The gradient goes through that, to
+            its first operand alone, and so passes over the nodes between.
     """
 
     op: Op

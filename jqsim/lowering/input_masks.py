@@ -1,12 +1,13 @@
 """The pass that brings each mask that depends on the input into one form: a SELECT just before its softmax.
 
-Its fill value saturates to the bottom code, as a fixed mask's MINIMUM does, so the mask spends none of the scores' range.
+Its fill value saturates to the bottom code, as a fixed mask's MINIMUM does, so it spends none of the scores' range.
 """
 
 import dataclasses
 from collections import Counter
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jqsim.ir.composite import TRUTH_VALUES
@@ -43,7 +44,7 @@ def _tame_fill(layer: Layer, uses: Counter[Layer]) -> Layer:
     return layer
 
 
-def _fill_position(layer: Layer, limit: float) -> int | None:
+def _fill_position(layer: Layer, limit: Any) -> int | None:
     """If this is a SELECT between a layer and a number of at most `limit`, the position of that number."""
     if isinstance(layer.op, SelectV2):
         for position in (1, 2):
@@ -84,7 +85,7 @@ def _kept_by(build: Builder, term: Any, later: Formula) -> Any:
     """If `later(term)` is 0 or hides a score: truth values that broadcast to the term, for where it is 0. Else None."""
     term = untiled(term)
     if isinstance(term, Expr):
-        values = None if term.known is None else later(np.float32(compact(term.known)))
+        values = None if term.known is None else later(jnp.asarray(compact(term.known), jnp.float32))
         return literal(np.float32(values == 0)) if values is not None and _is_mask(values) else None
     match term.op:
         case Reshape() | Transpose():

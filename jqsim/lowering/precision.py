@@ -38,7 +38,11 @@ def widen(model: FloatModel) -> FloatModel:
             waiting += [node.output, *node.inputs]
         elif _is_norm_of_stream(node, producers):
             waiting.append(node.inputs[0])
-        elif isinstance(node.op, FullyConnected) and _is_norm_of_stream(_computed_by(node.inputs[0], producers), producers) and ("a" not in MODE or node.output in graph.outputs or graph.tensors[node.output].size>1e6):
+        elif (
+            isinstance(node.op, FullyConnected)
+            and _is_norm_of_stream(_computed_by(node.inputs[0], producers), producers)
+            and ("a" not in MODE or node.output in graph.outputs or graph.tensors[node.output].size > 1e6)
+        ):
             waiting.append(node.output)
     wide = set[int]()
     while waiting:

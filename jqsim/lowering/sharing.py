@@ -47,7 +47,9 @@ def _merge_tensors(model: FloatModel, replaced: dict[int, int]) -> FloatModel:
         return tuple(new[index] for index in indices)
 
     def moved(node: Node) -> Node:
-        return Node(node.op, renumbered(node.inputs), renumbered(node.outputs), (), node.shortcut and moved(node.shortcut))
+        return Node(
+            node.op, renumbered(node.inputs), renumbered(node.outputs), (), node.shortcut and moved(node.shortcut)
+        )
 
     nodes = tuple(map(moved, graph.nodes))
     tensors, inputs, outputs = (

@@ -12,7 +12,7 @@ from jax import Array
 from jqsim.errors import Error
 from jqsim.ir.composite import TRUTH_VALUES, WHOLE_NUMBERS, Bound, Composite
 from jqsim.ir.expressions import ONE, ZERO, Expr, apply, concatenated, literal, reshaped
-from jqsim.ir.op import Op, Role
+from jqsim.ir.op import Op
 from jqsim.ir.origin import Origin
 from jqsim.ir.rewriter import Layer
 from jqsim.ir.tensor import Shape
@@ -24,7 +24,7 @@ from jqsim.ops.unscaled import Cast
 from jqsim.ops.windows import Pair
 
 MAX_BROADCAST_RANK = 4
-_LEAST_WHOLE, _MOST_WHOLE = (literal(np.int32([end])) for end in (-32767, 32767))  # A CAST to int16 would wrap.
+_LEAST_WHOLE, _MOST_WHOLE = (literal(np.full(1, end, np.int32)) for end in (-32767, 32767))  # A CAST to int16 would wrap.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -114,7 +114,7 @@ _PROBES = [side * size for size in (0, 1e-3, 0.1, 1, 2, 4, 8, 16, 32, 64) for si
 def at_probes(formula: Formula) -> dict[float, float]:
     """The formula's values at a few points of all magnitudes."""
     with jax.core.eval_context():
-        return dict(zip(_PROBES, np.asarray(jax.jit(formula)(np.float32(_PROBES))).tolist(), strict=True))
+        return dict(zip(_PROBES, np.asarray(jax.jit(formula)(np.array(_PROBES, np.float32))).tolist(), strict=True))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -119,7 +119,8 @@ def loops_of(graph: Graph) -> Mapping[int, Loop]:
             loop.exits.append(node)
         elif not isinstance(node.op, Next):
             inside.update(dict.fromkeys(node.outputs, loop))
-            {Step: loop.steps, Carry: loop.carries}.get(type(node.op), loop.body).append(node)
+            nodes = loop.steps if isinstance(node.op, Step) else loop.carries if isinstance(node.op, Carry) else loop.body
+            nodes.append(node)
         if isinstance(node.op, Carry):
             loop.next_values.append(handed_on[node.output])
     return found

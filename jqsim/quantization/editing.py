@@ -28,7 +28,9 @@ class Editor:
     def like(self, index: int, name: str, shape: Shape | None = None) -> int:
         """A new tensor with the type and the scale of another, and by default with its shape."""
         old = self.tensors[index]
-        new = dataclasses.replace(old, name=f"{old.name}:{name}", shape=old.shape if shape is None else shape, keyed=False)
+        new = dataclasses.replace(
+            old, name=f"{old.name}:{name}", shape=old.shape if shape is None else shape, keyed=False
+        )
         return self._add(new, self.quants[index])
 
     def plain(self, owner: int, name: str, shape: Shape, dtype: str = "int32") -> int:

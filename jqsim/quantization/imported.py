@@ -20,7 +20,17 @@ from jqsim.ir.tensor import Quant, same_quant
 from jqsim.ops.recurrent import Lstm
 from jqsim.ops.weighted import Weighted
 from jqsim.quantization.parameters import INT32_FLOATS
-from jqsim.quantization.plan import LEAST_WEIGHT_SCALE, Group, Loaded, Plan, along, distinct, join, minimum_scale, products
+from jqsim.quantization.plan import (
+    LEAST_WEIGHT_SCALE,
+    Group,
+    Loaded,
+    Plan,
+    along,
+    distinct,
+    join,
+    minimum_scale,
+    products,
+)
 from jqsim.quantization.quantizer import init
 from jqsim.quantization.reopening import with_stand_ins
 from jqsim.quantization.state import QuantizerState, StartingScales

@@ -26,12 +26,14 @@ def table_codes(plan: Plan, scales: Array, zero_points: Array) -> dict[int, Arra
         if isinstance(node.op, Lookup) and node.inputs[1] not in plan.loaded.quants:  # A loaded table stays as it is.
             alike[node.op.function].append(node)
     for function, nodes in alike.items():
-        ends = np.int32([[slots[node.inputs[0]], slots[node.output]] for node in nodes]).T[..., None]
+        ends = np.array([[slots[node.inputs[0]], slots[node.output]] for node in nodes]).T[..., None]
         (step, output_step), (zero, output_zero) = take(scales, ends), take(zero_points, ends)
         inputs = (np.arange(-128, 128, dtype=np.int32) - zero).astype(jnp.float32) * step
         for number in function.tested_for_equality:
             inputs = jnp.where(jnp.abs(inputs - number) <= step / 2, number, inputs)
-        codes = jnp.round(jnp.nan_to_num(function(inputs) / output_step).clip(-512, 512)).astype(jnp.int32) + output_zero
+        codes = (
+            jnp.round(jnp.nan_to_num(function(inputs) / output_step).clip(-512, 512)).astype(jnp.int32) + output_zero
+        )
         tables.update(zip((node.inputs[1] for node in nodes), split(codes.ravel(), [(256,)] * len(nodes)), strict=True))
     return tables
 

@@ -16,7 +16,7 @@ from jqsim.ops.softmax import Softmax
 def without_masks(graph: Graph, found: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
     """The tensors' values, with each hidden score raised to the highest value that still hides it.
 
-    The mask is a MINIMUM or a SELECT, or it is an input of the model that is added to the scores. Such an input is raised too.
+    The mask is a MINIMUM or a SELECT, or an input that is added to the scores. Such an input is raised too.
     """
     values, producers = dict(found), {node.output: node for node in graph.nodes}
 
@@ -39,7 +39,7 @@ def without_masks(graph: Graph, found: Mapping[int, np.ndarray]) -> dict[int, np
         masks = [i for i in added if copies(i)[-1] in graph.inputs and i in found and _is_mask(found[i])]
         if isinstance(masking.op, Add) and len(masks) != 1:
             continue
-        hidden_below = found[scores].max() + SOFTMAX_MASK / 2 if masks else HIDDEN_SCORE / 2
+        hidden_below = found[scores].max() + SOFTMAX_MASK / 2 if masks else float(HIDDEN_SCORE) / 2
         floor = _floor(found[scores], hidden_below, graph.tensors[softmax.output].int_type.bits)
         replace(scores, hidden_below, floor)
         for mask in masks:

@@ -257,4 +257,10 @@ def make_plan(model: FloatModel, target: Target, learn_scales: bool) -> Plan:
     for index in graph.outputs:
         group_of[index].observed[index] = math.inf
     parts = graph, constants, model.output_tree, target, distinct(group_of), channel_axes, learn_scales
-    return Plan(*parts, Loaded(kept=integers), powers_of_two=model.powers_of_two, statistics=model.statistics, lowering=model.lowering)
+    return Plan(
+        *parts,
+        Loaded(kept=integers),
+        powers_of_two=model.powers_of_two,
+        statistics=model.statistics,
+        lowering=model.lowering,
+    )

@@ -173,7 +173,8 @@ def _frozen(plan: Plan, state: QuantizerState) -> Contents:
 
 
 def _on_device(model: Contents) -> IntegerModel:
-    return IntegerModel(model.graph, model.target, *jax.device_put((model.quants, model.constants)), model.source)
+    quants, constants = jax.device_put((model.quants, model.constants))
+    return IntegerModel(model.graph, model.target, quants, constants, model.source)
 
 
 def as_trained(plan: Plan, state: QuantizerState) -> IntegerModel:
@@ -187,7 +188,9 @@ def freeze(plan: Plan, state: QuantizerState, streaming: bool = False) -> Intege
     if plan.loaded.graph is None:
         model = with_stock_operators(one_step_a_call(model) if streaming else model)
     elif streaming:
-        raise Error("A model that was quantized already keeps its layers, so it cannot be made to stream. Prepare its float model.")
+        raise Error(
+            "A loaded file keeps its layers, so it cannot be made to stream. Prepare its float model."
+        )
     else:
         model = model._replace(graph=plan.loaded.graph, quants={i: model.quants[i] for i in plan.loaded.quants})
     if not is_traced(model.quants):

@@ -28,7 +28,7 @@ class _Interpolated:
     outputs: tuple[float, ...]
 
     def __call__(self, x: Array) -> Array:
-        return jnp.interp(x, np.float32(self.inputs), np.float32(self.outputs), "extrapolate", "extrapolate")
+        return jnp.interp(x, jnp.asarray(self.inputs), jnp.asarray(self.outputs), "extrapolate", "extrapolate")
 
 
 def with_stand_ins(model: Contents) -> Graph:
@@ -45,7 +45,9 @@ def with_stand_ins(model: Contents) -> Graph:
 def _as_lookup(model: Contents, node: Node) -> Node:
     """A GATHER by an int8's codes plus 128 is a curve of that int8. Any other node is returned as it is."""
     graph = model.graph
-    adding = graph.producer(node.inputs[1]) if isinstance(node.op, Gather) and node.inputs[0] in model.constants else None
+    adding = (
+        graph.producer(node.inputs[1]) if isinstance(node.op, Gather) and node.inputs[0] in model.constants else None
+    )
     casting = graph.producer(adding.inputs[0]) if adding and isinstance(adding.op, Add) else None
     if adding is None or casting is None or not isinstance(casting.op, Cast):
         return node
@@ -69,8 +71,8 @@ def _add_loop(editor: Editor, node: Node) -> None:
     body = node.bodies[1]
     if not length or any(inner.bodies for inner in body.nodes):
         raise Error(
-            f"Layer {model.graph.name(node)!r} is a branch, a nested loop or a loop whose number of steps is not fixed, "
-            "and such a layer cannot be fine-tuned. Train its source model."
+            f"Layer {model.graph.name(node)!r} is a branch, a nested loop or a loop whose number of steps is not "
+            "fixed, and such a layer cannot be fine-tuned. Train its source model."
         )
     fields = node.output, length, False
     for first, carry in zip(node.inputs, body.inputs, strict=True):

@@ -1,7 +1,7 @@
 """Turn a model of whole sequences into one that takes a step in each call, and gives the same integers.
 
-Time is axis 1 of the inputs. Each tensor that runs along time shrinks to one step. A loop's carries become state, and so
-do attention's keys and values. A constant that varies along time is looked up by a count of the calls.
+Time is axis 1 of the inputs. Each tensor that runs along time shrinks to one step. A loop's carries become state, and
+so do attention's keys and values. A constant that varies along time is looked up by a count of the calls.
 """
 
 import dataclasses
@@ -124,7 +124,9 @@ class _Stream(Editor):
             op = Reshape(self.tensors[output].shape)
         elif isinstance(op, Slice):
             kept = range(self.tensors[inputs[0]].shape[timed[0].axis])
-            op = dataclasses.replace(op, ranges=tuple(kept if i == timed[0].axis else r for i, r in enumerate(op.ranges)))
+            op = dataclasses.replace(
+                op, ranges=tuple(kept if i == timed[0].axis else r for i, r in enumerate(op.ranges))
+            )
         self.node(op, inputs, output)
 
     def _follow_keys(self, node: Node, axis: TimeAxis) -> None:
@@ -209,7 +211,7 @@ class _Stream(Editor):
         return count
 
     def _current_part(self, index: int, axis: TimeAxis, reader: int) -> int:
-        """This call's part of a constant that varies along time. TFLite Micro gathers only int8, so it goes by bytes."""
+        """This call's part of a constant that varies along time. It goes by bytes, as TFLite Micro gathers int8."""
         if index not in self.constants:
             raise self.refusal(reader, "it reads something for each step that does not come from that step's input")
         tensor = self.whole[index]
@@ -218,12 +220,14 @@ class _Stream(Editor):
         if tensor.dtype == "int8":
             table = self.holding(self.like(index, "by_step", by_step.shape), by_step)
             return self.reshaped(self.move(Gather(), "now", table, self._count), "shaped", shape)
-        total = None
-        for shift in reversed(range(0, 8 * np.dtype(tensor.dtype).itemsize, 8)):
-            digits = (by_step + int("80" * (shift // 8) or "0", 16)) >> shift  # Each lower byte counts from -128.
-            table = self.holding(self.plain(index, "bytes", by_step.shape, "int8"), digits)
-            byte = self.node(Cast(), [self.move(Gather(), "now", table, self._count)], self.plain(index, "byte", row))
-            if total is not None:
-                byte = self.move(Add(), "sum", self.move(Mul(), "up", total, self.integers(index, "base", [256])), byte)
-            total = byte
+        digits = []
+        for _ in range(np.dtype(tensor.dtype).itemsize):
+            lowest = by_step.astype(np.int8)  # It is signed, so the higher bytes make up for a negative one.
+            table = self.holding(self.plain(index, "bytes", by_step.shape, "int8"), lowest)
+            byte = self.move(Gather(), "now", table, self._count)
+            digits.append(self.node(Cast(), [byte], self.plain(index, "digit", row)))
+            by_step = (by_step - lowest) >> 8
+        total = digits.pop()
+        for digit in reversed(digits):
+            total = self.move(Add(), "sum", self.move(Mul(), "up", total, self.integers(index, "base", [256])), digit)
         return self.reshaped(self.node(Cast(), [total], self.like(index, "now", row)), "shaped", shape)

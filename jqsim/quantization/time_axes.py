@@ -107,7 +107,9 @@ def _from_operand(
 
 def aligned(op: Op, time: TimeAxis, operand: Shape, result: Shape) -> TimeAxis | None:
     """Where an operand that does not come from the input's steps has an entry for each step, if it has that."""
-    has_entries = is_elementwise(op) or isinstance(op, movement.Concatenate) or (isinstance(op, BatchMatmul) and not time.axis)
+    has_entries = (
+        is_elementwise(op) or isinstance(op, movement.Concatenate) or (isinstance(op, BatchMatmul) and not time.axis)
+    )
     axis = time.axis - (len(result) - len(operand))
     if not has_entries or isinstance(op, formulas.Lookup) or axis < 0 or operand[axis] == 1:
         return None

@@ -351,22 +351,17 @@ class Odd(nnx.Module):
 @pytest.mark.parametrize(
     ("function", "cause", "way_out"),
     [
-        (lambda x: nnx.gelu(x), "in gelu.*power 3", "hard_swish"),
-        (lambda x: nnx.softplus(x), "no operator for softplus", "activations that run are relu"),
-        (lambda x: nnx.elu(x, 0.5), "no operator for elu", "elu with alpha 1"),
-        (lambda x: jnp.sin(x), "`sin`", "outside the model"),
-        (lambda x: nnx.log_softmax(x), "`log`", "in the loss"),
-        (lambda x: x / x.sum(-1, keepdims=True), "divides by", "constants"),
-        (lambda x: jnp.einsum("bic,bjc->bij", x, x), "attention", "weights only"),
+        (lambda x: jnp.sort(x), "in sort.*`sort`", "outside the model"),
+        (lambda x: x.at[:, 0].set(1), "`scatter`", "concatenate"),
+        (lambda x: jnp.abs(x) ** x[:, ::-1], "power of a tensor", "exp"),
         (lambda x: x - x.mean(0), "mixes the rows", "fixed statistics"),
         (lambda x: x.astype("int32").astype("float32"), "casts", "floats"),
-        (lambda x: jnp.where(x > 1, x, 0), "`where`", "relu"),
-        (lambda x: lax.scan(lambda c, _: (c * 2, None), x, length=2)[0], "`scan`", "Python"),
+        (lambda x: lax.while_loop(lambda c: c.max() > 1, lambda c: c / 2, x), "`while`", "fixed number"),
         (lambda x: lax.conv(x[:, None, None], jnp.ones((1,) * 5), (1, 1, 1), "SAME"), "3-D", "1-D or 2-D"),
     ],
 )
 def test_a_refusal_names_the_layer_the_line_and_a_way_out(function, cause, way_out):
-    jax.eval_shape(nnx.softplus, rows(SERIES, 1))  # A cached trace must not lend its own source line.
+    jax.eval_shape(jnp.sort, rows(SERIES, 1))  # A cached trace must not lend its own source line.
     net = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), Odd(function))
     line = function.__code__.co_firstlineno
     with pytest.raises(
@@ -376,9 +371,6 @@ def test_a_refusal_names_the_layer_the_line_and_a_way_out(function, cause, way_o
 
 
 def test_a_model_of_library_layers_is_refused_at_the_line_that_prepares_it():
-    rngs = nnx.Rngs(0)
-    with pytest.raises(jq.Error, match=r"(?s)Layer 'layers/0', in GroupNorm.*test_capture.py.*jq.prepare.*LayerNorm"):
-        jq.prepare(nnx.Sequential(nnx.GroupNorm(4, 2, rngs=rngs), nnx.Linear(4, 4, rngs=rngs)), rows(SERIES))
     with pytest.raises(jq.Error, match=r"(?s)in standardize.*mixes the rows.*test_capture.py.*jq.prepare"):
         jq.prepare(functools.partial(jax.nn.standardize, axis=(0, 1)), rows((4,)))
 

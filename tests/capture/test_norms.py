@@ -91,16 +91,15 @@ def test_a_norm_is_found_after_a_step_that_resembles_its_own(before):
 
 
 @pytest.mark.parametrize(
-    ("function", "message"),
+    "function",
     [
-        (lambda x: (x - mean(x, 1)) * lax.rsqrt(x.var(2, keepdims=True) + 1e-5), "`rsqrt`"),
-        (lambda x: (x - mean(x)) * lax.rsqrt((2 * x).var(-1, keepdims=True) + 1e-5), "`rsqrt`"),
-        (lambda x: (x - 2 * mean(x)) * lax.rsqrt(x.var(-1, keepdims=True) + 1e-5), "`rsqrt`"),
-        (lambda x: x * lax.rsqrt(mean(x * x) - 1e-9), "`rsqrt`"),
-        (lambda x: (x - mean(x)) / (x.var(-1, keepdims=True) + 1e-5), "divides by"),
-        (lambda x: x / jnp.sqrt(jnp.abs(x) + 1), "divides by"),
+        lambda x: (x - mean(x, 1)) * lax.rsqrt(x.var(2, keepdims=True) + 1e-5),
+        lambda x: (x - mean(x)) * lax.rsqrt((2 * x).var(-1, keepdims=True) + 1e-5),
+        lambda x: (x - 2 * mean(x)) * lax.rsqrt(x.var(-1, keepdims=True) + 1e-5),
+        lambda x: x * lax.rsqrt(mean(x * x) - 1e-9),
+        lambda x: (x - mean(x)) / (x.var(-1, keepdims=True) + 1e-5),
+        lambda x: x / jnp.sqrt(jnp.abs(x) + 1),
     ],
 )
-def test_what_only_resembles_a_norm_is_refused(function, message):
-    with pytest.raises(jq.Error, match=message):
-        captured(function, X)
+def test_what_only_resembles_a_norm_is_not_taken_for_one(function):
+    assert "layer_norm" not in operators(captured(function, X).graph)

@@ -1,4 +1,4 @@
-"""Transformers, recurrent networks and curves, with default settings: near float, trainable, and exact on the device."""
+"""Transformers, recurrent networks and curves with default settings: near float, trainable and exact."""
 
 import os
 

@@ -155,13 +155,10 @@ TABLE = jax.device_put(rows((3,), TOKENS))
         (lambda ids: TABLE[ids], [IDS, IDS + 0.5], "must be integers"),
         (lambda ids: TABLE[ids], IDS * 1.0, r"needs integers for its input 0.*float64.*astype"),
         (lambda ids: TABLE[ids.astype("int32")], IDS * 1.0, "an integer type"),
-        (lambda ids: TABLE[ids + 1], IDS, "computes with an integer input"),
-        (lambda ids: TABLE[ids] * ids[..., None], IDS, "computes with an integer input"),
-        (lambda ids: (TABLE[ids], ids), IDS, "returns its integer input"),
+        (lambda ids: TABLE[ids // 2], IDS, "no division of integers"),
+        (lambda ids: (TABLE[ids], ids), IDS, "returns integers"),
         (lambda ids: TABLE[ids, ids % 3], IDS, "along one axis"),
         (lambda ids: TABLE[ids] @ TABLE, IDS, r"^The model cannot be traced on int32 input.*dot_general"),
-        (lambda ids: TABLE[ids] * (ids > 0)[..., None], IDS, "(?s)computes a mask.*float input"),
-        (lambda ids: jax.nn.one_hot(ids, 20), IDS, "(?s)no one-hot.*Embed"),
     ],
 )
 def test_bad_indices(function, calibration, message):

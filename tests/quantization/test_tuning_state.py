@@ -41,7 +41,10 @@ def tune(path, inputs, rate):
     for file, (_, outputs, _) in ((path, history[0]), ("tuned.tflite", history[-1])):
         model = jq.load(file)
         codes = [np.asarray(port.quantize(x)) for port, x in zip(model.inputs, inputs, strict=True)]
-        calls = [[x[i].reshape(port.shape) for x, port in zip(codes, model.inputs, strict=True)] for i in range(len(codes[0]))]
+        calls = [
+            [x[i].reshape(port.shape) for x, port in zip(codes, model.inputs, strict=True)]
+            for i in range(len(codes[0]))
+        ]
         with open(file, "rb") as opened:
             expected = runtimes.run("tflm", opened.read(), calls, sequence=True)
         for port, y, own in zip(model.outputs, expected, outputs, strict=True):

@@ -173,7 +173,9 @@ def dense(function, **options):
 
 SQUARES = {"a": (WIDTH, WIDTH), "b": (WIDTH, WIDTH)}
 NORMS = {
-    "GroupNorm": in_nnx(lambda r: nnx.Sequential(nnx.Conv(WIDTH, 8, (1, 1), rngs=r), nnx.GroupNorm(8, 2, rngs=r)), IMAGES),
+    "GroupNorm": in_nnx(
+        lambda r: nnx.Sequential(nnx.Conv(WIDTH, 8, (1, 1), rngs=r), nnx.GroupNorm(8, 2, rngs=r)), IMAGES
+    ),
     "InstanceNorm": in_linen(lambda x: linen.InstanceNorm()(linen.Conv(4, (1, 1))(x)), IMAGES),
     "L2": dense(l2_normalised),
 }
@@ -208,7 +210,9 @@ RECURRENT = {
     "Linen LSTM": in_linen(lambda x: linen.Dense(3)(linen.RNN(linen.OptimizedLSTMCell(5))(x)[:, -1]), SERIES),
 }
 LOOPS = {
-    "bidirectional": in_linen(lambda x: linen.Bidirectional(*(linen.RNN(linen.SimpleCell(4)) for _ in "ab"))(x), SERIES),
+    "bidirectional": in_linen(
+        lambda x: linen.Bidirectional(*(linen.RNN(linen.SimpleCell(4)) for _ in "ab"))(x), SERIES
+    ),
     "a cell of one's own": plain(own_cell, SERIES, **SQUARES),
     "masked steps": plain(masked_steps, SERIES, LENGTHS, **SQUARES),
     "associative_scan": plain(state_space, SERIES, **SQUARES),
