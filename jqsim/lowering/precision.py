@@ -3,28 +3,26 @@
 Eight bits suit convolutional networks, and this pass leaves those alone. They do not suit these places:
 
 - Attention. An int8 probability has steps of 1/256, and a score's error is exponentiated.
-- The residual stream between norms, in which a few channels of a trained transformer are far larger than the rest.
+- The residual stream between norms, and the dense layers that read those norms. In a trained transformer, a few of
+  these channels are far larger than the rest.
 - A loop over time, in which the state's rounding error builds up from step to step.
 - A divisor, and the input of a logarithm or a root, whose small values matter as much as their large ones.
 
-The choice follows from the model's structure and not from its data, so a stored state fits whatever it is calibrated on.
+The choice follows from the model's structure and not from its data, so a stored state fits any calibration.
 """
 
 import dataclasses
-import os
 
 from jqsim.ir.composite import TRUTH_VALUES
 from jqsim.ir.float_model import FloatModel
 from jqsim.ir.graph import Node
 from jqsim.ops.composites import LayerNorm
 from jqsim.ops.division import Divide
-from jqsim.ops.formulas import Function, Lookup
+from jqsim.ops.formulas import Function
 from jqsim.ops.indexing import Gather
 from jqsim.ops.loops import step_counts
 from jqsim.ops.matmul import BatchMatmul
 from jqsim.ops.weighted import FullyConnected, Weighted
-
-MODE = os.environ.get("MODE", "")
 
 
 def widen(model: FloatModel) -> FloatModel:
@@ -38,18 +36,15 @@ def widen(model: FloatModel) -> FloatModel:
             waiting += [node.output, *node.inputs]
         elif _is_norm_of_stream(node, producers):
             waiting.append(node.inputs[0])
-        elif (
-            isinstance(node.op, FullyConnected)
-            and _is_norm_of_stream(_computed_by(node.inputs[0], producers), producers)
-            and ("a" not in MODE or node.output in graph.outputs or graph.tensors[node.output].size > 1e6)
-        ):
-            waiting.append(node.output)
+        elif isinstance(node.op, FullyConnected):
+            if _is_norm_of_stream(_computed_by(node.inputs[0], producers), producers):
+                waiting.append(node.output)
     wide = set[int]()
     while waiting:
         index = waiting.pop()
-        node = producers.get(index)
-        if index in wide or node is None or graph.tensors[index].dtype != "float32" or isinstance(node.op, Lookup):
+        if index in wide or index not in producers or graph.tensors[index].dtype != "float32":
             continue
+        node = producers[index]
         if model.bounds.get(index) == TRUTH_VALUES:
             continue
         wide.add(index)
@@ -57,8 +52,6 @@ def widen(model: FloatModel) -> FloatModel:
             source = _computed_by(node.inputs[0], producers)
             if source and not isinstance(source.op, Weighted) and source.op.activation == "none":
                 waiting.append(node.inputs[0])
-        elif isinstance(node.op, Function) and "a" in MODE:
-            pass
         elif not isinstance(node.op, Weighted | LayerNorm) and node.op.activation == "none":
             waiting += node.inputs
     return dataclasses.replace(model, wide=frozenset(wide | inputs_too.intersection(graph.inputs)))

@@ -24,7 +24,9 @@ from jqsim.ops.unscaled import Cast
 from jqsim.ops.windows import Pair
 
 MAX_BROADCAST_RANK = 4
-_LEAST_WHOLE, _MOST_WHOLE = (literal(np.full(1, end, np.int32)) for end in (-32767, 32767))  # A CAST to int16 would wrap.
+_LEAST_WHOLE, _MOST_WHOLE = (
+    literal(np.full(1, end, np.int32)) for end in (-32767, 32767)
+)  # A CAST to int16 would wrap.
 
 
 @dataclasses.dataclass(frozen=True)

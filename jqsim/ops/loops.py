@@ -119,7 +119,9 @@ def loops_of(graph: Graph) -> Mapping[int, Loop]:
             loop.exits.append(node)
         elif not isinstance(node.op, Next):
             inside.update(dict.fromkeys(node.outputs, loop))
-            nodes = loop.steps if isinstance(node.op, Step) else loop.carries if isinstance(node.op, Carry) else loop.body
+            nodes = (
+                loop.steps if isinstance(node.op, Step) else loop.carries if isinstance(node.op, Carry) else loop.body
+            )
             nodes.append(node)
         if isinstance(node.op, Carry):
             loop.next_values.append(handed_on[node.output])

@@ -188,9 +188,7 @@ def freeze(plan: Plan, state: QuantizerState, streaming: bool = False) -> Intege
     if plan.loaded.graph is None:
         model = with_stock_operators(one_step_a_call(model) if streaming else model)
     elif streaming:
-        raise Error(
-            "A loaded file keeps its layers, so it cannot be made to stream. Prepare its float model."
-        )
+        raise Error("A loaded file keeps its layers, so it cannot be made to stream. Prepare its float model.")
     else:
         model = model._replace(graph=plan.loaded.graph, quants={i: model.quants[i] for i in plan.loaded.quants})
     if not is_traced(model.quants):

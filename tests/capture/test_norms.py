@@ -8,7 +8,6 @@ from flax import linen, nnx
 from float_models import captured, numpy_init, operators, rows
 from jax import lax
 
-import jqsim as jq
 from jqsim.engine.interpreter import evaluate_float
 from jqsim.ir.expressions import evaluate
 from jqsim.lowering.expansion import expand_composites
