@@ -14,6 +14,7 @@ from jqsim.capture.equations import Equation, TracedArray, needed
 from jqsim.ir.expressions import Expr
 from jqsim.ir.origin import Origin
 from jqsim.ir.rewriter import Layer
+from jqsim.ops.builder import before_rearranging
 from jqsim.ops.loops import Carry, Final, LoopPart, Next, Stack, Step
 
 # It appends a jaxpr's equations to a list, given the jaxpr's arguments, and returns its outputs.
@@ -114,14 +115,19 @@ def as_loop(scan: Scan, equations: list[Equation], inline: Inline, origin: Origi
 
 
 def translate(context: Context) -> Layer:
-    """The layer for one part of a loop."""
+    """The layer for one part of a loop. A scalar gets an axis there, because Vela cannot reshape to no axes."""
     op, (x, *others) = context.param("op"), map(context.translate, context.equation.inputs)
     if isinstance(op, Next):
-        value = others[0] if x.dtype == "int32" else context.as_real(others[0])
-        return Layer(op, [x, value], (1,), context.origin, "int32")
+        carry = before_rearranging(x)
+        value = others[0] if carry.dtype == "int32" else context.as_real(others[0])
+        return Layer(op, [carry, context.reshape(value, carry.shape)], (1,), context.origin, "int32")
+    if not (x.shape[1:] if isinstance(op, Step) else x.shape):
+        x = context.reshape(x, (*x.shape, 1))
     if context.gives_integers:
-        return Layer(op, [x, *others], context.value.shape, context.origin, "int32")
-    return context.add(op, context.as_real(x), *others)
+        layer = Layer(op, [x, *others], op.shape(x.shape), context.origin, "int32")
+    else:
+        layer = context.add(op, x if isinstance(op, Final) else context.as_real(x), *others)
+    return context.reshape(layer, context.value.shape)
 
 
 def _can_loop(equation: Equation) -> bool:

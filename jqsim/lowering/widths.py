@@ -183,7 +183,7 @@ class _Assignment:
         """CMSIS-NN's 16x8 fully connected takes no scale for each channel."""
         if not isinstance(node.op, FullyConnected) or result.dtype != "int16":
             return False
-        row = find_row(node.op, [self.tensors[i] for i in (node.output, *node.inputs[1:])], result, self.target)
+        row = targets.look_up(self.target, node.op.kind, "int16*int8", ())
         return row is not None and row.kernel is not None and row.kernel.arithmetic.library == "cmsis-nn"
 
     def _append(self, node: Node) -> None:

@@ -17,6 +17,7 @@ from jqsim.ir.rewriter import Layer
 from jqsim.ir.tensor import Shape
 from jqsim.ops.activations import Relu
 from jqsim.ops.binary import Add, Mul
+from jqsim.ops.builder import Builder, before_rearranging
 from jqsim.ops.curves import RSQRT_RANGE, Rsqrt
 from jqsim.ops.expansion import PartBuilder, expands
 
@@ -173,7 +174,11 @@ def _function(build: PartBuilder, op: Function, x: Layer) -> Layer:
     # A ReLU carries the large values in 16 bits. What the curve adds to that is small, and ends a little way from 0.
     result = len(formula.steps)
     rest = formula.then(step("max", 0, 0.0), step("mul", result + 1, slope), step("sub", result, result + 2))
-    ramp = wide_part("ramp", Relu(), x)
+    ramp = wide_part("ramp", Relu(), x, bound=Bound(1, x))
     if slope != 1:
-        ramp = wide_part("scaled_ramp", Mul(), ramp, literal(np.float32(slope)))
-    return wide_part("sum", Add(), ramp, build.part("table", Lookup(rest), x, BLANK_TABLE))
+        ramp = wide_part("scaled_ramp", Mul(), ramp, literal(np.float32(slope)), bound=Bound(slope, x))
+    total = wide_part("sum", Add(), ramp, build.part("table", Lookup(rest), x, BLANK_TABLE))
+    computed = before_rearranging(total)
+    if computed.shape == x.shape:
+        computed.shortcut = Builder(build.origin).add(Lookup(formula), x)
+    return total

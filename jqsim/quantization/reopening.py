@@ -17,7 +17,7 @@ from jqsim.ops.loops import Carry, Final, Next
 from jqsim.ops.unscaled import Cast
 from jqsim.quantization.editing import Editor
 
-_SMOOTHING = 4  # Neighbouring entries differ by whole codes, so a slope is taken over this many on each side.
+_SPACING = 8  # Neighbouring entries differ by whole codes, so a slope is taken over this many.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,10 @@ class _Interpolated:
     outputs: tuple[float, ...]
 
     def __call__(self, x: Array) -> Array:
-        return jnp.interp(x, jnp.asarray(self.inputs), jnp.asarray(self.outputs), "extrapolate", "extrapolate")
+        inputs, outputs = jnp.asarray(self.inputs), jnp.asarray(self.outputs)
+        offset = (self.inputs[-1] - self.inputs[0]) / 512  # At a point, this gives the mean of the slopes on both sides.
+        left, right = (jnp.interp(x + s, inputs, outputs, "extrapolate", "extrapolate") for s in (-offset, offset))
+        return (left + right) / 2
 
 
 def with_stand_ins(model: Contents) -> Graph:
@@ -56,7 +59,8 @@ def _as_lookup(model: Contents, node: Node) -> Node:
     offset = np.ravel(model.constants.get(adding.inputs[1], 0)).tolist()
     if forms != [("int8", True)] * 2 or graph.tensors[table].shape != (256,) or offset != [128]:
         return node
-    kept = np.append(np.arange(0, 255, 2 * _SMOOTHING), 255)
+    through_zero = np.arange((model.quants[x].zero_point + 128) % _SPACING, 256, _SPACING)  # A curve may bend there.
+    kept = np.unique([0, *through_zero, 255])
     points = (
         (codes.astype(np.int32)[kept] - model.quants[index].zero_point) * model.quants[index].scale
         for index, codes in ((x, np.arange(-128, 128)), (table, model.constants[table]))

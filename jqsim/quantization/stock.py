@@ -22,10 +22,11 @@ from jqsim.quantization.editing import Editor
 
 def with_stock_operators(model: Contents) -> Contents:
     """Each table becomes a GATHER, and each loop a WHILE. For a target that has no WHILE, a loop is unrolled."""
-    if not any(isinstance(node.op, StandIn) for node in model.graph.nodes):
+    if not any(node.shortcut or isinstance(node.op, StandIn) for node in model.graph.nodes):
         return model
     editor = Editor(model)
-    write_loop = _while_loop if targets.look_up(model.target, While.kind, "any", ()) else _unrolled_loop
+    row = targets.look_up(model.target, While.kind, "any", ())
+    write_loop = _while_loop if row and row.kernel else _unrolled_loop
     for entry in in_running_order(model.graph):
         if isinstance(entry, Loop):
             write_loop(editor, entry)
@@ -36,7 +37,7 @@ def with_stock_operators(model: Contents) -> Contents:
 
 def _add_node(editor: Editor, node: Node) -> None:
     if not isinstance(node.op, Lookup):
-        editor.nodes.append(node)
+        editor.nodes.append(dataclasses.replace(node, shortcut=None))
         return
     (x, unclamped), result = node.inputs, editor.tensors[node.output]
     codes = editor.node(Cast(), [x], editor.plain(node.output, "codes", result.shape))

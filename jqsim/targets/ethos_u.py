@@ -69,6 +69,7 @@ U55_ROWS = (
     *_rows(accumulator_bits=40, pooling_bits=32),
     *rows("softmax", "int8>int16", None),
     *rows("less", "int32>bool", None),  # Vela aborts.
+    *rows("while", "any", None),  # It aborts on the condition's result.
     *rows("conv fully_connected", "int16*int8", WeightedSum(_VELA), "int32 bias"),
     *rows("fully_connected", "int16*int8", WeightedSum(_PRODUCT32), "int32 bias", "per tensor"),
 )

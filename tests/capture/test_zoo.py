@@ -63,7 +63,7 @@ def test_sixteen_bits_go_where_they_are_needed_and_rules_override_that():
     assert types["Dense_2"] == "int8"
     narrow = types_of("GPT", rules=[jq.Rule("Multi.*", activations="int8")])
     assert {dtype for name, dtype in narrow.items() if name.startswith("Multi") and ":" not in name} == {"int8"}
-    assert types_of("GroupNorm")["layers/0"] == "int8"
+    assert types_of("InstanceNorm")["Conv_0"] == "int8"
 
 
 def test_a_loop_is_as_large_at_any_length():
