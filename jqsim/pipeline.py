@@ -58,7 +58,7 @@ def prepare(
             several inputs, each batch is a tuple. For one that takes a dict, it is a dict.
         target: A name or a `Target`. The default is an `IntegerModel`'s own, or else `tflm`.
         variables: The pytree that `model` takes first. If it has a "params" entry, only that trains.
-        rules: Widths and controls by layer. Without any, weights and activations are int8 and everything trains.
+        rules: Widths and controls by layer. Without any, everything trains, and is int8 unless it needs 16 bits.
         method: How an activation's range is chosen: "minmax", "percentile", or "mse" for the least
             squared error.
         percentile: For that method, the percentile that is the top of the range; 100 minus it is the bottom.

@@ -130,9 +130,8 @@ def _without_mask(terms: TracedArray) -> TracedArray:
 
 def _is_peak(x: Any, axes: Sequence[int]) -> bool:
     """Whether `x` is a maximum that does not vary along these axes. Subtracting it leaves a softmax as it is."""
-    return made_by(_before_moves(x, "transpose"), "reduce_max") is not None and all(
-        x.shape[a : a + 1] in ((), (1,)) for a in axes
-    )
+    is_maximum = made_by(_before_moves(x, "transpose"), "reduce_max") is not None
+    return is_maximum and all(x.shape[axis : axis + 1] == (1,) for axis in axes)
 
 
 def softmax(context: Context) -> Layer | None:

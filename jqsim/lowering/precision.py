@@ -36,7 +36,9 @@ def widen(model: FloatModel) -> FloatModel:
             waiting += [node.output, *node.inputs]
         elif _is_norm_of_stream(node, producers):
             waiting.append(node.inputs[0])
-        elif isinstance(node.op, FullyConnected) and _is_norm_of_stream(_computed_by(node.inputs[0], producers), producers):
+        elif isinstance(node.op, FullyConnected) and _is_norm_of_stream(
+            _computed_by(node.inputs[0], producers), producers
+        ):
             waiting.append(node.output)
     wide = set[int]()
     while waiting:

@@ -39,7 +39,9 @@ def _separate_scales(layer: Layer, uses: Counter[Layer]) -> Layer:
             layer.inputs[1] = Builder(layer.origin).add(Requantize(), value)
         return layer
     operands, data = _operands_on_its_scale(layer), layer.op.data(layer.inputs) if layer.op else []
-    if isinstance(layer.op, Carry) and operands and any(map(_has_fixed_scale, _on_same_scale(operands[0]))):
+    before = _on_same_scale(operands[0]) if operands and len(data) == 1 else []
+    averages_truth_values = layer.op is not None and not layer.op.selects and any(x.bound for x in before)
+    if averages_truth_values or (isinstance(layer.op, Carry) and any(map(_has_fixed_scale, before))):
         layer.inputs[0] = Builder(layer.origin).add(Requantize(), operands[0])
     if not operands or len(data) < 2 or layer.part:  # A mask's constant is meant to saturate.
         return layer

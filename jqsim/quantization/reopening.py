@@ -29,7 +29,9 @@ class _Interpolated:
 
     def __call__(self, x: Array) -> Array:
         inputs, outputs = jnp.asarray(self.inputs), jnp.asarray(self.outputs)
-        offset = (self.inputs[-1] - self.inputs[0]) / 512  # At a point, this gives the mean of the slopes on both sides.
+        offset = (
+            self.inputs[-1] - self.inputs[0]
+        ) / 512  # At a point, this gives the mean of the slopes on both sides.
         left, right = (jnp.interp(x + s, inputs, outputs, "extrapolate", "extrapolate") for s in (-offset, offset))
         return (left + right) / 2
 

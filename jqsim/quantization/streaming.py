@@ -16,6 +16,7 @@ from jqsim.engine.model import Contents
 from jqsim.errors import Error
 from jqsim.ir.graph import Node
 from jqsim.kernels.base import lanes_of
+from jqsim.numerics.arrays import is_traced
 from jqsim.ops.binary import Add, Minimum, Mul, Sub
 from jqsim.ops.conversions import Requantize
 from jqsim.ops.indexing import Gather, SelectV2
@@ -32,6 +33,8 @@ _UNMASKED, _MASKED, _ZEROS = "values that depend on them", "values that do not",
 
 
 def one_step_a_call(model: Contents) -> Contents:
+    if is_traced(model.quants):
+        raise Error("A model that streams is checked against its actual numbers. Freeze it outside jit.")
     if not targets.look_up(model.target, ReadVariable.kind, "int8", ()):
         raise Error(f"The target {model.target.name} has no variables to keep state in. Freeze it without streaming.")
     if any(lanes_of(model.program.kernel(node)) for node in model.graph.nodes):

@@ -8,31 +8,61 @@ import pytest
 import runtimes
 import zoo
 from flax import nnx
-from float_models import decibels, lowered, rows
-from oracles import squared_error, train_and_compare
+from float_models import decibels, lowered, outputs_of, rows
+from oracles import assert_same, assert_tosa_gives, squared_error, train_and_compare
 
 import jqsim as jq
+from jqsim.engine.ports import join_rows
 from jqsim.formats.tflite.writer import write
 
 GROUPS = {name: list(getattr(zoo, name)) for name in ("CURVES", "ATTENTION", "DECODERS", "LOOPS")}
 GROUPS["CURVES"] += zoo.NORMS
 GROUPS["LOOPS"] += zoo.RECURRENT
-# Between them, these have every expansion. JQSIM_ZOO_TARGETS names the targets that get the whole zoo.
-GROUPS["SAMPLE"] = ["a cell of one's own", "lengths", "division", "log"]
-WHOLE = os.environ.get("JQSIM_ZOO_TARGETS", "tflm").split()
-RUNS = [(target, group) for target in WHOLE for group in GROUPS if group != "SAMPLE"]
-RUNS += [(target, "SAMPLE") for target in ("litert-ref", "tosa") if target not in WHOLE]
-RUNS += [pytest.param("litert-xnnpack", "SAMPLE", marks=pytest.mark.oldest)]
+SAMPLE = ["a cell of one's own", "lengths", "division", "log"]  # Between them, these have every expansion.
+TARGETS = ["tflm", "litert-ref", "litert-xnnpack"] if os.environ.get("JQSIM_EXHAUSTIVE") else ["tflm"]
+pytestmark = [
+    pytest.mark.filterwarnings("error::jqsim.QuantizationWarning"),
+    pytest.mark.usefixtures("runtimes_installed"),
+]
 
 
 def flat(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
-@pytest.mark.filterwarnings("error::jqsim.QuantizationWarning")
-@pytest.mark.parametrize(("target", "group"), RUNS)
-def test_the_zoo(target, group, runtimes_installed, arm_tools_installed):
-    function, variables, inputs = zoo.together(GROUPS[group])
+@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_zoo(target, group):
+    check_training(GROUPS[group], target)
+
+
+@pytest.mark.oldest
+def test_a_loop_with_a_table_on_xnnpack():
+    check_training(SAMPLE[:1], "litert-xnnpack")
+
+
+@pytest.mark.parametrize(
+    ("target", "names"),
+    [("litert-ref", SAMPLE), ("tosa", SAMPLE), *((target, zoo.SPELLINGS) for target in TARGETS)],
+    ids=lambda x: x if isinstance(x, str) else len(x),
+)
+def test_frozen_models_are_near_float_and_exact(target, names, tmp_path, arm_tools_installed):
+    function, variables, inputs = zoo.together(names)
+    jq.save(jq.prepare(function, [inputs], target, variables=variables).freeze(), tmp_path / "m.jqsim")
+    model, expected = jq.load(tmp_path / "m.jqsim"), jax.jit(function)(variables, *inputs)
+    codes = [np.asarray(port.quantize(x)) for port, x in zip(model.inputs, inputs, strict=True)]
+    outputs, calls = model(*codes), [[x[i : i + 1] for x in codes] for i in range(len(codes[0]))]
+    for name, port, y in zip(sorted(expected), model.outputs, outputs, strict=True):
+        assert decibels(port.dequantize(y), expected[name]) > 25, name
+    if target == "tosa":
+        assert_tosa_gives(model, calls, outputs)
+        return
+    for y, found in zip(outputs, runtimes.run(target, write(model), calls), strict=True):
+        assert_same(join_rows(found), y)
+
+
+def check_training(names, target):
+    function, variables, inputs = zoo.together(names)
     qat, batch = jq.prepare(function, [inputs], target, variables=variables), [x[:8] for x in inputs]
 
     def loss(variables):
@@ -66,6 +96,19 @@ def test_sixteen_bits_go_where_they_are_needed_and_rules_override_that():
     assert types_of("InstanceNorm")["Conv_0"] == "int8"
 
 
+def test_division_keeps_its_accuracy_over_a_wide_range():
+    y = np.geomspace(1e-3, 1, 64, dtype=np.float32)[:, None] * np.float32([1, -1])
+    x = y * np.random.default_rng(0).uniform(0.5, 1, y.shape)
+    model = jq.prepare(lambda x, y: x / y, [(x, y)]).freeze()
+    assert np.abs(outputs_of(model, x, y)[0] - x / y).max() < 0.04
+
+
+def test_noise_reaches_into_a_loop():
+    function, variables, inputs = zoo.ZOO["masked steps"]()
+    noise = jq.prepare(function, [inputs], variables=variables).noise(*inputs)
+    assert 30 < noise["tanh"].sqnr_db < 60 and 30 < noise["b"].sqnr_db < 60
+
+
 def test_a_loop_is_as_large_at_any_length():
     cell = nnx.RNN(nnx.GRUCell(4, 8, rngs=nnx.Rngs(0)))
     short, long = (lowered(cell, rows((steps, 4), 2)).graph for steps in (4, 400))
@@ -74,7 +117,7 @@ def test_a_loop_is_as_large_at_any_length():
 
 @pytest.mark.parametrize("accelerator", ["ethos-u55", "ethos-u85"])
 def test_vela_compiles_every_expansion(accelerator, arm_tools_installed):
-    function, variables, inputs = zoo.together(GROUPS["SAMPLE"])
+    function, variables, inputs = zoo.together(SAMPLE)
     data = write(jq.prepare(function, [inputs], accelerator, variables=variables).freeze())
     printed, _ = runtimes.compile_with_vela(data, f"{accelerator}-128")
     assert "NPU operators = " in printed and "NPU operators = 0" not in printed

@@ -218,7 +218,53 @@ LOOPS = {
     "associative_scan": plain(state_space, SERIES, **SQUARES),
     "stacked layers": plain(stacked_layers, SERIES, k=(2, WIDTH, WIDTH)),
 }
-ZOO = NORMS | CURVES | ATTENTION | DECODERS | RECURRENT | LOOPS
+
+
+def embedded(ids):
+    return linen.Embed(VOCABULARY, WIDTH)(ids)
+
+
+def complex_rotary(x):
+    turned = lax.complex(x[..., ::2], x[..., 1::2]) * jnp.exp(1j * jnp.arange(STEPS)[:, None] / jnp.arange(1, 5))
+    return jnp.stack([turned.real, turned.imag], -1).reshape(x.shape)
+
+
+def indexed_steps(w, x):
+    return lax.fori_loop(0, STEPS, lambda i, h: jnp.tanh(h @ w["a"] + x[:, i]), jnp.zeros_like(x[:, 0]))
+
+
+def both_ways(x, lengths):
+    return linen.Bidirectional(*(linen.RNN(linen.SimpleCell(4)) for _ in "ab"))(x, seq_lengths=lengths)
+
+
+def pad_and_causal(ids):
+    mask = linen.combine_masks(linen.make_attention_mask(ids > 0, ids > 0), linen.make_causal_mask(ids))
+    return linen.MultiHeadDotProductAttention(2)(embedded(ids), mask=mask)
+
+
+# These use the same operators as those above, and differ in how they are captured.
+SPELLINGS = {
+    "a temperature after the mask": masked(lambda s, m: jnp.where(m[:, None, None] == 0, -1e9, s) / 2, KEPT * 1),
+    "a negated mask": masked(lambda s, m: jnp.where(~m[:, None, None], -1e4, s), KEPT),
+    "a mask from the features": masked(
+        lambda s, x: jnp.where((x != 0).any(-1)[:, None, None], s, -1e30), SERIES * KEPT[..., None]
+    ),
+    "a sum of masks": masked(lambda s, m: s + (jnp.where(CAUSAL, 0, -1e9) + (m[:, None, None] - 1) * 1e9), KEPT * 1.0),
+    "Flax's combined masks": in_linen(pad_and_causal, TOKENS),
+    "a masked maximum": in_linen(lambda ids: jnp.where((ids > 0)[..., None], embedded(ids), -jnp.inf).max(1), TOKENS),
+    "a pooled mask": in_linen(
+        lambda ids: linen.avg_pool((ids > 0)[..., None] * 1.0, (3,)) + embedded(ids)[:, 2:] / 9, TOKENS
+    ),
+    "the last token": in_linen(lambda ids: embedded(ids)[jnp.arange(len(ids)), (ids > 0).sum(1) - 1], TOKENS),
+    "counted positions": in_linen(lambda ids: embedded(jnp.cumsum(ids > 0, 1)), TOKENS),
+    "one-hot": in_linen(lambda ids: linen.Dense(4)(jax.nn.one_hot(ids, VOCABULARY)), TOKENS),
+    "complex rotary positions": dense(complex_rotary),
+    "seq_lengths": in_linen(both_ways, SERIES, LENGTHS),
+    "fori_loop": plain(indexed_steps, SERIES, a=(WIDTH, WIDTH)),
+    "logsumexp": dense(lambda x: jax.nn.logsumexp(x, 1)),
+    "cumsum": dense(lambda x: jnp.cumsum(x, 1)),
+}
+ZOO = NORMS | CURVES | ATTENTION | DECODERS | RECURRENT | LOOPS | SPELLINGS
 
 
 def together(names):

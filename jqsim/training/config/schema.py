@@ -77,7 +77,7 @@ class ModelSection(Section):
         "A built-in network. `resnet` and `ds_cnn` take images, and `cnn_1d` rows of (time, channels). `transformer` "
         "and `gru` take either, and read an image line by line.",
     )
-    file: File | None = _key(None, "A feed-forward `.tflite` to fine-tune.")
+    file: File | None = _key(None, "A `.tflite` to fine-tune. If it has state, each row starts from a reset.")
     weights: File | None = _key(
         None,
         "An Orbax checkpoint or `.safetensors` to start from. `train.float_epochs` is then 0 unless set.",

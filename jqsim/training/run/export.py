@@ -97,7 +97,7 @@ def check(folder: RunFolder, model: IntegerModel, inputs: np.ndarray) -> dict[st
     graph, constants = contents(model).graph, contents(model).constants
     # The arena has room for every tensor at once, and for an int32 accumulator of each.
     arena = 2**20 + sum(5 * tensor.size + 1024 for tensor in graph.tensors)
-    checked = check_on_runtime(model.target.name, folder.models[-1], folder.test, arena)
+    checked = check_on_runtime(model.target.name, folder.models[-1], folder.test, arena, bool(graph.states))
     on_tflm = model.target.name.startswith("tflm") and "skipped" not in checked
     return {
         "weights": sum(graph.tensors[index].size for index in constants),

@@ -35,7 +35,7 @@ _RUNTIMES = {
 _ONLY_ON_DEVICES = {"cmsis": "CMSIS-NN", "ethos": "an Ethos-U"}
 
 
-def check_on_runtime(target: str, model: Path, test: Path, arena_bytes: int) -> dict[str, Any]:
+def check_on_runtime(target: str, model: Path, test: Path, arena_bytes: int, has_state: bool = False) -> dict[str, Any]:
     """Run the inputs in the file `test` through `model`, and compare with the outputs in that file.
 
     The result has the runtime's "name". It also has the counts "differing" and "outputs", or else a reason under
@@ -57,7 +57,16 @@ def check_on_runtime(target: str, model: Path, test: Path, arena_bytes: int) -> 
     if has_older_rules != (release == runtime.older_release):
         return result | {"skipped": f"the installed {runtime.package} {version} has other rules than {target}"}
 
-    command: list[Any] = [sys.executable, "-P", __file__, family, model, test, str(arena_bytes)]
+    command: list[Any] = [
+        sys.executable,
+        "-P",
+        __file__,
+        family,
+        model,
+        test,
+        str(arena_bytes),
+        "reset" if has_state else "",
+    ]
     child = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if child.returncode:
         lines = child.stderr.strip().splitlines()
@@ -108,16 +117,17 @@ def _tosa(model: str, outputs: np.ndarray) -> Callable[[np.ndarray], np.ndarray]
     return call
 
 
-def _main(family: str, model: str, test: str, arena: str) -> None:
+def _main(family: str, model: str, test: str, arena: str, reset: str) -> None:
     """The child process. It prints the count of outputs that differ, and the count of all outputs."""
     with np.load(test) as arrays:
         inputs, outputs = arrays["inputs"], arrays["outputs"]
-    if family.startswith("tosa"):
-        call = _tosa(model, outputs)
-    elif family == "tflm":
-        call = _tflm(model, int(arena))
-    else:
-        call = _litert(model, reference=family == "litert-ref")
+
+    def start() -> Callable[[np.ndarray], np.ndarray]:
+        if family.startswith("tosa"):
+            return _tosa(model, outputs)
+        return _tflm(model, int(arena)) if family == "tflm" else _litert(model, reference=family == "litert-ref")
+
+    call = (lambda x: start()(x)) if reset else start()  # Only a new interpreter is sure to have a reset state.
     differing = sum(int((call(x[None])[0] != y).sum()) for x, y in zip(inputs, outputs, strict=True))
     print(differing, outputs.size)
 
