@@ -15,7 +15,7 @@ import jqsim as jq
 
 
 def measure(steps: int, path: Path) -> tuple[float, float, int]:
-    """The seconds from `prepare` to the first gradient, those of a later gradient over float's, and the file's bytes."""
+    """The seconds to the first gradient, those of a later one over float's, and the bytes of the file."""
     net = nnx.RNN(nnx.GRUCell(16, 64, rngs=nnx.Rngs(0)))
     x = np.random.default_rng(0).normal(size=(32, steps, 16)).astype(np.float32)
     gradient = nnx.jit(nnx.grad(lambda model, x: model(x).mean()))
