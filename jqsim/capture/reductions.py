@@ -122,7 +122,7 @@ def _without_mask(terms: TracedArray) -> TracedArray:
     hiding = made_by(shift.inputs[0], "select_n") if shift else None
     if choice is None or hiding is None or scalar_of(hiding.inputs[1]) != -math.inf:
         return terms
-    if choice.inputs[0] is hiding.inputs[0] or isinstance(choice.inputs[0], TracedArray):
+    if isinstance(choice.inputs[0], TracedArray):
         return choice.inputs[2]  # If two such masks differ, the comparison with the user's function finds that.
     first, second = (x.known if isinstance(x, Expr) else None for x in (choice.inputs[0], hiding.inputs[0]))
     return choice.inputs[2] if first is not None and second is not None and (first == second).all() else terms

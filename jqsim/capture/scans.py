@@ -132,19 +132,14 @@ def translate(context: Context) -> Layer:
 
 def _can_loop(equation: Equation) -> bool:
     """A body cannot have other weights in each step, as a stack of layers does, or index an array by its step."""
+    first, *others = equation.inputs
     if equation.name == LOOP_PART:
-        (x,), (y,) = equation.inputs, equation.outputs
-        is_matrix = sum(size > 1 for size in y.shape) > 1
-        stacks_weights = isinstance(equation.params["op"], Step) and isinstance(x, Expr) and is_matrix
-        return not stacks_weights and (jnp.issubdtype(y.dtype, jnp.floating) or y.dtype != bool or not _is_fixed(x))
-    if equation.name == "gather" and isinstance(equation.inputs[0], Expr):  # This is an embedding.
-        return True
-    indexes = equation.name in ("gather", "dynamic_slice", "dynamic_update_slice", "scatter", "cond")
-    return not (indexes and not all(map(_is_fixed, equation.inputs[1:])))
-
-
-def _is_fixed(x: Any) -> bool:
-    return isinstance(x, Expr)
+        (y,) = equation.outputs
+        is_matrix = isinstance(equation.params["op"], Step) and sum(size > 1 for size in y.shape) > 1
+        return isinstance(first, TracedArray) or not (is_matrix or y.dtype == bool)
+    is_embedding = equation.name == "gather" and isinstance(first, Expr)
+    indexes = equation.name in ("gather", "dynamic_slice", "dynamic_update_slice", "scatter")
+    return is_embedding or not (indexes and any(isinstance(x, TracedArray) for x in others))
 
 
 def _cannot_run(*_: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from jqsim.ir.composite import TRUTH_VALUES
 from jqsim.ir.expressions import Expr, compact, literal
 from jqsim.ir.float_model import FloatModel
 from jqsim.ir.rewriter import Layer, rewrite
-from jqsim.lowering.masks import HIDDEN_SCORE, SOFTMAX_MASK
+from jqsim.lowering.masks import HIDDEN_SCORE, SOFTMAX_MASK, SURELY_A_MASK
 from jqsim.ops.binary import Add, Minimum, Sub
 from jqsim.ops.builder import Affine, Builder, untiled
 from jqsim.ops.formulas import BLANK_TABLE, Formula, Function, Lookup, at_probes, step
@@ -106,9 +106,10 @@ def _kept_by(build: Builder, term: Any, later: Formula) -> Any:
             return None if None in cases else build.select(term.inputs[0].inputs[0], *cases)
         case Function() if _is_mask(list(at_probes(later.after(term.op.formula)).values())):
             return _is_zero(build, term.inputs[0], later.after(term.op.formula))
-    # This is the usual (1 - mask) * -1e9. A term with such a factor is taken to hold only 0 and 1.
-    ends = at_probes(later)[0], at_probes(later)[1]
-    return _is_zero(build, term, later) if _is_mask(ends) and min(ends) < 0 == max(ends) else None
+    # This is the usual (1 - mask) * -1e9. With so large a factor, any term is taken to hold only 0 and 1.
+    low, high = sorted((at_probes(later)[0], at_probes(later)[1]))
+    limit = SOFTMAX_MASK if term.bound == TRUTH_VALUES else SURELY_A_MASK
+    return _is_zero(build, term, later) if low <= limit and high == 0 else None
 
 
 def _kept_by_both(build: Builder, a: Any, b: Any, later: Formula) -> Any:

@@ -25,7 +25,7 @@ from jqsim.ops.softmax import Softmax
 HIDDEN_SCORE = np.float32(-1e9)
 # An offset hides a score if it is at most this. Before a maximum it must be far lower, since images are often shifted
 # by about 100.
-SOFTMAX_MASK, _MAXIMUM_MASK = -100.0, -1e4
+SOFTMAX_MASK, SURELY_A_MASK = -100.0, -1e4
 _ERASING = -1e8  # In float32, adding this leaves nothing of a score.
 
 
@@ -38,7 +38,7 @@ def _saturate_masks(model: FloatModel, layer: Layer, uses: Counter[Layer]) -> La
     if not isinstance(layer.op, Softmax | MaxPool):
         return layer
     scores, is_softmax = layer.inputs[0], isinstance(layer.op, Softmax)
-    limit = SOFTMAX_MASK if is_softmax else _MAXIMUM_MASK
+    limit = SOFTMAX_MASK if is_softmax else SURELY_A_MASK
     erased, lowered = np.zeros(scores.shape, bool), np.zeros(scores.shape, bool)
     x, later = scores, list[Layer]()
     while uses[x] == 1 and isinstance(x.op, Reshape | Transpose | Affine):

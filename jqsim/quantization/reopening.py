@@ -61,7 +61,7 @@ def _as_lookup(model: Contents, node: Node) -> Node:
     offset = np.ravel(model.constants.get(adding.inputs[1], 0)).tolist()
     if forms != [("int8", True)] * 2 or graph.tensors[table].shape != (256,) or offset != [128]:
         return node
-    through_zero = np.arange((model.quants[x].zero_point + 128) % _SPACING, 256, _SPACING)  # A curve may bend there.
+    through_zero = range((int(model.quants[x].zero_point) + 128) % _SPACING, 256, _SPACING)  # A curve may bend there.
     kept = np.unique([0, *through_zero, 255])
     points = (
         (codes.astype(np.int32)[kept] - model.quants[index].zero_point) * model.quants[index].scale

@@ -64,6 +64,18 @@ def test_the_starter_project_trains_and_ships_exactly(jqsim):
     assert "could not run" in verdict(check_on_runtime("tflm", run / "model.tflite", Path("wrong.npz"), 64))
 
 
+def test_a_run_of_the_built_in_gru(jqsim, runtimes_installed):
+    x = np.random.default_rng(0).normal(size=(64, 3, 2))
+    np.savez("rows.npz", x=x, y=x[:, 0].argmax(1))
+    data = '[data]\ntrain = "rows.npz"\ntest = "rows.npz"\n[train]\nqat_epochs = 0\n'
+    Path("gru.toml").write_text(f'[model]\nname = "gru"\nwidth = 4\n{data}float_epochs = 1\n')
+    status, out, _ = jqsim("train", "gru.toml")
+    layers = json.loads(Path("runs/gru/metrics.json").read_text())["layers"]
+    assert (status, "0 of 128 outputs differ" in out) == (0, True)
+    assert sum(layer["macs"] for layer in layers if layer["operator"] == "fully_connected") == 3 * 6 * 12 + 8
+
+
+
 def test_init_never_overwrites(jqsim):
     Path("model.py").write_text("mine")
     status, _, error = jqsim("init", ".")

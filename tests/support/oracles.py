@@ -100,10 +100,11 @@ def train(qat, *inputs, steps=2, optimizer=None, at_start=lambda outputs, gradie
         updates, moments = optimizer.update(gradients, moments, params)
         return optax.apply_updates(params, updates), moments, codes, gradients
 
-    moments = jax.jit(optimizer.init)(params)
+    # A host callback commits a step's results to a device, and with such arguments the step would compile again.
+    params, moments = jax.device_get((params, jax.jit(optimizer.init)(params)))
     for number in range(steps + 1):
-        nnx.update(qat, params)
-        params, moments, (trained, outputs), gradients = step(params, moments)
+        nnx.update(qat, jax.device_put(params))
+        params, moments, (trained, outputs), gradients = jax.device_get(step(params, moments))
         assert all(np.isfinite(g).all() for g in jax.tree.leaves(gradients))
         if not number:
             at_start(outputs, gradients)
