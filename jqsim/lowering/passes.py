@@ -16,6 +16,7 @@ from jqsim.lowering.expansion import expand_composites
 from jqsim.lowering.folding import fold_affines, fuse_activations, lower_affines, merge_rearrangements
 from jqsim.lowering.input_masks import select_masks
 from jqsim.lowering.interpolation import use_bilinear_resizes
+from jqsim.lowering.last_steps import use_final_carries
 from jqsim.lowering.masks import refuse_infinite_offsets, saturate_masks, zero_hidden_probabilities
 from jqsim.lowering.pooling import pools_to_means
 from jqsim.lowering.precision import widen
@@ -40,6 +41,7 @@ _BEFORE_WIDTHS: tuple[Pass, ...] = (
     saturate_masks,
     zero_hidden_probabilities,
     refuse_infinite_offsets,
+    use_final_carries,
     use_bilinear_resizes,
     fold_affines,
     lower_affines,

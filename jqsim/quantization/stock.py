@@ -103,11 +103,12 @@ def _while_loop(editor: Editor, loop: Loop) -> None:
     remaining = editor.move(Add(), "remaining", taken[-1], editor.integers(owner, "down", [-1]))
     body = Subgraph(tuple(editor.nodes), tuple(taken), (*carried, *given, *renamed.values(), remaining))
 
-    finals = {node.inputs[0]: node.output for node in loop.exits if node not in stacks}
-    outputs = [finals[i] if i in finals else editor.like(i, "last") for i in taken]
+    outputs = [editor.like(index, "last") for index in (*taken[:count], *operands[count:])]
     editor.nodes = [*main, Node(While(), tuple(operands), tuple(outputs), (condition, body))]
-    for node, queue in zip(stacks, outputs[count + len(sequences) :], strict=False):
-        editor.node(Reshape(editor.tensors[node.output].shape), [queue], node.output)
+    filled = dict(zip(stacks, outputs[count + len(sequences) :], strict=False))
+    for node in loop.exits:
+        result = filled[node] if node in filled else outputs[taken.index(node.inputs[0])]
+        editor.node(Reshape(editor.tensors[node.output].shape), [result], node.output)
 
 
 def _blank_queue(editor: Editor, stack: int, length: int) -> int:

@@ -115,6 +115,10 @@ def test_a_loop_is_as_large_at_any_length():
     assert len(short.nodes) == len(long.nodes) < 40
 
 
+def test_only_the_last_step_is_kept_if_no_other_is_read():
+    assert not any("stack" in name for name in types_of("Linen LSTM"))
+
+
 @pytest.mark.parametrize("accelerator", ["ethos-u55", "ethos-u85"])
 def test_vela_compiles_every_expansion(accelerator, arm_tools_installed):
     function, variables, inputs = zoo.together(SAMPLE)

@@ -75,7 +75,6 @@ def test_a_run_of_the_built_in_gru(jqsim, runtimes_installed):
     assert sum(layer["macs"] for layer in layers if layer["operator"] == "fully_connected") == 3 * 6 * 12 + 8
 
 
-
 def test_init_never_overwrites(jqsim):
     Path("model.py").write_text("mine")
     status, _, error = jqsim("init", ".")
