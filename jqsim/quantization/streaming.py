@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,10 +27,17 @@ from jqsim.ops.movement import ReadVariable, Reshape, Slice, Transpose
 from jqsim.ops.softmax import Softmax
 from jqsim.ops.unscaled import Cast
 from jqsim.quantization.editing import Editor
-from jqsim.quantization.time_axes import TimeAxis, aligned, is_elementwise, time_axis_of_result
+from jqsim.quantization.time_axes import TimeAxis, aligned, time_axis_of_result
 
-# What a tensor of attention, whose last axis runs over the keys, holds for the keys that have not come yet.
-_UNMASKED, _MASKED, _ZEROS = "values that depend on them", "values that do not", "zeros"
+_UNMASKED, _MASKED = "values that depend on them", "values that do not"
+_PROBABILITIES, _ZEROS = "probabilities that do not depend on them", "zeros"
+
+
+class _Keys(NamedTuple):
+    """Where the keys lie in a tensor of attention, and what it holds for the keys that have not come yet."""
+
+    axis: TimeAxis
+    holds: str
 
 
 def one_step_a_call(model: Contents) -> Contents:
@@ -61,7 +69,7 @@ class _Stream(Editor):
     Attributes:
         axes: Where time lies in each tensor that runs along it.
         late: The tensors that follow from the last step. Each call gives their value as if it were the last.
-        future: For each tensor that runs over attention's keys, what it holds for those still to come.
+        future: The tensors that also run over attention's keys.
     """
 
     def __init__(self, model: Contents) -> None:
@@ -71,7 +79,7 @@ class _Stream(Editor):
         if not sequences:
             raise Error("To stream, a model needs an input of shape (rows, steps, ...). Freeze it without streaming.")
         self.length = self.whole[max(sequences, key=lambda index: len(self.whole[index].shape))].shape[1]
-        self.axes, self.late, self.future = dict[int, TimeAxis](), set[int](), dict[int, str]()
+        self.axes, self.late, self.future = dict[int, TimeAxis](), set[int](), dict[int, _Keys]()
         for index in sequences:
             if self.whole[index].shape[1] == self.length:
                 self._shrink(index, TimeAxis(1))
@@ -132,28 +140,30 @@ class _Stream(Editor):
             )
         self.node(op, inputs, output)
 
-    def _follow_keys(self, node: Node, axis: TimeAxis) -> None:
-        """Only a causal mask may stand between attention's scores and anything that mixes the keys."""
-        states = [self.future[index] for index in node.inputs if index in self.future]
-        if not states:
+    def _follow_keys(self, node: Node, time: TimeAxis) -> None:
+        """Only a causal mask may stand between attention's scores and the softmax that mixes the keys."""
+        found = {position: self.future[index] for position, index in enumerate(node.inputs) if index in self.future}
+        if not found:
             return
-        op, shape = node.op, self.whole[node.output].shape
-        moves = isinstance(op, Reshape | Requantize) or (isinstance(op, Transpose) and op.order[-1] == len(shape) - 1)
-        masked = isinstance(op, Softmax) and _UNMASKED not in states
-        if shape[-1] != self.length or not (moves or masked or is_elementwise(op)):
+        op, shape, states = node.op, self.whole[node.output].shape, {keys.holds for keys in found.values()}
+        axes, shapes = {i: keys.axis for i, keys in found.items()}, [self.whole[i].shape for i in node.inputs]
+        axis = time_axis_of_result(op, axes, shapes, shape, self.length)
+        if isinstance(op, Softmax) and _UNMASKED not in states:
+            axis, holds = axes[0], _PROBABILITIES
+        elif isinstance(op, Reshape | Transpose | Requantize):
+            holds = found[0].holds
+        else:
+            holds = _UNMASKED if _UNMASKED in states else _MASKED
+        if axis is None:
             raise self.refusal(node.output, "it attends to later steps, which no causal mask hides")
-        state = states[0] if moves else _UNMASKED if _UNMASKED in states else _MASKED
         if isinstance(op, Minimum) and node.inputs[1] in self.constants:
-            later = np.arange(self.length) > axis.steps(shape, self.length)
+            later = axis.steps(shape, self.length) > time.steps(shape, self.length)
             ceiling = np.broadcast_to(self.constants[node.inputs[1]], shape)[later]
-            source = self.model.graph.producer(node.inputs[0])
-            while source and isinstance(source.op, Reshape):
-                source = self.model.graph.producer(source.inputs[0])
-            if source and isinstance(source.op, Softmax) and (ceiling == self.quants[node.output].zero_point).all():
-                state = _ZEROS
+            if states == {_PROBABILITIES} and (ceiling == self.quants[node.output].zero_point).all():
+                holds = _ZEROS
             elif (ceiling == self.whole[node.output].int_type.min).all():
-                state = _MASKED
-        self.future[node.output] = state
+                holds = _MASKED
+        self.future[node.output] = _Keys(axis, holds)
 
     def _add_attention(self, node: Node, op: BatchMatmul) -> None:
         """The right operand is the keys or the values. It stays whole, as a cache that each call writes one step of."""
@@ -161,7 +171,7 @@ class _Stream(Editor):
         sums_over_time = self.axes[right].axis == (2 if op.transposed[1] else 1)
         fits = self.axes[left].axis == (2 if op.transposed[0] else 1) and right not in self.future
         fits &= self.whole[right].shape[self.axes[right].axis] == self.length
-        if not fits or self.future.get(left) != (_ZEROS if sums_over_time else None):
+        if not fits or self.future.get(left) != (_Keys(TimeAxis(2), _ZEROS) if sums_over_time else None):
             raise self.refusal(output, "it attends to later steps, which no causal mask hides")
         shape = self.whole[right].shape
         places = np.arange(self.length).reshape([-1 if i == self.axes[right].axis else 1 for i in range(len(shape))])
@@ -174,7 +184,7 @@ class _Stream(Editor):
         self._shrink(output, TimeAxis(1, self.axes[left].inner))
         self.node(op, [left, cache], output)
         if not sums_over_time:
-            self.future[output] = _UNMASKED
+            self.future[output] = _Keys(TimeAxis(2), _UNMASKED)
 
     def add_loop(self, loop: Loop) -> None:
         first = loop.exits[0].output

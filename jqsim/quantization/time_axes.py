@@ -51,10 +51,6 @@ class TimeAxis(NamedTuple):
         return values.reshape(-1, length, self.stride(values.shape)).swapaxes(0, 1)
 
 
-def is_elementwise(op: Op) -> bool:
-    return isinstance(op, _ELEMENTWISE)
-
-
 def _at_stride(stride: int, shape: Shape, length: int) -> TimeAxis | None:
     """The axis in which steps lie this far apart, or None if a reshape has cut time in pieces."""
     for axis, size in enumerate(shape):
@@ -76,7 +72,7 @@ def _from_operand(
     op: Op, position: int, time: TimeAxis, operands: Sequence[Shape], result: Shape, length: int
 ) -> TimeAxis | None:
     shape, axis = operands[position], time.axis
-    if is_elementwise(op):
+    if isinstance(op, _ELEMENTWISE):
         return time._replace(axis=axis + len(result) - len(shape))
     match op:
         case movement.Reshape():
@@ -107,9 +103,8 @@ def _from_operand(
 
 def aligned(op: Op, time: TimeAxis, operand: Shape, result: Shape) -> TimeAxis | None:
     """Where an operand that does not come from the input's steps has an entry for each step, if it has that."""
-    has_entries = (
-        is_elementwise(op) or isinstance(op, movement.Concatenate) or (isinstance(op, BatchMatmul) and not time.axis)
-    )
+    runs_along_stack = isinstance(op, BatchMatmul) and time.axis == 0
+    has_entries = runs_along_stack or isinstance(op, (*_ELEMENTWISE, movement.Concatenate))
     axis = time.axis - (len(result) - len(operand))
     if not has_entries or isinstance(op, formulas.Lookup) or axis < 0 or operand[axis] == 1:
         return None
