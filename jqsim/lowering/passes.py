@@ -19,7 +19,7 @@ from jqsim.lowering.interpolation import use_bilinear_resizes
 from jqsim.lowering.last_steps import use_final_carries
 from jqsim.lowering.masks import refuse_infinite_offsets, saturate_masks, zero_hidden_probabilities
 from jqsim.lowering.pooling import pools_to_means
-from jqsim.lowering.precision import widen
+from jqsim.lowering.precision import widen, widen_curves_by_rules
 from jqsim.lowering.rearrangements import shorten_rearrangements
 from jqsim.lowering.rules import Rule
 from jqsim.lowering.separation import separate_outputs, separate_scales
@@ -36,7 +36,7 @@ _SINCE_VERSION: dict[Pass, int] = {select_masks: 2, saturate_masks: 2, pools_to_
 _TO_BUILTINS = (use_bilinear_resizes, use_copying_operators, use_block_operators)
 _SINCE_VERSION |= dict.fromkeys((shorten_rearrangements, *_TO_BUILTINS), 2)
 
-_BEFORE_WIDTHS: tuple[Pass, ...] = (
+_BEFORE_RULES: tuple[Pass, ...] = (
     select_masks,
     saturate_masks,
     zero_hidden_probabilities,
@@ -56,7 +56,6 @@ _BEFORE_WIDTHS: tuple[Pass, ...] = (
     separate_scales,
     separate_outputs,
     widen,
-    expand_composites,
 )
 
 
@@ -75,11 +74,14 @@ def lower(model: FloatModel, rules: Sequence[Rule], target: Target, version: int
 
 
 def _lower(model: FloatModel, rules: Sequence[Rule], target: Target, version: int, kinds: Kinds) -> FloatModel:
+    def expansion(model: FloatModel) -> FloatModel:
+        return expand_composites(widen_curves_by_rules(model, rules))
+
     def widths(model: FloatModel) -> FloatModel:
         return assign_widths(model, rules, target)
 
     verify(model, "The source")
-    passes: tuple[Pass, ...] = (*_BEFORE_WIDTHS, widths, share_weights)
+    passes: tuple[Pass, ...] = (*_BEFORE_RULES, expansion, widths, share_weights)
     for run in passes:
         since = _SINCE_VERSION.get(run, 1)
         if since <= version:

@@ -12,10 +12,12 @@ The choice follows from the model's structure and not from its data, so a stored
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 from jqsim.ir.composite import TRUTH_VALUES
 from jqsim.ir.float_model import FloatModel
 from jqsim.ir.graph import Node
+from jqsim.lowering.rules import Rule, layer_names, settings
 from jqsim.ops.composites import LayerNorm
 from jqsim.ops.division import Divide
 from jqsim.ops.formulas import Function
@@ -56,6 +58,18 @@ def widen(model: FloatModel) -> FloatModel:
         elif not isinstance(node.op, Weighted | LayerNorm) and node.op.activation == "none":
             waiting += node.inputs
     return dataclasses.replace(model, wide=frozenset(wide | inputs_too.intersection(graph.inputs)))
+
+
+def widen_curves_by_rules(model: FloatModel, rules: Sequence[Rule]) -> FloatModel:
+    """A curve has another expansion in 16 bits, so a rule for its type must be read before it is expanded."""
+    names, wide = layer_names(model), set(model.wide)
+    for node in model.graph.nodes:
+        asked = settings(rules, names[node.output]).get("activations") if isinstance(node.op, Function) else None
+        if asked == "int16":
+            wide.add(node.output)
+        elif asked:
+            wide.discard(node.output)
+    return dataclasses.replace(model, wide=frozenset(wide))
 
 
 def _needs_small_values(node: Node) -> tuple[int, ...]:

@@ -47,6 +47,7 @@ def reopen(model: IntegerModel, target: Target, learn_scales: bool) -> tuple[Pla
     graph = with_stand_ins(own._replace(quants=quants, constants=constants))
     program = bind(graph, target)
     roles = _roles(graph, quants)
+    roles |= {index: "kept" for index in constants if index not in roles}  # Such as those of a loop's condition.
     axes = {index: role for index, role in roles.items() if role is None or isinstance(role, int)}
     variables, loaded = _variables(Loaded(own.source, own.graph), program, quants, constants, roles)
     groups = _groups(program, quants, loaded)

@@ -82,9 +82,8 @@ def _while_loop(editor: Editor, loop: Loop) -> None:
     front, rest = (range(length - 1, length), range(length - 1)) if loop.op.reverse else (range(1), range(1, length))
 
     def advanced(queue: int, row: int) -> int:
-        return editor.move(
-            Concatenate(0), "advanced", *[_rows(editor, queue, "rest", rest), row][:: -1 if loop.op.reverse else 1]
-        )
+        others = _rows(editor, queue, "rest", rest)
+        return editor.move(Concatenate(0), "advanced", *((row, others) if loop.op.reverse else (others, row)))
 
     given = []
     for node, queue in zip(loop.steps, queues, strict=False):

@@ -93,6 +93,8 @@ def test_sixteen_bits_go_where_they_are_needed_and_rules_override_that():
     assert types["Dense_2"] == "int8"
     narrow = types_of("GPT", rules=[jq.Rule("Multi.*", activations="int8")])
     assert {dtype for name, dtype in narrow.items() if name.startswith("Multi") and ":" not in name} == {"int8"}
+    assert types_of("Mish")["curve"] == "int8"
+    assert types_of("Mish", rules=[jq.Rule(activations="int16")])["curve"] == "int16"
     assert types_of("InstanceNorm")["Conv_0"] == "int8"
 
 

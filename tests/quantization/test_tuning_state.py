@@ -7,6 +7,8 @@ import pytest
 import runtimes
 import zoo
 from cases import Trial
+from cases.control import Body, apply, less
+from files import File
 from flax import nnx
 from float_models import rows
 from oracles import assert_same
@@ -82,3 +84,19 @@ def test_jqsims_own_loop_table_and_variables(tmp_path, monkeypatch):
         for name, gain in (("a", 1), ("b", 2)):  # Those of `b` arise only from one step to the next.
             found = gradients[f"{name}:weights"].T
             assert np.linalg.norm(found / gain - expected[name]) < 0.25 * np.linalg.norm(expected[name])
+
+
+def test_a_converters_loop_that_counts_up(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file, count, vector = File(), ((1,), "int32"), ((1, 4), "int8", (1 / 64, 0))
+    test, body = Body(file), Body(file)
+    counter, _ = test.takes(count, vector)
+    test.gives(less(test, counter, test.constant([3])))
+    counter, x = body.takes(count, vector)
+    moved = apply(body, "ADD", [x, body.constant([[9, -9, 3, 0]], "int8", (1 / 64, 0))], vector, PotScaleInt16=False)
+    body.gives(apply(body, "ADD", [counter, body.constant([1])], count, PotScaleInt16=False), moved)
+    operands, outputs = [file.constant([0]), file.tensor(*vector)], [file.tensor(*count), file.tensor(*vector)]
+    file.add("WHILE", operands, outputs, CondSubgraphIndex=test.index, BodySubgraphIndex=body.index)
+    file.inputs, file.outputs = operands[1:], outputs[1:]
+    (gradient,) = tune(file.save(tmp_path / "m.tflite"), [np.zeros((1, 4), np.float32)], 1e-2).values()
+    assert gradient == pytest.approx(3 * 2 / 4 * (3 * np.float32([[9, -9, 3, 0]]) / 64 - 0.5))
