@@ -1,7 +1,5 @@
 """Transformers, recurrent networks and curves with default settings: near float, trainable and exact."""
 
-import os
-
 import jax
 import numpy as np
 import pytest
@@ -10,16 +8,19 @@ import zoo
 from flax import nnx
 from float_models import decibels, lowered, outputs_of, rows
 from oracles import assert_same, assert_tosa_gives, squared_error, train_and_compare
+from trials import EXHAUSTIVE
 
 import jqsim as jq
 from jqsim.engine.ports import join_rows
 from jqsim.formats.tflite.writer import write
 
-GROUPS = {name: list(getattr(zoo, name)) for name in ("CURVES", "ATTENTION", "DECODERS", "LOOPS")}
-GROUPS["CURVES"] += zoo.NORMS
-GROUPS["LOOPS"] += zoo.RECURRENT
 SAMPLE = ["a cell of one's own", "lengths", "division", "log"]  # Between them, these have every expansion.
-TARGETS = ["tflm", "litert-ref", "litert-xnnpack"] if os.environ.get("JQSIM_EXHAUSTIVE") else ["tflm"]
+if EXHAUSTIVE:  # Every model is trained or frozen, and run on every runtime.
+    TARGETS, FROZEN = ["tflm", "litert-ref", "litert-xnnpack"], list(zoo.SPELLINGS)
+    GROUPS = [[*zoo.CURVES, *zoo.NORMS], [*zoo.ATTENTION], [*zoo.DECODERS], [*zoo.RECURRENT, *zoo.LOOPS]]
+else:  # The others are only calibrated, which compares each with its float self.
+    TARGETS, FROZEN = ["tflm"], ["a mask from the features", "the last token", "division"]
+    GROUPS = [["GPT", "log_softmax"], ["NNX GRU", "lengths"]]
 pytestmark = [
     pytest.mark.filterwarnings("error::jqsim.QuantizationWarning"),
     pytest.mark.usefixtures("runtimes_installed"),
@@ -30,10 +31,16 @@ def flat(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
-@pytest.mark.parametrize("group", GROUPS)
+def test_every_model_is_captured_and_survives_its_scales():
+    function, variables, inputs = zoo.together(zoo.ZOO)
+    qat = jq.prepare(function, [inputs], variables=variables)  # It refuses a wrong capture, and warns of a poor one.
+    assert qat.variables["params"].keys() >= zoo.ZOO.keys()
+
+
+@pytest.mark.parametrize("names", GROUPS, ids=lambda names: names[0])
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_zoo(target, group):
-    check_training(GROUPS[group], target)
+def test_the_zoo(target, names):
+    check_training(names, target)
 
 
 @pytest.mark.oldest
@@ -43,7 +50,7 @@ def test_a_loop_with_a_table_on_xnnpack():
 
 @pytest.mark.parametrize(
     ("target", "names"),
-    [("litert-ref", SAMPLE), ("tosa", SAMPLE), *((target, zoo.SPELLINGS) for target in TARGETS)],
+    [("litert-ref", SAMPLE), ("tosa", SAMPLE), *((target, FROZEN) for target in TARGETS)],
     ids=lambda x: x if isinstance(x, str) else len(x),
 )
 def test_frozen_models_are_near_float_and_exact(target, names, tmp_path, arm_tools_installed):

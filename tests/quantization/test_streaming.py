@@ -16,9 +16,7 @@ def codes_for(model, inputs):
     return [np.asarray(port.quantize(x)) for port, x in zip(model.inputs, inputs, strict=True)]
 
 
-@pytest.mark.parametrize(
-    ("target", "names"), [("tflm", ["GPT", "Linen LSTM", "NNX GRU"]), ("litert-ref", ["Llama", "masked steps"])]
-)
+@pytest.mark.parametrize(("target", "names"), [("tflm", ["Llama", "Linen LSTM"]), ("litert-ref", ["masked steps"])])
 def test_steps_give_the_integers_of_the_whole(target, names, tmp_path, runtimes_installed):
     function, variables, inputs = zoo.together(names)
     qat = jq.prepare(function, [inputs], target, variables=variables)
@@ -31,7 +29,7 @@ def test_steps_give_the_integers_of_the_whole(target, names, tmp_path, runtimes_
         expected = [y[0] for y in runtimes.run(target, (tmp_path / "whole.tflite").read_bytes(), [sequence])]
         calls = [[x[:, step : step + 1] if x.ndim > 1 else x for x in sequence] for step in range(zoo.STEPS)]
         on_device = runtimes.run(target, (tmp_path / "steps.tflite").read_bytes(), calls, sequence=True)
-        here, _ = stream.sequence(*map(np.concatenate, zip(*calls, strict=True)))
+        here = jax.tree.leaves(stream.sequence(*map(np.concatenate, zip(*calls, strict=True)))[0])
         for y, found, own in zip(expected, on_device, here, strict=True):
             assert_same(own, join_rows(found))
             assert_same(found[:, 0, 0][None] if y.ndim == 3 else found[-1], y)
