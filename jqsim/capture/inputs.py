@@ -22,6 +22,8 @@ from jqsim.capture.truth import COMPARISONS, MOVES
 from jqsim.errors import Error
 from jqsim.ops.loops import Next
 
+_MOST_GUESSES = 64  # This is enough for every combination of six inputs.
+
 
 def trace_with_input_types(source: Source, rows: Sequence[jax.ShapeDtypeStruct]) -> tuple[Source, Trace]:
     """Trace one row, given the shape and the type of a row of each input's data. Also return the source for that."""
@@ -35,21 +37,26 @@ def trace_with_input_types(source: Source, rows: Sequence[jax.ShapeDtypeStruct])
         )
 
     # Only a trace shows how an input is used, but an embedding refuses floats and a convolution may refuse integers.
-    # So the candidates are tried as integers in each combination, starting with none, until the model can be traced.
+    # So none of the candidates are tried as integers, then all, and then each combination, until one can be traced.
     candidates = [i for i, row in enumerate(rows) if not jnp.issubdtype(row.dtype, jnp.floating)]
-    guesses = (guess for count in range(len(candidates) + 1) for guess in itertools.combinations(candidates, count))
+    guesses = (guess for count in range(1, len(candidates)) for guess in itertools.combinations(candidates, count))
     failures = []
-    for guess in guesses:
+    for guess in dict.fromkeys([(), tuple(candidates), *itertools.islice(guesses, _MOST_GUESSES)]):
         try:
             adapted, traced = trace_with(guess)
         except UntraceableError as failure:
             failures.append(failure)
             continue
         indices, compared = _index_sources(traced), _compared(traced)
-        integers = {*guess, *(i for i in candidates if traced.inputs[i] in indices)}
-        integers.update(i for i in candidates if traced.inputs[i] in compared and rows[i].dtype.itemsize >= 4)
+        needed = {i for i in candidates if traced.inputs[i] in indices}
+        needed.update(i for i in candidates if traced.inputs[i] in compared and rows[i].dtype.itemsize >= 4)
+        integers = needed.union(guess)
+        for index in sorted(integers - needed):  # Any other input stays an integer only if the trace needs that.
+            with contextlib.suppress(UntraceableError):
+                trace_with(integers - {index})
+                integers.remove(index)
         return (adapted, traced) if integers == set(guess) else trace_with(integers)
-    first, last = failures[0], failures[-1]
+    first, last = failures[0], failures[min(1, len(failures) - 1)]
     for index in set(range(len(rows))) - set(candidates):
         with contextlib.suppress(UntraceableError):
             trace_with([*candidates, index])

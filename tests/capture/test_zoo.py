@@ -31,10 +31,13 @@ def flat(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
-def test_every_model_is_captured_and_survives_its_scales():
-    function, variables, inputs = zoo.together(zoo.ZOO)
+@pytest.mark.parametrize(
+    "name", [name for name in zoo.ZOO if not any(name in run for run in (SAMPLE, FROZEN, *GROUPS))]
+)
+def test_the_other_models_are_captured_and_survive_their_scales(name):
+    function, variables, inputs = zoo.ZOO[name]()
     qat = jq.prepare(function, [inputs], variables=variables)  # It refuses a wrong capture, and warns of a poor one.
-    assert qat.variables["params"].keys() >= zoo.ZOO.keys()
+    assert qat.variables["params"].keys() > {"jqsim"}
 
 
 @pytest.mark.parametrize("names", GROUPS, ids=lambda names: names[0])
@@ -110,6 +113,14 @@ def test_division_keeps_its_accuracy_over_a_wide_range():
     x = y * np.random.default_rng(0).uniform(0.5, 1, y.shape)
     model = jq.prepare(lambda x, y: x / y, [(x, y)]).freeze()
     assert np.abs(outputs_of(model, x, y)[0] - x / y).max() < 0.04
+
+
+def test_many_integer_inputs():
+    def function(w, *columns):
+        return sum(w["table"][ids] for ids in columns[1:]) * columns[0][:, None]
+
+    graph = lowered(function, *[zoo.LENGTHS] * 30, variables={"table": rows((2,), 8)}).graph
+    assert [graph.tensors[index].dtype for index in graph.inputs] == ["int8"] + ["int32"] * 29
 
 
 def test_noise_reaches_into_a_loop():

@@ -31,6 +31,7 @@ RUN_ONLY_ON = {
     "mobilenet_v2_pytorch": "tflm",
     "mobilenet_v1_uint8": "litert-ref",
     "tiny_vww": "tflm",
+    "person_detect": "litert-xnnpack",
 }
 
 

@@ -103,7 +103,7 @@ def test_no_integer_differs(kind):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("operator", trials.UNTRAINABLE)
-def test_the_operators_that_cannot_train_on_the_oldest_jax_too(operator):
+def test_state_branches_and_loops_on_the_oldest_jax_too(operator):
     """`test_fine_tuning.py` runs all the other operators there."""
     target = jq.target("tflm")
     name, types = next(iter(trials.uses(operator, [target])))
