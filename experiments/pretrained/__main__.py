@@ -82,8 +82,8 @@ def first_step(function: Callable[..., Any], params: Any, ids: np.ndarray) -> No
 
 
 def time_training(function: Callable[..., Any], weights: Any, calibration: np.ndarray) -> None:
-    start = time.perf_counter()
-    qat = jq.prepare(function, calibration, variables=weights)
+    prepare, start = jq.prepare, time.perf_counter()  # The first use of that name imports most of jqsim.
+    qat = prepare(function, calibration, variables=weights)
     first_step(lambda params, ids: qat.apply({"params": params}, ids), qat.variables["params"], calibration[:BATCH])
     middle, peak = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     first_step(function, weights, calibration[:BATCH])
