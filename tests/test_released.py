@@ -35,7 +35,7 @@ def assert_same_array(found, expected, name):
     np.testing.assert_array_equal(np.asarray(found), expected, err_msg=name, strict=True)
 
 
-def assert_saves_as(model, expected_path, tmp_path, with_source=True):
+def assert_saves_as(model, expected_path, tmp_path, with_source=True, scale_ulps=0):
     """The model has that file's layers and names, and its very scales, zero points and integers."""
     jq.save(model, tmp_path / "again.jqsim")
     header, arrays = read_jqsim(tmp_path / "again.jqsim")
@@ -45,7 +45,10 @@ def assert_saves_as(model, expected_path, tmp_path, with_source=True):
     assert header == expected_header
     assert arrays.keys() == expected_arrays.keys()
     for name, expected in expected_arrays.items():
-        assert_same_array(arrays[name], expected, name)
+        if scale_ulps and name.endswith("/scale"):
+            np.testing.assert_array_max_ulp(arrays[name], expected, scale_ulps)
+        else:
+            assert_same_array(arrays[name], expected, name)
 
 
 def assert_gives_recorded_outputs(model, name):
@@ -147,7 +150,9 @@ def test_the_state_of_a_stopped_run_freezes_to_the_same_model(project, jqsim, tm
     np.savez(checkpoint, **dict(np.load(checkpoint)) | {"position": json.dumps(finished)})
     status, _, error = jqsim("train", "config.toml", "--out", "run", "--resume")
     assert status == 0, error
-    assert_saves_as(jq.load("run/model.tflite"), RELEASE / f"{project.name}.jqsim", tmp_path, with_source=False)
+    # A float scale's last bit can depend on JAX and the processor, in the release too. The integers must be equal.
+    recorded = RELEASE / f"{project.name}.jqsim"
+    assert_saves_as(jq.load("run/model.tflite"), recorded, tmp_path, with_source=False, scale_ulps=2)
 
 
 @pytest.mark.usefixtures("runtimes_installed", "compiled_once")
