@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jqsim.engine.model import IntegerModel
     from jqsim.errors import Error
     from jqsim.formats import load, save
+    from jqsim.importers import load_float
     from jqsim.lowering.rules import Rule
     from jqsim.numerics.affine import dequantize, quantize
     from jqsim.numerics.bitserial import bitpack, bitserial_conv2d, bitserial_dense, bitunpack
@@ -41,6 +42,7 @@ __all__ = [
     "dequantize",
     "effective_scale",
     "load",
+    "load_float",
     "prepare",
     "quantize",
     "quantize_scale",
@@ -54,6 +56,7 @@ __all__ = [
 _MODULES = {
     "errors": ["Error"],
     "formats": ["load", "save"],
+    "importers": ["load_float"],
     "engine.model": ["IntegerModel"],
     "numerics.affine": ["dequantize", "quantize"],
     "numerics.bitserial": ["bitpack", "bitserial_conv2d", "bitserial_dense", "bitunpack"],
