@@ -74,6 +74,8 @@ def make_jaxpr(source: Source, inputs: Sequence[Any]) -> tuple[Any, Any]:
     try:
         return jax.make_jaxpr(function, return_shape=True)(list(source.variables.values()), *types)
     except Exception as error:
+        if isinstance(error, Error):  # A model from a file says by itself what is wrong.
+            raise UntraceableError("on this input.", str(error)) from error
         names = " and ".join(dict.fromkeys(x.dtype.name for x in types))
         shapes = " and ".join(str(x.shape) for x in types)
         cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"

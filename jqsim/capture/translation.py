@@ -29,6 +29,7 @@ from jqsim.ops.builder import Builder
 
 # A pattern returns None where it does not apply. These are tried in order, before the translator of a single primitive.
 _PATTERNS: list[Translator] = [
+    truth.without_nan,
     reductions.softmax,
     reductions.log_sum_exp,
     norms.layer_norm,

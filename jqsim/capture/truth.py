@@ -87,6 +87,15 @@ def _logic(op: Minimum | Maximum, neutral: int, context: Context) -> Layer:
 both = functools.partial(_logic, Minimum(), 1)
 
 
+def without_nan(context: Context) -> Layer | None:
+    """The pattern for `where(isnan(x), fill, x)`, which PyTorch puts after attention's softmax. No code is a NaN."""
+    if context.equation.name != "select_n":
+        return None
+    which, x, *_ = context.equation.inputs
+    test = made_by(which, "ne")
+    return context.translate(x) if test and all(operand is x for operand in test.inputs) else None
+
+
 def select(context: Context) -> Layer:
     """A `where` whose condition depends on the input."""
     if len(context.equation.inputs) != 3 or context.equation.inputs[0].dtype != np.dtype(bool):

@@ -1,6 +1,6 @@
 """Read a float model from a file, as an NNX module that `jq.prepare` takes like any other."""
 
-import importlib
+import importlib.util
 import os
 from pathlib import Path
 
@@ -22,6 +22,8 @@ def load_float(path: str | os.PathLike[str]) -> Network:
         data = file.read_bytes()
         if data[4:8] == b"TFL3" or file.suffix.lower() == ".tflite":
             return Network(*importlib.import_module("jqsim.importers.tflite").read(data))
+        if importlib.util.find_spec("onnx") is None:
+            raise Error("Reading an ONNX file needs the package onnx. Install it with: pip install 'jqsim[onnx]'")
         return Network(*importlib.import_module("jqsim.importers.onnx").read(data, file.parent))
     except OSError as error:
         raise cannot_read(path, error) from None

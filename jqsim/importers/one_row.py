@@ -27,7 +27,11 @@ def for_one_row(description: Description, weights: Mapping[str, np.ndarray]) -> 
     if batches <= {(1,), (None,)}:
         return description
     shapes: list[Any] = [port.shape for port in description.inputs]
-    if len(batches) > 1 or any(None in shape or not 0 < math.prod(shape) <= _MOST_CHECKED for shape in shapes):
+    if (
+        len(batches) > 1
+        or () in batches
+        or any(None in shape or not 0 < math.prod(shape) <= _MOST_CHECKED for shape in shapes)
+    ):
         return None
     random = np.random.default_rng(0)
     batch = [
