@@ -12,8 +12,8 @@ from jqsim.engine.model import IntegerModel
 from jqsim.engine.program import bind
 from jqsim.engine.structure import check_size, check_structure
 from jqsim.errors import Error, require
-from jqsim.formats.tflite import signatures, variables
-from jqsim.formats.tflite.builtins import BUILTINS
+from jqsim.formats.tflite import signatures, tables, variables
+from jqsim.formats.tflite.builtins import BUILTINS, custom
 from jqsim.formats.tflite.builtins.control import VARIABLE_BUILTINS
 from jqsim.formats.tflite.builtins.record import Builtin, StoredOperator
 from jqsim.formats.tflite.flatbuffer import Table, unpack
@@ -28,6 +28,7 @@ from jqsim.ops.unscaled import ExpectShape
 from jqsim.ops.weighted import TransposedConv, Weighted
 
 _STATE_IN_BODY = "it keeps state inside a branch or a loop"
+_MOST_BUFFERS = 256
 
 
 def read(data: bytes, target: targets.Target | None) -> IntegerModel:
@@ -63,6 +64,7 @@ class _Reader:
         self.constants: dict[int, Any] = {}
         self.variables: dict[int | variables.Name, _VariableValues] = {}  # A variable tensor's key is its id.
         self.handles: dict[int, variables.Name] = {}
+        self.buffers: list[StoredOperator] = []  # The circular buffers so far.
         self.lacking: dict[str, str] = {}  # The builtins that cannot be read, each with its first reason, if any.
 
     def graph(self, target: targets.Target) -> Graph:
@@ -71,7 +73,7 @@ class _Reader:
         states = tuple((variable.initial, variable.current) for variable in self.variables.values())
         graph = Graph(tuple(self.tensors), main.nodes, main.inputs, main.outputs, states)
         if self.lacking:
-            names = ", ".join(name + reason for name, reason in sorted(self.lacking.items()))
+            names = ", ".join(tables.spoken(name) + reason for name, reason in sorted(self.lacking.items()))
             message = f"The model has operators that jqsim cannot run: {names}."
             program = bind(graph, target)
             uses = {program.describe(node) for node in program.unsupported}
@@ -105,6 +107,9 @@ class _Reader:
                 if builtin in VARIABLE_BUILTINS:
                     require(subgraph is self.subgraphs[0], _STATE_IN_BODY)
                     nodes += self.variable_nodes(stored)
+                elif builtin is custom.CIRCULAR_BUFFER:
+                    require(subgraph is self.subgraphs[0], _STATE_IN_BODY)
+                    nodes.append(self.buffer_node(stored))
                 else:
                     bodies = tuple(self.subgraph(body) for body in subgraph.bodies.get(position, ()))
                     nodes += self.nodes(builtin, stored, bodies)
@@ -130,9 +135,7 @@ class _Reader:
             self.quants[index], values = quant, self.file.values(index)
             if self.file.stored[index]["IsVariable"]:
                 require(index < len(self.subgraphs[0].tensors), _STATE_IN_BODY)
-                # A reset fills an int8 tensor with its zero point, and any other with 0.
-                fill = quant.zero_point if tensor.dtype == "int8" else 0
-                values = np.broadcast_to(np.asarray(fill).astype(tensor.storage), tensor.shape)
+                values = _after_reset(tensor, quant)
                 self.variables[index] = _VariableValues(index, index)
             if values is not None:
                 self.constants[index] = _as_computed_with(values, tensor, is_bias)
@@ -190,9 +193,33 @@ class _Reader:
         """A new tensor for each variable tensor that the operator updates in place."""
         states = [index for index, role in zip(operands, op.roles, strict=False) if role is Role.STATE]
         require(set(states) <= self.variables.keys(), "its state is not a variable")
+        if states:
+            self.require_every_call()
         for index in states:
             self.variables[index].current = self.add(self.tensors[index], self.quants[index])
         return [self.variables[index].current for index in states]
+
+    def require_every_call(self) -> None:
+        """Refuse to change a state at a place that some calls do not reach. Only a circular buffer can hold still."""
+        last = custom.last_buffer(self.buffers)
+        require(last.every * last.cycles == 1, "it changes a state after a CIRCULAR_BUFFER that ends some calls early")
+
+    def buffer_node(self, stored: StoredOperator) -> Node:
+        """In the file, the output is the variable. In the graph it is a layer, and two new tensors are the states."""
+        require((len(stored.inputs), len(stored.outputs)) == (1, 1), "it must have one input and one output")
+        require(len(self.buffers) < _MOST_BUFFERS, f"a model may have at most {_MOST_BUFFERS} of them")
+        x, (y,) = self.use(stored.inputs[0]), stored.outputs
+        tensor = self.tensors[y]
+        require(self.file.stored[y]["IsVariable"], "its output is not a variable tensor, so it is lost between calls")
+        require(y not in self.quants, "its output is used before it runs")
+        self.quants[y] = quant = self.file.quant(y)
+        steps = dataclasses.replace(tensor, name=f"{tensor.name}:steps"), quant
+        count = Tensor(f"{tensor.name}:calls", (1,), "int32", scaled=False), NO_SCALE
+        before = self.add(*steps, _after_reset(*steps)), self.add(*count, _after_reset(*count))
+        after = self.add(*steps), self.add(*count)
+        self.variables |= {old: _VariableValues(old, new) for old, new in zip(before, after, strict=True)}
+        self.buffers.append(stored)
+        return Node(custom.last_buffer(self.buffers), (x, *before), (y, *after))
 
     def variable_nodes(self, stored: StoredOperator) -> list[Node]:
         """Follow one operator on resource variables. Only a read gives a node."""
@@ -213,8 +240,15 @@ class _Reader:
         require((tensor.shape, tensor.dtype) == (initial.shape, initial.dtype), "its variable changes shape or type")
         if stored.name == "READ_VARIABLE":
             return [Node(ReadVariable(initial.shape), (variable.current,), (index,))]
+        self.require_every_call()
         variable.current = index
         return []
+
+
+def _after_reset(tensor: Tensor, quant: Quant) -> np.ndarray:
+    """A reset fills an int8 variable with its zero point, and any other with 0."""
+    fill = quant.zero_point if tensor.dtype == "int8" else 0
+    return np.broadcast_to(np.asarray(fill).astype(tensor.storage), tensor.shape)
 
 
 def _as_computed_with(values: Any, tensor: Tensor, is_bias: bool) -> Any:

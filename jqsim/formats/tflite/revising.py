@@ -10,9 +10,11 @@ from jqsim.errors import Error
 from jqsim.formats.tflite import tables
 from jqsim.formats.tflite.builtins.products import gains_a_bias
 from jqsim.formats.tflite.flatbuffer import Table, unpack_with_losses
+from jqsim.formats.tflite.schema import enum_value
 from jqsim.formats.tflite.subgraphs import StoredSubgraph, called_subgraphs
 from jqsim.ir.graph import Graph
 from jqsim.ir.tensor import Quant, same_quant
+from jqsim.ops.detection import Detect
 from jqsim.ops.weighted import Weighted
 
 _MEMORY_PLAN = b"OfflineMemoryAllocation"  # This metadata has an entry for each tensor, so a new tensor voids it.
@@ -24,6 +26,7 @@ def revise(source: bytes, graph: Graph, quants: Mapping[int, Quant], constants: 
     subgraphs = _distinct(called_subgraphs(root), graph, quants, constants)
     stored = {subgraph.first_id + i: table for subgraph in subgraphs for i, table in enumerate(subgraph.tensors)}
     _revise_scales(stored, graph, quants)
+    _declare_detections(stored, graph)
     for index, table in stored.items():
         if index in constants and not table["IsVariable"]:
             data = tables.encode_values(constants[index], graph.tensors[index].dtype)
@@ -84,6 +87,15 @@ def _distinct(
                     "but they now differ. Save the model as .jqsim."
                 )
     return list(first.values())
+
+
+def _declare_detections(stored: Mapping[int, Table], graph: Graph) -> None:
+    """Give a detector's outputs the shapes that its file left out, without which TFLite Micro cannot run it."""
+    for node in graph.all_nodes:
+        if isinstance(node.op, Detect) and not node.op.declared:
+            for index in stored.keys() & node.outputs:
+                shape, dtype = tables.int32s(graph.tensors[index].shape), enum_value("TensorType", "FLOAT32")
+                stored[index].update(Shape=shape, ShapeSignature=None, HasRank=True, Type=dtype)
 
 
 def _revise_scales(stored: Mapping[int, Table], graph: Graph, quants: Mapping[int, Quant]) -> None:

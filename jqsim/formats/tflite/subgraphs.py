@@ -9,11 +9,11 @@ import dataclasses
 from collections.abc import Iterator
 
 from jqsim.errors import Error
+from jqsim.formats.tflite import custom_options
 from jqsim.formats.tflite.builtins import BUILTINS
 from jqsim.formats.tflite.builtins.record import StoredOperator
 from jqsim.formats.tflite.flatbuffer import Table, defaults
-from jqsim.formats.tflite.schema import enum_name
-from jqsim.formats.tflite.tables import ABSENT, FileTensors, integers, item
+from jqsim.formats.tflite.tables import ABSENT, CUSTOM, FileTensors, integers, item, operator_name
 
 MAX_NESTING = 8  # How deep branches and loops may be nested.
 # How many tensors and operators further calls of a subgraph may add. A small file could otherwise ask for billions.
@@ -66,15 +66,13 @@ class StoredSubgraph:
 
 
 def _builtin_name(root: Table, operator: Table) -> str:
-    code = item(root, "OperatorCodes", operator["OpcodeIndex"])
-    name = enum_name("BuiltinOperator", code["BuiltinCode"])
-    if name == "CUSTOM":
-        return f"the custom {(code['CustomCode'] or b'').decode(errors='replace')!r}"
-    return name
+    return operator_name(item(root, "OperatorCodes", operator["OpcodeIndex"]))
 
 
 def _options(name: str, operator: Table) -> Table:
     """An operator's options, or the defaults if it does not store the table that its builtin takes."""
+    if name in BUILTINS and name.startswith(CUSTOM):
+        return Table("", **custom_options.decode(operator["CustomOptions"]))
     if name not in BUILTINS or not BUILTINS[name].options:
         return Table("")
     for stored in (operator["BuiltinOptions"], operator["BuiltinOptions2"]):

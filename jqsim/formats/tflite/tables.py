@@ -9,14 +9,16 @@ import numpy as np
 
 from jqsim import targets
 from jqsim.errors import Error, require
+from jqsim.formats.tflite import custom_options
 from jqsim.formats.tflite.flatbuffer import Table
 from jqsim.formats.tflite.schema import enum_name, enum_value
-from jqsim.ir.tensor import Quant, Tensor
+from jqsim.ir.tensor import Quant, Shape, Tensor
 
 ABSENT = -1  # The index of an operand that a file leaves out.
 NO_SCALE: Any = Quant(np.zeros((), np.float32), np.zeros((), np.int32))  # type: ignore[arg-type]
 METADATA_NAME = b"jqsim"  # This entry of a file's metadata holds JSON, with "format_version" and "target".
 METADATA_VERSION = 1
+CUSTOM = "CUSTOM:"  # The name of a custom operator is this, followed by its code in the file.
 
 _SCALED_TYPES = ("int4", "int8", "uint8", "int16", "int32", "int64")
 _LONGEST_SHAPE = 64  # Far more axes than a tensor may have. Reading stops here, so that a refusal stays short.
@@ -39,6 +41,17 @@ def integers(vector: np.ndarray | None) -> list[int]:
 
 def int32s(values: Any) -> np.ndarray:
     return np.array(values, np.int32).ravel()
+
+
+def operator_name(code: Table) -> str:
+    """The name of an entry of a file's OperatorCodes, such as "CONV_2D" or "CUSTOM:ethos-u"."""
+    name = enum_name("BuiltinOperator", code["BuiltinCode"])
+    return CUSTOM + (code.get("CustomCode") or b"").decode(errors="replace") if name == "CUSTOM" else name
+
+
+def spoken(name: str) -> str:
+    """An operator's name as a message has it."""
+    return f"the custom operator {name.removeprefix(CUSTOM)!r}" if name.startswith(CUSTOM) else name
 
 
 def buffer_data(buffer: Table, file: bytes) -> np.ndarray:
@@ -83,6 +96,12 @@ class FileTensors:
         self._names.add(name)
         self.tensors.append(dataclasses.replace(tensor, name=name))
         return index
+
+    def redeclare(self, index: int, shape: Shape, dtype: str) -> bool:
+        """Give a tensor the shape and the unscaled type that its operator sets. Returns whether it had others."""
+        old = self.tensors[index]
+        self.tensors[index] = Tensor(old.name, shape, dtype, scaled=False)
+        return (old.shape, old.dtype) != (shape, dtype)
 
     def quant(self, index: int) -> Any:
         require(index != ABSENT, "it lacks an operand")
@@ -176,15 +195,20 @@ def add_tensor(
 def add_operator(
     root: Table, name: str, version: int, inputs: Any, outputs: Any, options: Table | None, subgraph: int = 0
 ) -> Table:
-    """Append a builtin to a subgraph. All uses of one builtin share its highest version."""
-    code, codes = enum_value("BuiltinOperator", name), root["OperatorCodes"]
-    if code not in [entry["BuiltinCode"] for entry in codes]:
+    """Append an operator to a subgraph. All uses of one operator share its highest version."""
+    codes, is_custom = root["OperatorCodes"], name.startswith(CUSTOM)
+    if name not in map(operator_name, codes):
+        code = enum_value("BuiltinOperator", "CUSTOM" if is_custom else name)
         codes.append(Table("OperatorCode", BuiltinCode=code, DeprecatedBuiltinCode=min(code, 127), Version=1))
-    index = [entry["BuiltinCode"] for entry in codes].index(code)
+        if is_custom:
+            codes[-1]["CustomCode"] = name.removeprefix(CUSTOM).encode()
+    index = [*map(operator_name, codes)].index(name)
     codes[index]["Version"] = max(codes[index]["Version"], version)
     operator = Table(
         "Operator", OpcodeIndex=index, Inputs=int32s(inputs), Outputs=int32s(outputs), BuiltinOptions=options
     )
+    if is_custom and options is not None:
+        operator.update(BuiltinOptions=None, CustomOptions=custom_options.encode(options))
     root["Subgraphs"][subgraph]["Operators"].append(operator)
     return operator
 

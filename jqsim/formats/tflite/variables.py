@@ -17,6 +17,7 @@ from jqsim.formats.tflite.subgraphs import StoredSubgraph
 from jqsim.ir.graph import Graph, Node
 from jqsim.ir.op import Role
 from jqsim.ir.tensor import Quant, Tensor
+from jqsim.ops.circular_buffer import CircularBuffer
 from jqsim.ops.movement import ReadVariable
 
 Name = tuple[bytes, bytes]  # A resource variable's container and shared name.
@@ -62,6 +63,9 @@ def variable_tensors(graph: Graph) -> dict[int, int]:
                 f"The state {graph.tensors[initial].name!r} is neither an operator's own nor read as a variable, "
                 "so a .tflite cannot hold it. Save the model as .jqsim."
             )
+    for node in graph.nodes:
+        if isinstance(node.op, CircularBuffer):  # Its output is the variable, and the runtime counts the calls itself.
+            found |= dict.fromkeys([*node.inputs[1:], *node.outputs], node.output)
     return found
 
 
