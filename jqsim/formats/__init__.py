@@ -24,6 +24,7 @@ from jqsim.formats.tflite import signatures as tflite_signatures
 from jqsim.formats.tflite import writer as tflite_writer
 from jqsim.formats.tflite.signatures import Signature
 from jqsim.formats.tosa.fitness import under_tosa
+from jqsim.ops.circular_buffer import calls_for_a_result
 from jqsim.text import printable
 
 _ZIP = b"PK\x03\x04"  # A `.jqsim` is a zip archive, and starts with these bytes.
@@ -90,6 +91,12 @@ def load(
         raise Error(f"{shown}: {error} {others}".rstrip()) from None
     if others:
         warnings.warn(f"{shown}: {others}", stacklevel=2)
+    if (calls := calls_for_a_result(graph)) > 1:
+        warnings.warn(
+            f"{shown}: Its circular buffers have strides, so TFLite Micro gives a result only in the last of every "
+            f"{calls} calls. Run it as a sequence, and keep the rows [{calls - 1}::{calls}].",
+            stacklevel=2,
+        )
     for node in graph.all_nodes:
         for finding in hazards.faults(node, graph.site(node, quants)):
             warnings.warn(f"{shown}: {finding}", stacklevel=2)

@@ -1,11 +1,14 @@
 """The kernel of a detector's post-processing. The runtimes decode boxes in float64, and compare them in float32."""
 
 import dataclasses
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jqsim.ir.op import Site
 from jqsim.kernels.base import Call, Kernel, Result
 from jqsim.numerics import float64
 from jqsim.numerics.fusion import once, rounded
@@ -21,12 +24,18 @@ class Float64Boxes(Kernel):
     reads_scales = False
     flat_boxes: bool = False
 
+    def table(self, site: Site) -> np.ndarray:
+        return np.array(self.flat_boxes)  # It is passed as an array, so that the runtimes share compiled code.
+
+    def for_running(self) -> Self:
+        return super().for_running().but(flat_boxes=False)
+
     def run(self, call: Call) -> Result:
         encoded, scores, anchors = (_real(call, position) for position in range(3))
         encoded = encoded[0, :, :4]
         corners = decode(encoded, anchors, jnp.float32(call.op.divisors))
         low, high = corners[:, :2], corners[:, 2:]
-        sound = (low <= high if self.flat_boxes else low < high).all()
+        sound = jnp.where(call.table, low <= high, low < high).all()
         for values in (encoded, scores, anchors, corners):
             sound &= jnp.isfinite(values).all()
         boxes, *others = call.op.choose(corners, scores)
@@ -39,6 +48,7 @@ def _real(call: Call, position: int) -> Array:
     return rounded(call.centred(position).astype(jnp.float32) * call.inputs[position].scale)
 
 
+@jax.jit
 def decode(encoded: Array, anchors: Array, divisors: Array) -> Array:
     """The corners of each box. Its centre and half its size are each rounded to float32 once."""
     quotients = float64.divide(float64.widen(encoded), float64.widen(divisors))

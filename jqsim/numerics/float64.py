@@ -32,7 +32,7 @@ def widen(x: Array) -> Float64:
 
 
 def _rounded(size: Real, precision: int) -> Real:
-    return softfloat.multiply(size, softfloat.unpack(np.ones(())), precision)
+    return softfloat._round([size.low, size.high], jnp.bool(False), size.exponent, precision)
 
 
 def narrow(x: Float64) -> Array:

@@ -13,6 +13,8 @@ from jqsim.ir.tensor import Shape, Tensor
 from jqsim.numerics import ieee, partial_sort
 from jqsim.numerics.fusion import rounded
 
+_LAST = 1 - 2**31  # This is below the rank of any score.
+
 
 @dataclasses.dataclass(frozen=True)
 class Detect(Op):
@@ -75,7 +77,7 @@ class Detect(Op):
         """The outputs, from the corners of each anchor's box."""
         scores = scores[0, :, -self.classes :]
         choose = self._by_class if self.regular else self._by_best_class
-        anchors, classes, found, count = choose(*lax.stop_gradient((corners, scores)))
+        anchors, classes, found, count = choose(lax.stop_gradient(corners), _ranks(scores))
         spare = self.detections * self.classes_per_box - len(anchors)
         anchors, classes, found = (jnp.pad(x, (0, spare))[None] for x in (anchors, classes, found))
         return (
@@ -85,32 +87,38 @@ class Detect(Op):
             count[None].astype(jnp.float32),
         )
 
-    def _by_best_class(self, corners: Array, scores: Array) -> tuple[Array, ...]:
+    def _by_best_class(self, corners: Array, ranks: Array) -> tuple[Array, ...]:
         """For each entry of the outputs its anchor, its class and whether it is used, and then the number of boxes."""
-        anchors, found = self._suppress(corners, scores.max(1), self.detections)
+        anchors, found = self._suppress(corners, ranks.max(1), self.detections)
         listed = min(self.classes_per_box, self.classes)
-        classes = jax.vmap(lambda row: partial_sort.largest(row, listed))(scores[anchors])
+        classes = jax.vmap(lambda row: partial_sort.largest(row, listed))(ranks[anchors])
         classes = jnp.pad(classes, [(0, 0), (0, self.classes_per_box - listed)])
         used = found[:, None] & (jnp.arange(self.classes_per_box) < listed)
         return anchors.repeat(self.classes_per_box), classes.ravel(), used.ravel(), found.sum()
 
-    def _by_class(self, corners: Array, scores: Array) -> tuple[Array, ...]:
+    def _by_class(self, corners: Array, ranks: Array) -> tuple[Array, ...]:
         """As `_by_best_class`. Among equal scores, the lower class comes first."""
         most = min(self.boxes_per_class, self.detections)
-        anchors, found = jax.vmap(lambda column: self._suppress(corners, column, most))(scores.T)
-        kept = jnp.where(found, jnp.take_along_axis(scores.T, anchors, 1), -jnp.inf)
+        anchors, found = jax.vmap(lambda column: self._suppress(corners, column, most))(ranks.T)
+        kept = jnp.where(found, jnp.take_along_axis(ranks.T, anchors, 1), _LAST)
         best = jnp.argsort(-kept.ravel(), stable=True)[: self.detections].astype(jnp.int32)
         return anchors.ravel()[best], best // anchors.shape[1], found.ravel()[best], found.ravel()[best].sum()
 
-    def _suppress(self, corners: Array, scores: Array, most: int) -> tuple[Array, Array]:
+    def _suppress(self, corners: Array, ranks: Array, most: int) -> tuple[Array, Array]:
         """Take the best box that is left, and drop those that overlap it. Returns the anchors, and which are real."""
 
         def take(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-            best = jnp.argmax(jnp.where(left, scores, -jnp.inf)).astype(jnp.int32)
+            best = jnp.argmax(jnp.where(left, ranks, _LAST)).astype(jnp.int32)
             dropped = (_overlap(corners[best], corners) > self.most_overlap) | (jnp.arange(len(left)) == best)
             return left & ~dropped, (best, left[best])
 
-        return lax.scan(take, scores >= self.least_score, length=min(most, len(scores)))[1]
+        return lax.scan(take, ranks >= _ranks(jnp.float32(self.least_score)), length=min(most, len(ranks)))[1]
+
+
+def _ranks(scores: Array) -> Array:
+    """Integers that compare as these floats do. Unlike the floats, they do so on every device, denormals included."""
+    bits = lax.bitcast_convert_type(lax.stop_gradient(scores), jnp.int32)
+    return jnp.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 def _area(low: Array, high: Array) -> Array:

@@ -93,6 +93,7 @@ class _Reader:
                 for index in stored.outputs:
                     check_size(self.tensors[index])
         quantized = any(self.tensors[index].scaled for stored in operators for index in stored.outputs)
+        quantized |= any(stored.name == custom.DETECTION.name for stored in operators) and len(operators) == 1
         if ports and all(self.tensors[index].dtype.startswith("float") for index in ports) and not quantized:
             raise Error("This is a float model: no activation is quantized. Export it with full integer quantization.")
 

@@ -48,7 +48,7 @@ def detect(t):
         return codes, dtype, quant
 
     encoded = operand(t.codes((ROWS, 1, 29, 4), "uint8"), t.x, (t.scale(-7, -4), 128))
-    scores = operand(t.random.randint(0, 6, (ROWS, 1, 29, 4)), t.w, (t.scale(-4, -3), 0))
+    scores = operand(t.random.randint(0, 6, (ROWS, 1, 29, 4)), t.x, (t.scale(-4, -3), 0))
     anchors = operand(t.random.randint(40, 256, (29, 4)), t.x, (t.scale(-9, -7), 0))
     operands = [t.input(*encoded), t.input(*scores), t.constant(*anchors)]
     add_detection(t, operands, use_regular_nms=True, max_detections=12, detections_per_class=5)
