@@ -1,6 +1,5 @@
 """The custom operators that the runtimes come with."""
 
-import numpy as np
 
 from cases.trial import ROWS, case
 from jqsim.formats.tflite import tables
