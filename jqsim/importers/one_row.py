@@ -4,21 +4,25 @@ The batch's size is written into its reshapes, and into constants that the expor
 module traces both sizes side by side, shortens those, and then checks the result on random data.
 """
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
 from jqsim.errors import Error
+from jqsim.importers.layouts import plain
 from jqsim.importers.steps import Description, Step, all_values, run, run_step
 from jqsim.ir.tensor import Shape
 
 _MOST_CHECKED = 2**24  # Inputs with more elements than this take too long to try.
+_MOST_TRIED = 64  # This is enough for every subset of six operands.
 
 
 def for_one_row(description: Description, weights: Mapping[str, np.ndarray]) -> Description | None:
@@ -40,11 +44,11 @@ def for_one_row(description: Description, weights: Mapping[str, np.ndarray]) -> 
     ]
     steps: list[Step] = []
     try:
-        jax.eval_shape(functools.partial(_shorten, description, weights, steps), dict(weights), batch)
+        jax.eval_shape(functools.partial(_shorten, description, steps), dict(weights), batch)
         shorter = dataclasses.replace(description, steps=tuple(steps))
         whole = jax.jit(functools.partial(run, description))(weights, batch)
         last = jax.jit(functools.partial(run, shorter))(weights, [x[-1:] for x in batch])
-    except Error:
+    except (Error, IndexError):  # The second is from a value whose number of axes depends on the batch.
         return None
     return shorter if all(_agree(np.asarray(a), np.asarray(b)) for a, b in zip(whole, last, strict=True)) else None
 
@@ -56,36 +60,65 @@ def _agree(whole: np.ndarray, last: np.ndarray) -> bool:
     return np.allclose(whole[-1:], last, rtol=0, atol=tolerance, equal_nan=True)
 
 
-def _shorten(
-    description: Description,
-    fixed: Mapping[str, np.ndarray],
-    steps: list[Step],
-    weights: Mapping[str, Any],
-    batch: Sequence[Any],
-) -> None:
-    """Append the steps for one row to `steps`. `fixed` has the weights' values, and `weights` has them traced."""
+def _shorten(description: Description, steps: list[Step], weights: Mapping[str, Any], batch: Sequence[Any]) -> None:
+    """Append the steps for one row to `steps`."""
     rows, whole = len(batch[0]), all_values(description, weights, batch)
     values = whole | {port.name: x[:1] for port, x in zip(description.inputs, batch, strict=True)}
     for step in description.steps:
-        # For each operand that has become shorter: the axis of its rows, counted from the end.
-        axes = {
-            name: axis - len(whole[name].shape)
-            for name in filter(None, step.inputs)
-            for axis, (before, after) in enumerate(zip(whole[name].shape, values[name].shape, strict=False))
-            if before != after
-        }
-        if step.reshapes and step.inputs[0] in axes:
-            before, after = whole[step.inputs[0]].shape, whole[step.outputs[0]].shape
-            shape = _reshaped(before, axes[step.inputs[0]], after, rows)
-            step = dataclasses.replace(step, run=functools.partial(_reshape, shape))
-        elif axes:
-            name, axis = next(iter(axes.items()))
-            known = [fixed.get(operand, values[operand]) for operand in step.inputs]
-            repeated = [i for i, x in enumerate(known) if _repeats(x, axis, whole[name].shape[axis], rows)]
-            cut = functools.partial(_with_cuts, step.run, repeated, axis, values[name].shape[axis])
-            step = dataclasses.replace(step, run=cut)
+        operands = [values[name] for name in step.inputs]
+        # For each operand that has become shorter: its position, and the axis of its rows, counted from the end.
+        shorter = [
+            (position, axis - len(x.shape))
+            for position, (name, x) in enumerate(zip(step.inputs, operands, strict=True))
+            for axis in range(len(x.shape) if name else 0)
+            if x.shape[axis] != whole[name].shape[axis]
+        ]
+        if shorter:
+            position, axis = shorter[0]
+            before, after = whole[step.inputs[position]].shape, whole[next(filter(None, step.outputs))].shape
+            if step.reshapes:
+                step = dataclasses.replace(step, run=functools.partial(_reshape, _reshaped(before, axis, after, rows)))
+            else:
+                step = _fitted(step, operands, _Cut(axis, before[axis], before[axis] // rows), math.prod(after) // rows)
         steps.append(step)
-        values.update(run_step(step, [values[name] for name in step.inputs]))
+        values.update(run_step(step, operands))
+
+
+class _Cut(NamedTuple):
+    """The axis of the rows, counted from the end, and its length for the whole batch and for one row."""
+
+    axis: int
+    before: int
+    after: int
+
+    def applies_to(self, x: Any) -> bool:
+        lengths = x.tolist() if _is_shape(x) else () if x is None else x.shape
+        return len(lengths) >= -self.axis and lengths[self.axis] == self.before
+
+    def __call__(self, x: Any) -> Any:
+        if _is_shape(x):
+            return np.where(np.arange(-len(x), 0) == self.axis, self.after, x)
+        return lax.slice_in_dim(plain(x), 0, self.after, axis=self.axis)
+
+
+def _is_shape(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind == "i"
+
+
+def _fitted(step: Step, operands: Sequence[Any], cut: _Cut, size: int) -> Step:
+    """The step with the fewest operands cut that gives a result of this size, or else the step as it is."""
+    candidates = [position for position, x in enumerate(operands) if cut.applies_to(x)]
+    subsets = (itertools.combinations(candidates, count) for count in range(len(candidates) + 1))
+    for positions in itertools.islice(itertools.chain.from_iterable(subsets), _MOST_TRIED if candidates else 0):
+        tried = dataclasses.replace(step, run=functools.partial(_with_cuts, step.run, cut, positions))
+        with contextlib.suppress(Error):
+            if math.prod(next(iter(run_step(tried, operands).values())).shape) == size:
+                return tried
+    return step
+
+
+def _with_cuts(function: Any, cut: _Cut, positions: Sequence[int], *operands: Any) -> Any:
+    return function(*(cut(x) if position in positions else x for position, x in enumerate(operands)))
 
 
 def _reshaped(before: Shape, axis: int, after: Shape, rows: int) -> Shape:
@@ -102,16 +135,3 @@ def _reshaped(before: Shape, axis: int, after: Shape, rows: int) -> Shape:
 
 def _reshape(shape: Shape, x: Any, *_: Any) -> Any:
     return x.reshape(shape)
-
-
-def _repeats(x: Any, axis: int, length: int, rows: int) -> bool:
-    """Whether this is a constant with the same values for each row."""
-    if not isinstance(x, np.ndarray) or x.ndim < -axis or x.shape[axis] != length or length % rows:
-        return False
-    first, *others = np.split(x, rows, axis)
-    return all(np.array_equal(first, other) for other in others)
-
-
-def _with_cuts(function: Any, positions: Sequence[int], axis: int, length: int, *operands: Any) -> Any:
-    cut = [lax.slice_in_dim(x, 0, length, axis=axis) if i in positions else x for i, x in enumerate(operands)]
-    return function(*cut)

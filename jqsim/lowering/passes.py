@@ -20,7 +20,7 @@ from jqsim.lowering.last_steps import use_final_carries
 from jqsim.lowering.masks import refuse_infinite_offsets, saturate_masks, zero_hidden_probabilities
 from jqsim.lowering.pooling import pools_to_means
 from jqsim.lowering.precision import widen, widen_curves_by_rules
-from jqsim.lowering.rearrangements import shorten_rearrangements
+from jqsim.lowering.rearrangements import share_input_transposes, shorten_rearrangements
 from jqsim.lowering.rules import Rule
 from jqsim.lowering.separation import separate_outputs, separate_scales
 from jqsim.lowering.sharing import share_weights
@@ -34,7 +34,7 @@ NEWEST = 2
 _SINCE_VERSION: dict[Pass, int] = {select_masks: 2, saturate_masks: 2, pools_to_means: 2, share_weights: 2}
 # These passes also take the kinds of operator that they may use.
 _TO_BUILTINS = (use_bilinear_resizes, use_copying_operators, use_block_operators)
-_SINCE_VERSION |= dict.fromkeys((shorten_rearrangements, *_TO_BUILTINS), 2)
+_SINCE_VERSION |= dict.fromkeys((shorten_rearrangements, share_input_transposes, *_TO_BUILTINS), 2)
 
 _BEFORE_RULES: tuple[Pass, ...] = (
     select_masks,
@@ -52,6 +52,7 @@ _BEFORE_RULES: tuple[Pass, ...] = (
     use_copying_operators,
     shorten_rearrangements,
     use_block_operators,
+    share_input_transposes,
     pools_to_means,
     separate_scales,
     separate_outputs,

@@ -1,8 +1,8 @@
-"""The pass that shortens each chain of reshapes and transposes."""
+"""The passes that shorten each chain of reshapes and transposes, and that transpose an input only once."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from jqsim.ir.float_model import FloatModel
 from jqsim.ir.rewriter import Layer, rewrite
@@ -18,6 +18,18 @@ def shorten_rearrangements(model: FloatModel) -> FloatModel:
     The transposition has the least rank, unless a higher one saves a reshape before or after it.
     """
     return rewrite(model, _shorten)
+
+
+def share_input_transposes(model: FloatModel) -> FloatModel:
+    """Each reader of a channels-first input has transposed it for itself, and now they use the first of those."""
+    first: dict[Hashable, Layer] = {}
+
+    def share(layer: Layer, _: Counter[Layer]) -> Layer:
+        if isinstance(layer.op, Transpose) and layer.inputs[0].op is None:
+            return first.setdefault((layer.op, layer.inputs[0]), layer)
+        return layer
+
+    return rewrite(model, share)
 
 
 def _shorten(layer: Layer, uses: Counter[Layer]) -> Layer:

@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 from onnx import inliner
 
 from jqsim.errors import Error
-from jqsim.importers.onnx import layouts
+from jqsim.importers import layouts
 from jqsim.importers.onnx.graph import GraphReader
 from jqsim.importers.onnx.tensors import TensorReader, dtype_for
 from jqsim.importers.onnx.weights import find_weights

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax, nn
 
 from jqsim.errors import require
-from jqsim.importers.onnx.layouts import Operator, in_any_layout, plain
+from jqsim.importers.layouts import Operator, in_any_layout, plain
 from jqsim.importers.onnx.tensors import dtype_for, numbers
 
 

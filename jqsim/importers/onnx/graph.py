@@ -1,8 +1,6 @@
 """Turn the nodes of an ONNX graph into steps."""
 
-import dataclasses
 import functools
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +8,7 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from jqsim.errors import Error
-from jqsim.importers.onnx import elementwise, layouts, movement, products, recurrent, reductions, resize, windows
+from jqsim.importers.onnx import elementwise, movement, products, recurrent, reductions, resize, windows
 from jqsim.importers.onnx.tensors import TensorReader, narrowed, numbers
 from jqsim.importers.steps import Step, run_step
 from jqsim.text import printable
@@ -34,7 +32,7 @@ class GraphReader:
             raise Error("The model has sparse weights, which jqsim does not read. Export it with dense ones.")
         self.arrays.update({tensor.name: self._read_tensor(tensor) for tensor in graph.initializer})
         steps = [step for node in graph.node if (step := self._step(node))]
-        return _with_shared_images(_with_group_norms(steps, self.arrays, graph))
+        return _with_group_norms(steps, self.arrays, graph)
 
     def _step(self, node: NodeProto) -> Step | None:
         """The node's step, or None if it only gives a name to an array."""
@@ -137,14 +135,3 @@ def _needed(steps: Sequence[Step], outputs: set[str]) -> list[Step]:
             kept.append(step)
             outputs.update(filter(None, step.inputs))
     return kept[::-1]
-
-
-def _with_shared_images(steps: Sequence[Step]) -> list[Step]:
-    """An image that several layers read, such as the input, is made channels-last once for all of them."""
-    readers, result = Counter(name for step in steps for name in step.inputs), []
-    for step in steps:
-        image = step.inputs[:1]
-        if step.operator in windows.OPERATORS and readers.pop(*image, 0) > 1:
-            result.append(dataclasses.replace(step, run=layouts.channels_last, inputs=image, outputs=image))
-        result.append(step)
-    return result

@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 
 from jqsim.errors import require
-from jqsim.importers.onnx import layouts
-from jqsim.importers.onnx.layouts import Operator, in_plain_layout, on_images, permuted, stored
+from jqsim.importers import layouts
+from jqsim.importers.layouts import Operator, in_plain_layout, on_images, permuted, stored
 from jqsim.importers.onnx.tensors import numbers
 from jqsim.importers.steps import check_shape
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import nn
 
-from jqsim.importers.onnx.layouts import Operator, in_plain_layout
+from jqsim.importers.layouts import Operator, in_plain_layout
 
 
 def _gemm(a: Any, b: Any, c: Any = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0) -> Any:

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from jqsim.errors import require
+from jqsim.importers.layouts import Operator, in_plain_layout
 from jqsim.importers.onnx.elementwise import ACTIVATIONS
-from jqsim.importers.onnx.layouts import Operator, in_plain_layout
 from jqsim.importers.onnx.tensors import numbers
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax, nn
 
 from jqsim.errors import require
-from jqsim.importers.onnx import layouts
-from jqsim.importers.onnx.layouts import Operator, in_plain_layout, on_images, permuted, stored, stored_as
+from jqsim.importers import layouts
+from jqsim.importers.layouts import Operator, in_plain_layout, on_images, permuted, stored, stored_as
 from jqsim.importers.onnx.tensors import numbers
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jqsim.errors import require
-from jqsim.importers.onnx.layouts import Operator, channels_last, permuted, stored
+from jqsim.importers.layouts import Operator, channels_last, permuted, stored
 from jqsim.importers.onnx.tensors import numbers
 
 _LARGEST_MATRIX = 2**24

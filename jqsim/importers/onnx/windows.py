@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jqsim.errors import require
-from jqsim.importers.onnx.layouts import Operator, on_images
+from jqsim.importers.layouts import Operator, on_images
 from jqsim.importers.steps import check_shape
 
 
