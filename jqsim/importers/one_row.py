@@ -46,8 +46,8 @@ def for_one_row(description: Description, weights: Mapping[str, np.ndarray]) -> 
     try:
         jax.eval_shape(functools.partial(_shorten, description, steps), dict(weights), batch)
         shorter = dataclasses.replace(description, steps=tuple(steps))
-        whole = jax.jit(functools.partial(run, description))(weights, batch)
-        last = jax.jit(functools.partial(run, shorter))(weights, [x[-1:] for x in batch])
+        whole = run(description, weights, batch)
+        last = run(shorter, weights, [x[-1:] for x in batch])
     except (Error, IndexError):  # The second is from a value whose number of axes depends on the batch.
         return None
     return shorter if all(_agree(np.asarray(a), np.asarray(b)) for a, b in zip(whole, last, strict=True)) else None

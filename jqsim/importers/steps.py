@@ -5,6 +5,7 @@ of axes. The result of a step whose operands are all static is static too, unles
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -82,9 +83,11 @@ def static(value: Any, what: str) -> Any:
     return value.tolist()
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def run(description: Description, weights: Mapping[str, Any], inputs: Sequence[Any]) -> list[Any]:
     """The model's outputs."""
     values = all_values(description, weights, inputs)
+    _check_sizes(description, values, rows=max([1, *inputs[0].shape[:1]]))
     return [jax.numpy.asarray(values[name]) for name in description.outputs]
 
 
@@ -142,21 +145,16 @@ def check(description: Description, weights: Mapping[str, Weight]) -> None:
             jax.ShapeDtypeStruct([1 if size is None else size for size in port.shape], port.dtype)
             for port in description.inputs
         ]
-        check_sizes(description, {name: weight.values for name, weight in weights.items()}, examples)
+        run.trace(description, {name: weight.values for name, weight in weights.items()}, examples)
 
 
-def check_sizes(description: Description, weights: Mapping[str, Any], inputs: Sequence[Any]) -> None:
-    """Trace the model on inputs of these shapes, and refuse it if a layer's output is absurdly large."""
-
-    def trace(weights: dict[str, Any], inputs: list[Any]) -> None:
-        values = all_values(description, weights, inputs)
-        results = {name: step for step in description.steps for name in step.outputs if name}
-        for name, step in results.items():
-            check_shape(f"The output of layer {step.layer!r}", values[name].shape)
-        rows = max(inputs[0].shape[:1], default=1)
-        if sum(math.prod(values[name].shape) for name in results) > MAX_TOTAL_ELEMENTS * max(rows, 1):
-            raise Error(
-                "The layers' outputs have more than 2**30 elements in all, which is the limit. Use smaller shapes."
-            )
-
-    jax.eval_shape(trace, dict(weights), list(inputs))
+def _check_sizes(description: Description, values: Mapping[str, Any], rows: int) -> None:
+    """The limits are for one row."""
+    total = 0
+    for step in description.steps:
+        for shape in (values[name].shape for name in step.outputs if name):
+            total += math.prod(shape)
+            if len(shape) > MAX_RANK or math.prod(shape) > MAX_ELEMENTS * rows:
+                check_shape(f"The output of layer {step.layer!r}", shape)
+    if total > MAX_TOTAL_ELEMENTS * rows:
+        raise Error("The layers' outputs have more than 2**30 elements in all, which is the limit. Use smaller shapes.")

@@ -71,7 +71,7 @@ def test_images_are_transposed_only_at_the_ports(tmp_path):
     y = g.Concat(g.Slice(y, [1, 1], [-1, -1], [2, 3]), right, "x", axis=1)
     y = g.LayerNormalization(g.Transpose(y, perm=[0, 2, 3, 1]), g.weight(12), g.weight(12))
     y = g.Transpose(g.MatMul(y, g.weight(12, 16)), perm=[0, 3, 1, 2])
-    y = g.DepthToSpace(g.conv(g.MaxPool(y, kernel_shape=[2, 2], strides=[2, 2]), 16, 16), blocksize=2, mode="CRD")
+    y = g.DepthToSpace(g.conv(g.MaxPool(y, kernel_shape=[2, 2], strides=[2, 2]), 16, 16), blocksize=2)
     y = g.Resize(g.AveragePool(y, kernel_shape=[2, 2], strides=[2, 2]), "", [1.0, 1, 2, 2])
     y = g.Add("x", g.Softmax(g.conv(g.InstanceNormalization(y, g.weight(4), g.weight(4)), 4, 4), axis=1))
     kinds = operators(lowered(checked(g, tmp_path, x, y), x).graph)

@@ -100,7 +100,7 @@ def test_a_weight_with_a_false_shape(dims, cause, tmp_path):
         (lambda g: g.FusedConv("x", domain="com.microsoft"), "not a standard operator"),
         (lambda g: g.Relu("nothing"), "before any layer writes it"),
         (lambda g: g.Reshape("x", g.Cast("x", to=7)), "must be a constant"),
-        (lambda g: g.Relu("x", novelty=1), "novelty"),
+        (lambda g: g.Flatten("x", novelty=1), "novelty"),
     ],
 )
 def test_refusals_name_the_cause(build, cause, tmp_path):

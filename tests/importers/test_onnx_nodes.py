@@ -61,8 +61,8 @@ def function_of(case, tmp_path):
     description, weights = read(model.SerializeToString(), tmp_path)
     x = np.asarray(inputs[0]).astype(description.inputs[0].dtype)
     arguments = ({name: weight.values for name, weight in weights.items()}, [x])
-    function = jax.jit(functools.partial(steps.run, description))
-    function.trace(*arguments)
+    function = functools.partial(steps.run, description)
+    steps.run.trace(description, *arguments)
     return function, arguments
 
 
