@@ -5,8 +5,8 @@ import numpy as np
 import onnx
 import pytest
 import runtimes
-from float_models import decibels, lowered, operators, rows
 from flax import nnx
+from float_models import decibels, lowered, operators, rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
@@ -71,9 +71,10 @@ def test_images_are_transposed_only_at_the_ports(tmp_path):
     y = g.Concat(g.Slice(y, [1, 1], [-1, -1], [2, 3]), right, "x", axis=1)
     y = g.LayerNormalization(g.Transpose(y, perm=[0, 2, 3, 1]), g.weight(12), g.weight(12))
     y = g.Transpose(g.MatMul(y, g.weight(12, 16)), perm=[0, 3, 1, 2])
-    y = g.DepthToSpace(g.conv(g.MaxPool(y, kernel_shape=[2, 2], strides=[2, 2]), 16, 16), blocksize=2)
+    y = g.InstanceNormalization(y, g.weight(16), g.weight(16))
+    y = g.DepthToSpace(g.conv(g.MaxPool(y, kernel_shape=[2, 2], strides=[2, 2]), 16, 16), blocksize=2, mode="CRD")
     y = g.Resize(g.AveragePool(y, kernel_shape=[2, 2], strides=[2, 2]), "", [1.0, 1, 2, 2])
-    y = g.Add("x", g.Softmax(g.conv(g.InstanceNormalization(y, g.weight(4), g.weight(4)), 4, 4), axis=1))
+    y = g.Add("x", g.Softmax(g.conv(y, 4, 4), axis=1))
     kinds = operators(lowered(checked(g, tmp_path, x, y), x).graph)
     assert kinds.count("transpose") == 2 and {"depth_to_space", "resize_nearest_neighbor"} <= set(kinds)
 
