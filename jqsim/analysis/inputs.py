@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from jqsim.engine.ports import Port
 from jqsim.errors import Error, suggestion
 from jqsim.formats.arrays import array_names, blocks, read_array, spool
 from jqsim.formats.tflite import signatures
+from jqsim.importers import steps
+from jqsim.ir.tensor import Shape
 from jqsim.text import printable
 
 _NOT_INPUTS = re.compile(r"labels?|y|outputs?\d*|golden", re.IGNORECASE)
@@ -35,23 +37,42 @@ def read_inputs(model: IntegerModel, paths: Sequence[Path], units: Units | None 
 
     With `units`, the first input holds raw values, whatever their type.
     """
-    ports, stored, notes = model.inputs, [array_names(path) for path in paths], list[str]()
-    alone = len(paths) == len(ports)
-    if not alone and (len(paths) != 1 or "" in stored[0]):
-        raise Error(
-            f"The model takes {len(ports)} input(s) and was given {len(paths)} file(s). Give one for each, or one .npz."
-        )
-    codes, keys = [], [pair for signature in signatures.of_model(model) for pair in signature.inputs.items()]
-    for index, port in enumerate(ports):
-        path, names = (paths[index], stored[index]) if alone else (paths[0], stored[0])
-        own_names = [port.name, f"input{index}", *(key for key, position in keys if position == index)]
-        x = read_array(path, _pick(path, names, own_names, index, len(ports), alone))
+    ports, notes, codes = model.inputs, list[str](), []
+    keys = [pair for signature in signatures.of_model(model) for pair in signature.inputs.items()]
+    names = [[port.name, *(key for key, position in keys if position == index)] for index, port in enumerate(ports)]
+    for index, (port, (path, x)) in enumerate(zip(ports, _arrays(paths, names), strict=True)):
         try:
-            x = _shaped(port, x)
+            x = _shaped(port.name, port.shape, x)
             codes.append(_codes(port, _from_raw(port, x, units) if units and index == 0 else x, notes))
         except Error as error:
             raise Error(f"{printable(path)}: {error}") from None
     return Inputs(*feed(model, codes), notes)
+
+
+def read_calibration(ports: Sequence[steps.Port], paths: Sequence[Path]) -> tuple[list[np.ndarray], list[str]]:
+    """Read the inputs of a float model from such files. Return each as rows in the type that it takes, and notes."""
+    arrays, notes = [], list[str]()
+    for port, (path, x) in zip(ports, _arrays(paths, [[port.name] for port in ports]), strict=True):
+        try:
+            row = _row_shape(port, x)
+            arrays.append(_values(port, _shaped(port.name, (1, *row), x).reshape(-1, *row), notes))
+        except Error as error:
+            raise Error(f"{printable(path)}: {error}") from None
+    if len({len(x) for x in arrays}) > 1:
+        raise Error(f"The inputs have {[len(x) for x in arrays]} rows. Give each the same number.")
+    return arrays, notes
+
+
+def _arrays(paths: Sequence[Path], names: Sequence[Sequence[str]]) -> Iterator[tuple[Path, np.ndarray]]:
+    """The file and the array for each input, given the names by which each is known."""
+    stored, alone = [array_names(path) for path in paths], len(paths) == len(names)
+    if not alone and (len(paths) != 1 or "" in stored[0]):
+        raise Error(
+            f"The model takes {len(names)} input(s) and was given {len(paths)} file(s). Give one for each, or one .npz."
+        )
+    for index, (name, *keys) in enumerate(names):
+        path, present = (paths[index], stored[index]) if alone else (paths[0], stored[0])
+        yield path, read_array(path, _pick(path, present, [name, f"input{index}", *keys], index, len(names), alone))
 
 
 def _pick(path: Path, stored: list[str], own_names: list[str], index: int, count: int, alone: bool) -> str:
@@ -70,7 +91,8 @@ def _pick(path: Path, stored: list[str], own_names: list[str], index: int, count
         if name in stored:
             return name
     raise Error(
-        f"{printable(path)} has the arrays {stored}, and none is plainly input {index}. Name that one 'input{index}'."
+        f"{printable(path)} has the arrays {stored}, and none is plainly input {index}, {own_names[0]!r}. "
+        f"Name that one 'input{index}'."
     )
 
 
@@ -85,20 +107,59 @@ def _from_raw(port: Port, x: np.ndarray, units: Units) -> np.ndarray:
     return values.reshape(x.shape)
 
 
-def _shaped(port: Port, x: np.ndarray) -> np.ndarray:
-    """Reshape `x` for the port by adding or removing axes of length 1. Any other mismatch is refused."""
+def _shaped(name: str, shape: Shape, x: np.ndarray) -> np.ndarray:
+    """Reshape `x` for an input by adding or removing axes of length 1. Any other mismatch is refused."""
     if x.dtype.kind not in "biuf" or not x.size:
         raise Error(f"It holds {x.dtype} of shape {x.shape}. Give at least one row of numbers.")
-    row = port.shape[1:] if port.shape[:1] == (1,) else port.shape
-    core = [n for n in port.shape if n != 1]
-    if x.shape == port.shape or (x.ndim and x.shape[1:] == row):
+    row = shape[1:] if shape[:1] == (1,) else shape
+    core = [n for n in shape if n != 1]
+    if x.shape == shape or (x.ndim and x.shape[1:] == row):
         return x
     if [n for n in x.shape if n != 1] == core:
-        return x.reshape(port.shape)
+        return x.reshape(shape)
     if x.ndim and [n for n in x.shape[1:] if n != 1] == core:
         return x.reshape(len(x), *row)
-    need = ", ".join(["rows", *map(str, row)])
-    raise Error(f"The input {port.name!r} must have shape ({need}), not {x.shape}. Reshape it.")
+    need, advice = ", ".join(["rows", *map(str, row)]), "Reshape it."
+    if x.ndim > 2 and (x.shape[-1], *x.shape[1:-1]) == row:
+        advice = "The model has its channels first, so save np.moveaxis(x, -1, 1)."
+    elif x.ndim > 2 and (*x.shape[2:], x.shape[1]) == row:
+        advice = "The model has its channels last, so save np.moveaxis(x, 1, -1)."
+    raise Error(f"The input {name!r} must have shape ({need}), not {x.shape}. {advice}")
+
+
+def _row_shape(port: steps.Port, x: np.ndarray) -> Shape:
+    """The shape of one row. The data sets the length of each axis that the file leaves open."""
+    declared = port.shape[1:]
+    if None not in declared:
+        return tuple(size for size in declared if size is not None)
+    if x.ndim != len(port.shape):
+        need = ", ".join(["rows", *("any" if size is None else str(size) for size in declared)])
+        raise Error(f"The input {port.name!r} must have shape ({need}), not {x.shape}. Reshape it.")
+    return tuple(given if size is None else size for size, given in zip(declared, x.shape[1:], strict=True))
+
+
+def _values(port: steps.Port, x: np.ndarray, notes: list[str]) -> np.ndarray:
+    """Convert rows to the type of a float model's input, one block at a time. No integer may change."""
+    dtype = np.dtype(np.float32) if port.dtype.kind == "f" else port.dtype
+    values = x if x.dtype == dtype else spool(x.shape, dtype)
+    for part in blocks(x.shape):
+        with np.errstate(over="ignore", invalid="ignore"):
+            block = np.asarray(x[part]).astype(dtype)
+        fits = np.isfinite(block) if dtype.kind == "f" else block == x[part]
+        if not fits.all():
+            row = part.start + np.argwhere(~fits)[0, 0]
+            raise Error(
+                f"Row {row} has the value {x[part][~fits][0]}, and the input {port.name!r} takes "
+                f"{'finite ' if dtype.kind == 'f' else ''}{dtype}. Correct or drop such rows."
+            )
+        if values is not x:
+            values[part] = block
+    if dtype.kind == "f" and x.dtype.kind in "iu":
+        notes.append(
+            f"{port.name!r} takes floats, so its {x.dtype} data is read as the numbers from {x.min()} to {x.max()}. "
+            "If the model was trained on scaled values, give those."
+        )
+    return values
 
 
 def _codes(port: Port, x: np.ndarray, notes: list[str]) -> np.ndarray:

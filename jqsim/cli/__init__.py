@@ -129,6 +129,32 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, with every
 
 
 @app.command()
+def quantize(
+    model: Annotated[Path, _path_argument("MODEL", "A float or dynamic-range .tflite, or an ONNX file.")],
+    inputs: Annotated[
+        list[Path],
+        _path_argument("INPUT...", "Typical rows to calibrate on: a .npy or .npz for each input, or one .npz."),
+    ],
+    output: Annotated[Path, _path_option("OUT.tflite", "The file to write. OUT.report.html is written beside it.")],
+    target: Annotated[
+        str | None, typer.Option(metavar="T", help="The runtime that will run it, as for `run`. By default tflm.")
+    ] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="W", help="The type of all weights, such as int4. By default int8.")
+    ] = None,
+    activations: Annotated[
+        str | None,
+        typer.Option(metavar="A", help="int8 or int16 for all layers. By default int8, and int16 where it is needed."),
+    ] = None,
+) -> None:
+    """Quantize a float model, check the file on its runtime, and write a report."""
+    from jqsim.cli.quantizing import quantize
+
+    use_compilation_cache()
+    raise typer.Exit(quantize(model, inputs, output, target, weights, activations))
+
+
+@app.command()
 def run(
     model: ModelArgument,
     inputs: InputsArgument,

@@ -6,35 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-from rich.table import Column, Table
-
 from jqsim.cli.display import print_table
+from jqsim.cli.stages import print_results, progress_bars
 from jqsim.errors import Error
 from jqsim.text import printable
 from jqsim.training.cluster import Cluster, is_leader, joined
 from jqsim.training.config.reading import read_keys, set_key, validate
-from jqsim.training.report.summary import check_failed, summary_rows, verdict
+from jqsim.training.report.summary import check_failed, summary_rows
 from jqsim.training.run import stages
 from jqsim.training.run.folder import Mode, RunFolder, default_path
 from jqsim.training.sweep.grid import GridCell, expand
 from jqsim.training.sweep.results import STAGES
 from jqsim.training.sweep.runs import run_sweep
-
-
-def _progress_bars(title: str = "") -> Progress:
-    if title:
-        print(printable(title), flush=True)
-    columns = (
-        TextColumn("{task.description}"),
-        BarColumn(8),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.fields[note]}"),
-    )
-    return Progress(*columns, console=Console(highlight=False), disable=not is_leader())
 
 
 def train(path: Path, out: Path | None, settings: Sequence[str], mode: Mode, flags: dict[str, Any]) -> int:
@@ -60,7 +43,7 @@ def train(path: Path, out: Path | None, settings: Sequence[str], mode: Mode, fla
                 print(f"{printable(folder.path)} is finished, so there is nothing to resume.")
             return 0
         try:
-            with _progress_bars() as progress:
+            with progress_bars() as progress:
                 metrics = stages.train(config, folder, progress)
         except KeyboardInterrupt:
             hint = " Run the same command with --resume to go on." if folder.started else ""
@@ -73,13 +56,7 @@ def train(path: Path, out: Path | None, settings: Sequence[str], mode: Mode, fla
 
 
 def _print_results(metrics: dict[str, Any], folder: RunFolder) -> None:
-    table = Table("", Column(justify="right"), box=box.SIMPLE, show_header=False, pad_edge=False)
-    for row in summary_rows(metrics):
-        table.add_row(*row)
-    Console(highlight=False).print(table)
-    print(verdict(metrics["runtime"]))
-    if metrics["warnings"]:
-        print("Quantization may have ruined this model. Read the warning(s) above, which are also in the report.")
+    print_results(summary_rows(metrics), metrics)
     print(f"Wrote {', '.join(map(printable, folder.models))} and {printable(folder.report)}.")
 
 
@@ -89,7 +66,7 @@ def _mean_and_spread(row: dict[str, Any], stage: str) -> str:
 
 
 def _train_sweep(cells: Sequence[GridCell], out: Path) -> int:
-    rows, axes = run_sweep(cells, out, _progress_bars), list(cells[0].labels)
+    rows, axes = run_sweep(cells, out, progress_bars), list(cells[0].labels)
     table = [[*row["settings"].values(), *(_mean_and_spread(row, stage) for stage in STAGES)] for row in rows]
     print_table([*axes, *STAGES.values()], table, left=len(axes))
     inexact = [row for row in rows if not row["exact"]]

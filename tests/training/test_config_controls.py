@@ -170,8 +170,9 @@ def test_a_warning_names_the_line_of_an_outlier_and_the_columns(log, tmp_path):
     data, rows, found = log(), np.random.default_rng(0).permutation(256), []
     clean = data.train.x[rows].clip(-3, 3)
     for x in (data.train.x[rows], clean * [1, 1e4, 1]):
-        with findings.from_calibration(found, data, rows):
+        with findings.caught_warnings() as caught:
             jq.prepare(lambda x: x * np.float32([1, 1e-4, 1]), x)
+        found += [findings.in_config_terms(text, data, rows) for text in caught]
     assert f"line 9 of {tmp_path}/logs/b.csv gives" in found[0] and "quantization.method='percentile'" in found[0]
     assert "column 'ay' reaches" in found[1] and "columns 'ax' and 'az'" in found[1] and "data.normalize" in found[1]
     assert not any("qat." in text for text in found)
@@ -187,7 +188,7 @@ def test_a_trained_model_that_clips_inside_or_is_far_from_float(log):
     healthy, ruined = np.float32([x, np.zeros_like(x)])
 
     def warnings(noise, outputs):
-        return findings.after_training(qat, model.outputs[0], Measures([], noise, x, outputs), data, ruined)
+        return findings.after_training(qat, model.outputs[0], Measures([], noise, [], [], [x], [outputs]), data, ruined)
 
     assert warnings({}, healthy) == []
     assert "far from its own graph run in float" in warnings({}, ruined)[0]

@@ -96,7 +96,7 @@ def validate(path: Path, raw: dict[str, Any]) -> Config:
     except ValidationError as error:
         lines = [f"{path} needs correcting:", *map(_explain, error.errors()[:20])]
         raise Error("\n  ".join(map(printable, lines))) from None
-    if config.model.weights and "float_epochs" not in config.train.model_fields_set:
+    if (config.model.weights or config.model.file) and "float_epochs" not in config.train.model_fields_set:
         return config.model_copy(update={"train": config.train.model_copy(update={"float_epochs": 0})})
     return config
 

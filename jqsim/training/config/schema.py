@@ -77,7 +77,11 @@ class ModelSection(Section):
         "A built-in network. `resnet` and `ds_cnn` take images, and `cnn_1d` rows of (time, channels). `transformer` "
         "and `gru` take either, and read an image line by line.",
     )
-    file: File | None = _key(None, "A `.tflite` to fine-tune. If it has state, each row starts from a reset.")
+    file: File | None = _key(
+        None,
+        "A quantized `.tflite` to fine-tune, or a float `.tflite` or `.onnx` to start from. `train.float_epochs` is "
+        "then 0 unless set. If it has state, each row starts from a reset.",
+    )
     weights: File | None = _key(
         None,
         "An Orbax checkpoint or `.safetensors` to start from. `train.float_epochs` is then 0 unless set.",
@@ -202,7 +206,8 @@ class QuantizationSection(Section):
     """The arguments of [`jq.prepare`](models.md), and the fields of a [custom target](narrow.md#custom-targets)."""
 
     target: Annotated[str, AfterValidator(lambda name: targets.target(name).name)] = _key(
-        "tflm", "The [runtime](reference.md) whose arithmetic is trained. A `model.file` keeps its own by default."
+        "tflm",
+        "The [runtime](reference.md) whose arithmetic is trained. A quantized `model.file` keeps its own by default.",
     )
     method: Literal["minmax", "percentile", "mse"] = _key("minmax", "How calibration chooses a range.")
     percentile: float = _key(

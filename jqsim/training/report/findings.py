@@ -29,21 +29,35 @@ _CONFIG_TERMS = {
     r"\b(method|percentile)=": r"quantization.\1=",
     r"qat\.noise\(x\)": "The report",
 }
+_COMMAND_TERMS = {
+    r"jq\.Rule\('\.\*', activations='int16'\)": "--activations int16",
+    r"\b([Cc]alibrate) with method=": r"\1 in Python, with jq.prepare's method=",
+    r"qat\.noise\(x\)": "The report",
+}
 
 
 @contextlib.contextmanager
-def from_calibration(found: list[str], data: Dataset, rows: np.ndarray) -> Iterator[None]:
-    """Add the enclosed code's `QuantizationWarning` to `found`. It calibrates on these training `rows`."""
+def caught_warnings() -> Iterator[list[str]]:
+    """Yield a list, which gets the text of each `QuantizationWarning` from the enclosed code when that ends."""
+    found: list[str] = []
     with warnings.catch_warnings(record=True, action="always", category=QuantizationWarning) as caught:
-        yield
+        yield found
     for warning in caught or ():
         if issubclass(warning.category, QuantizationWarning):
-            found.append(_in_users_terms(str(warning.message), data, rows))
+            found.append(str(warning.message))
         else:
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
-def _in_users_terms(text: str, data: Dataset, rows: np.ndarray) -> str:
+def in_command_terms(text: str) -> str:
+    """A warning from calibration, for a user of `jqsim quantize`."""
+    for pattern, replacement in _COMMAND_TERMS.items():
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def in_config_terms(text: str, data: Dataset, rows: np.ndarray) -> str:
+    """A warning from calibration on these training `rows`, for the author of a config."""
     for pattern, replacement in _CONFIG_TERMS.items():
         text = re.sub(pattern, replacement, text)
     if np.ndim(data.train.x.scale):  # The columns are standardized already.
@@ -136,7 +150,7 @@ def _clipping_layer(plan: Plan, measures: Measures) -> str:
 
 
 def _far_from_float(plan: Plan, measures: Measures) -> str:
-    clause = output_damage(plan, [measures.float_outputs], [measures.integer_outputs])
+    clause = output_damage(plan, measures.float_outputs, measures.integer_outputs)
     return clause and (
         f"The trained model is far from its own graph run in float: on the test set, {clause}. "
         "The report shows the layer at which the error grows."

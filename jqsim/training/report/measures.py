@@ -1,5 +1,6 @@
 """Measure each layer of a trained model: its noise against float, its saturation and its accumulator's headroom."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,8 +24,11 @@ _KEYS_FROM_INSPECT = ("name", "operator", "macs", "weight_bytes", "accumulator_b
 class Measures(NamedTuple):
     layers: list[dict[str, Any]]  # As `metrics.json` has them.
     noise: dict[int, LayerNoise]  # For each layer that has a scale, by the index of its output.
-    float_outputs: np.ndarray  # The model's outputs on the measured rows, with nothing rounded.
-    integer_outputs: np.ndarray  # The same from the integers, dequantized.
+    # Each of these has an array of the measured rows for each of the model's inputs or outputs.
+    input_codes: list[np.ndarray]
+    output_codes: list[np.ndarray]
+    float_outputs: list[np.ndarray]  # Nothing is rounded in these.
+    integer_outputs: list[np.ndarray]  # These are the codes, dequantized.
 
 
 def _decibels(value: float) -> float | None:
@@ -40,8 +44,10 @@ def _noise_keys(noise: LayerNoise | None) -> dict[str, Any]:
     }
 
 
-def measure_layers(qat: TrainableModel, rows: Rows) -> Measures:
-    """Measure on an evenly spread sample of `rows`. A layer's noise includes all that has built up before it."""
+def measure_layers(
+    qat: TrainableModel, inputs: Sequence[Rows | np.ndarray], most_rows: int = MAX_MEASURED_ROWS
+) -> Measures:
+    """Measure on an evenly spread sample of the rows. A layer's noise includes all that has built up before it."""
     plan, state = qat._plan, qat._state()
     model = as_trained(plan, state)  # In the file, the layers inside a loop cannot be read.
     graph, quants = contents(model).graph, jax.device_get(contents(model).quants)
@@ -49,22 +55,26 @@ def measure_layers(qat: TrainableModel, rows: Rows) -> Measures:
     outputs, accumulating = [i for i in graph.layers if i not in markers], find_accumulators(graph, None)
     wanted = tuple(dict.fromkeys((*outputs, *graph.outputs)))
 
-    count = min(len(rows), MAX_MEASURED_ROWS)
+    count = min(len(inputs[0]), most_rows)
     batch_size = min(chunk_rows(graph), count)
-    sample = np.linspace(0, len(rows) - 1, count).astype(int)[: count // batch_size * batch_size]
+    sample = np.linspace(0, len(inputs[0]) - 1, count).astype(int)[: count // batch_size * batch_size]
     totals = {i: Totals(graph.tensors[i], *quants[i]) for i in wanted if graph.tensors[i].scaled}
-    float_outputs, output_codes = [], []
+    input_codes, output_codes, float_outputs = [], [], []
     bits_seen = dict.fromkeys(accumulating, 0)
     for batch in sample.reshape(batch_size, -1).T:
-        x = rows[batch]
-        feeds = {graph.inputs[0]: np.asarray(model.inputs[0].quantize(x))[:, None]}
+        rows = [
+            x[batch][:, None].astype(np.float32 if port.scale else port.dtype)
+            for port, x in zip(model.inputs, inputs, strict=True)
+        ]
+        input_codes.append([np.asarray(port.quantize(x)) for port, x in zip(model.inputs, rows, strict=True)])
+        feeds = dict(zip(graph.inputs, input_codes[-1], strict=True))
         results, _ = execute(Request(graph, wanted, accumulating), numbers(model), feeds)
         codes, all_sums = dict(zip(wanted, results, strict=False)), results[len(wanted) :]
-        reals = dict(zip(wanted, jax.device_get(in_float(plan, state, [x[:, None]], wanted)), strict=True))
+        reals = dict(zip(wanted, jax.device_get(in_float(plan, state, rows, wanted)), strict=True))
         for index, total in totals.items():
             total.add(codes[index], reals[index])
-        float_outputs.append(reals[graph.outputs[0]])
-        output_codes.append(codes[graph.outputs[0]])
+        float_outputs.append([reals[index] for index in graph.outputs])
+        output_codes.append([codes[index] for index in graph.outputs])
         for index, sums in zip(accumulating, all_sums, strict=True):
             bits_seen[index] = max(bits_seen[index], width(Sums(int(sums.min()), int(sums.max()))))
 
@@ -81,5 +91,10 @@ def measure_layers(qat: TrainableModel, rows: Rows) -> Measures:
         for index, layer in zip(graph.layers, inspect(model)["layers"], strict=True)
         if index not in markers
     ]
-    integer_outputs = np.asarray(model.outputs[0].dequantize(np.concatenate(output_codes)))
-    return Measures(layers, noise, np.concatenate(float_outputs), integer_outputs)
+    final_codes = _joined(output_codes)
+    integer_outputs = [np.asarray(port.dequantize(y)) for port, y in zip(model.outputs, final_codes, strict=True)]
+    return Measures(layers, noise, _joined(input_codes), final_codes, _joined(float_outputs), integer_outputs)
+
+
+def _joined(batches: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    return [np.concatenate(parts) for parts in zip(*batches, strict=True)]

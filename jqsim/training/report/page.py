@@ -1,16 +1,17 @@
-"""The report of a run, as one HTML page that needs no network. The layout is in `page.html.jinja`."""
+"""A report, as one HTML page that needs no network. The layouts are in the `.jinja` files."""
 
 from typing import Any
 
 import jinja2
 import numpy as np
 
+from jqsim.engine.model import IntegerModel
 from jqsim.text import printable
 from jqsim.training.data.rows import Dataset, Rows
 from jqsim.training.data.scores import predictions
 from jqsim.training.report import plots
 from jqsim.training.report.measures import MAX_MEASURED_ROWS
-from jqsim.training.report.summary import check_failed, summary_rows, verdict
+from jqsim.training.report.summary import check_failed, quantizing_rows, summary_rows, verdict
 
 _MAX_MATRIX_CLASSES = 40  # With more classes, the page lists the commonest mistakes in place of a matrix.
 _MAX_LISTED_MISTAKES = 30
@@ -49,8 +50,7 @@ def _training_curves(metrics: dict[str, Any]) -> str | None:
     return plots.curves(panels) if panels else None
 
 
-def render(name: str, metrics: dict[str, Any], data: Dataset, outputs: np.ndarray, config: str) -> str:
-    """The page of the run `name`. `outputs` are those of the trained model on the test set."""
+def _page(template: str, name: str, metrics: dict[str, Any], **values: Any) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jqsim.training.report", "."),
         autoescape=True,
@@ -60,19 +60,38 @@ def render(name: str, metrics: dict[str, Any], data: Dataset, outputs: np.ndarra
         keep_trailing_newline=True,
     )
     environment.filters |= {"format_as": format, "printable": printable}
+    check = {"verdict": verdict(metrics["runtime"]), "check_failed": check_failed(metrics["runtime"])}
+    html = environment.get_template(template).render(name=name, metrics=metrics, **check, **values)
+    return html.encode(errors="replace")
+
+
+def render(name: str, metrics: dict[str, Any], data: Dataset, outputs: np.ndarray, config: str) -> bytes:
+    """The page of the run `name`. `outputs` are those of the trained model on the test set."""
     if isinstance(data.test.y, Rows):
         errors = {"scatter_svg": _scatter_plot(data.test.y, outputs)}
     else:
         errors = _confusions(data, outputs)
-    return environment.get_template("page.html.jinja").render(
-        name=name,
-        metrics=metrics,
+    return _page(
+        "page.html.jinja",
+        name,
+        metrics,
         data=data,
         config=config,
-        verdict=verdict(metrics["runtime"]),
-        check_failed=check_failed(metrics["runtime"]),
         summary=summary_rows(metrics),
         curves_svg=_training_curves(metrics),
-        measured_rows=MAX_MEASURED_ROWS,
+        measured_rows=f"up to {MAX_MEASURED_ROWS} test rows",
         **errors,
+    )
+
+
+def render_quantized(name: str, metrics: dict[str, Any], model: IntegerModel, facts: list[tuple[str, str]]) -> bytes:
+    """The page for a file that `jqsim quantize` wrote. `facts` say how it was made, each as a label and a text."""
+    return _page(
+        "quantized.html.jinja",
+        name,
+        metrics,
+        facts=facts,
+        summary=quantizing_rows(metrics),
+        ports=[*(("input", port) for port in model.inputs), *(("output", port) for port in model.outputs)],
+        measured_rows=f"{metrics['measured_rows']:,} of the calibration rows",
     )

@@ -1,7 +1,10 @@
 """The main results of a run in words, for both the terminal and the HTML page."""
 
+import platform
+from importlib.metadata import version
 from typing import Any
 
+import jqsim
 from jqsim.text import printable
 
 _STAGES = {"float": "Float", "ptq": "Post-training integer", "qat": "Trained integer"}
@@ -13,12 +16,31 @@ def summary_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
         rows = [(f"{label} accuracy", f"{metrics[f'{stage}_accuracy']:.2%}") for stage, label in _STAGES.items()]
     else:
         rows = [(f"{label} RMS error", f"{metrics[f'{stage}_rmse']:.4g}") for stage, label in _STAGES.items()]
-    rows.append(("Weights", f"{metrics['weights']:,}"))
+    return rows + _size_rows(metrics)
+
+
+def quantizing_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+    """The same for `jqsim quantize`, whose scores say how near each output is to float."""
+    rows = []
+    for output in metrics["outputs"]:
+        rows.append((f"Signal to error of {output['name']!r}", f"{output['sqnr_db']:.1f} dB"))
+        if output["same_largest"] is not None:
+            rows.append((f"Rows of {output['name']!r} with float's largest value", f"{output['same_largest']:.1%}"))
+    return [*rows, *_size_rows(metrics), ("Size of the float file", f"{metrics['float_file_bytes']:,} bytes")]
+
+
+def _size_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = [("Weights", f"{metrics['weights']:,}")]
     rows.append(("MACs for one row", f"{sum(layer['macs'] for layer in metrics['layers']):,}"))
     rows.append(("File size", f"{metrics['file_bytes']:,} bytes"))
     if "overflows" in metrics:
         rows.append(("Sums that overflow", f"{sum(metrics['overflows'].values()):,}"))
     return rows
+
+
+def versions() -> dict[str, str]:
+    packages = {name: version(name) for name in ("jax", "flax", "optax", "numpy")}
+    return {"jqsim": jqsim.__version__, **packages, "python": platform.python_version()}
 
 
 def check_failed(check: dict[str, Any]) -> bool:

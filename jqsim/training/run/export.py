@@ -92,18 +92,26 @@ def write(folder: RunFolder, model: IntegerModel, data: Dataset, outputs: np.nda
     return arrays["inputs"]
 
 
-def check(folder: RunFolder, model: IntegerModel, inputs: np.ndarray) -> dict[str, Any]:
-    """Run the written file on its runtime, and return the metrics that describe the file."""
+def check_file(model: IntegerModel, path: Path, test: Path) -> dict[str, Any]:
+    """Run the model's file on its runtime, on the rows in `test`, and return the metrics that describe the file."""
     graph, constants = contents(model).graph, contents(model).constants
     # The arena has room for every tensor at once, and for an int32 accumulator of each.
     arena = 2**20 + sum(5 * tensor.size + 1024 for tensor in graph.tensors)
-    checked = check_on_runtime(model.target.name, folder.models[-1], folder.test, arena, bool(graph.states))
-    on_tflm = model.target.name.startswith("tflm") and "skipped" not in checked
     return {
         "weights": sum(graph.tensors[index].size for index in constants),
-        "file_bytes": folder.models[-1].stat().st_size,
+        "file_bytes": path.stat().st_size,
         "target": model.target.name,
-        "runtime": checked,
+        "runtime": check_on_runtime(model.target.name, path, test, arena, bool(graph.states)),
+    }
+
+
+def check(folder: RunFolder, model: IntegerModel, inputs: np.ndarray) -> dict[str, Any]:
+    """The same for a run's file, with the metrics that only a run has."""
+    metrics = check_file(model, folder.models[-1], folder.test)
+    checked = metrics["runtime"]
+    on_tflm = model.target.name.startswith("tflm") and "skipped" not in checked
+    return {
+        **metrics,
         **({"overflows": model.out_of_range(inputs)} if is_custom(model.target) else {}),
         "tflite_micro": {key: value for key, value in checked.items() if key != "name"} if on_tflm else None,
     }

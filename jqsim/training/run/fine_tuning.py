@@ -7,6 +7,7 @@ import jax
 from jqsim import formats
 from jqsim.engine.model import IntegerModel
 from jqsim.errors import Error
+from jqsim.ir.graph import Graph, Node
 from jqsim.ops.softmax import Softmax
 from jqsim.quantization import module
 from jqsim.training.config.schema import Config
@@ -55,15 +56,19 @@ def _check_ports(model: IntegerModel, file: str, data: Dataset) -> None:
         raise Error(f"The data's rows have shape {data.shape}, and {file} takes {input_port.shape[1:]}. Reshape them.")
 
 
-def logits(qat: module.TrainableModel, x: jax.Array) -> jax.Array:
-    """The model's scores, from before its softmax if it ends in one."""
-    graph = qat._plan.graph
+def final_softmax(graph: Graph) -> Node | None:
+    """The softmax that the model ends in, if it does."""
     producers = {node.output: node for node in graph.nodes}
-    (index,) = graph.outputs
-    node = producers.get(index)
+    node = producers.get(graph.outputs[0])
     while node and node.op.kind in _PASSES_VALUES:
         node = producers.get(node.inputs[0])
-    factor = 1.0
+    return node if node and isinstance(node.op, Softmax) else None
+
+
+def logits(qat: module.TrainableModel, x: jax.Array) -> jax.Array:
+    """The model's scores, from before its softmax if it ends in one."""
+    graph, factor = qat._plan.graph, 1.0
+    (index,), node = graph.outputs, final_softmax(graph)
     if node and isinstance(node.op, Softmax):
         index, factor = node.inputs[0], node.op.beta
     (value,) = module.run(qat, [x], (index,))

@@ -21,6 +21,7 @@ from jqsim.training.config.reading import SECTIONS, read_stored_config
 from jqsim.training.config.schema import Config
 from jqsim.training.messages import one_line_errors
 from jqsim.training.models import orbax
+from jqsim.training.models.float_file import is_float_file
 from jqsim.training.run import checkpoints
 from jqsim.training.run.checkpoints import PhaseSnapshot
 
@@ -167,7 +168,8 @@ class RunFolder:
             # After a loss of NaN, the user has to lower the learning rate of the unfinished phase.
             if not self.metrics.exists() and not checkpoints.is_complete(self.resume_file(phase)):
                 keys.add(f"{phase}_learning_rate")
-        if config.model.file:  # The run took these values from the model's file, and not from the config.
+        # A run takes these values from a quantized file, and not from the config.
+        if config.model.file and not is_float_file(config.model.file):
             keys.add("float_epochs")
             if "target" not in config.quantization.model_fields_set:
                 keys.add("target")

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_Call = Callable[[list[np.ndarray]], list[np.ndarray]]  # It runs one row.
+
 
 class _RuntimePackage(NamedTuple):
     title: str
@@ -38,8 +40,8 @@ _ONLY_ON_DEVICES = {"cmsis": "CMSIS-NN", "ethos": "an Ethos-U"}
 def check_on_runtime(target: str, model: Path, test: Path, arena_bytes: int, has_state: bool = False) -> dict[str, Any]:
     """Run the inputs in the file `test` through `model`, and compare with the outputs in that file.
 
-    The result has the runtime's "name". It also has the counts "differing" and "outputs", or else a reason under
-    "skipped" or "failure".
+    Their names start with "input" and "output", and they are in the model's order. The result has the runtime's "name".
+    It also has the counts "differing" and "outputs", or else a reason under "skipped" or "failure".
     """
     family, _, release = target.partition("@")
     first_word = family.partition("-")[0]
@@ -75,44 +77,47 @@ def check_on_runtime(target: str, model: Path, test: Path, arena_bytes: int, has
     return result | {"differing": differing, "outputs": outputs}
 
 
-def _tflm(model: str, arena: int) -> Callable[[np.ndarray], np.ndarray]:
+def _tflm(model: str, arena: int, count: int) -> _Call:
     from tflite_micro import runtime
 
     interpreter = runtime.Interpreter.from_file(model, arena_size=arena)
 
-    def call(x: np.ndarray) -> np.ndarray:
-        interpreter.set_input(x, 0)
+    def call(inputs: list[np.ndarray]) -> list[np.ndarray]:
+        for index, x in enumerate(inputs):
+            interpreter.set_input(x, index)
         interpreter.invoke()
-        return interpreter.get_output(0)
+        return [interpreter.get_output(index) for index in range(count)]
 
     return call
 
 
-def _litert(model: str, reference: bool) -> Callable[[np.ndarray], np.ndarray]:
+def _litert(model: str, reference: bool) -> _Call:
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     resolver = OpResolverType.BUILTIN_REF if reference else OpResolverType.AUTO
     interpreter = Interpreter(model_content=Path(model).read_bytes(), experimental_op_resolver_type=resolver)
     interpreter.allocate_tensors()
 
-    def call(x: np.ndarray) -> np.ndarray:
-        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x)
+    def call(inputs: list[np.ndarray]) -> list[np.ndarray]:
+        for details, x in zip(interpreter.get_input_details(), inputs, strict=True):
+            interpreter.set_tensor(details["index"], x)
         interpreter.invoke()
-        return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+        return [interpreter.get_tensor(details["index"]) for details in interpreter.get_output_details()]
 
     return call
 
 
-def _tosa(model: str, outputs: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def _tosa(model: str, outputs: list[np.ndarray]) -> _Call:
     from tosa_tools import tosa_reference_model as reference
 
     data = Path(model).read_bytes()
 
-    def call(x: np.ndarray) -> np.ndarray:
-        (y,), status = reference.run(data, [x])
+    def call(inputs: list[np.ndarray]) -> list[np.ndarray]:
+        results, status = reference.run(data, inputs)
         if status != reference.GraphStatus.TOSA_VALID:
             sys.exit(f"its status is {status.name}")
-        return np.frombuffer(y.tobytes(), outputs.dtype).reshape(outputs[:1].shape)
+        pairs = zip(results, outputs, strict=True)
+        return [np.frombuffer(y.tobytes(), like.dtype).reshape(like[:1].shape) for y, like in pairs]
 
     return call
 
@@ -120,16 +125,21 @@ def _tosa(model: str, outputs: np.ndarray) -> Callable[[np.ndarray], np.ndarray]
 def _main(family: str, model: str, test: str, arena: str, reset: str) -> None:
     """The child process. It prints the count of outputs that differ, and the count of all outputs."""
     with np.load(test) as arrays:
-        inputs, outputs = arrays["inputs"], arrays["outputs"]
+        inputs, outputs = ([arrays[name] for name in arrays if name.startswith(side)] for side in ("input", "output"))
 
-    def start() -> Callable[[np.ndarray], np.ndarray]:
+    def start() -> _Call:
         if family.startswith("tosa"):
             return _tosa(model, outputs)
-        return _tflm(model, int(arena)) if family == "tflm" else _litert(model, reference=family == "litert-ref")
+        if family == "tflm":
+            return _tflm(model, int(arena), len(outputs))
+        return _litert(model, reference=family == "litert-ref")
 
     call = (lambda x: start()(x)) if reset else start()  # Only a new interpreter is sure to have a reset state.
-    differing = sum(int((call(x[None])[0] != y).sum()) for x, y in zip(inputs, outputs, strict=True))
-    print(differing, outputs.size)
+    differing = 0
+    for row in range(len(inputs[0])):
+        results = call([x[row : row + 1] for x in inputs])
+        differing += sum(int((got != y[row : row + 1]).sum()) for got, y in zip(results, outputs, strict=True))
+    print(differing, sum(y.size for y in outputs))
 
 
 if __name__ == "__main__":

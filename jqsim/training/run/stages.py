@@ -1,14 +1,12 @@
 """A whole run: float training, calibration, exact training, export, and the check on the runtime."""
 
-import contextlib
+import dataclasses
 import math
 import operator
-import platform
 import re
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from importlib.metadata import version
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +16,6 @@ import numpy as np
 from flax import nnx
 from rich.progress import Progress
 
-import jqsim
 from jqsim.capture import capture
 from jqsim.capture.source import as_source
 from jqsim.errors import Error
@@ -29,29 +26,24 @@ from jqsim.pipeline import plan_for, prepare
 from jqsim.quantization import module
 from jqsim.quantization.noise import in_float
 from jqsim.quantization.plan import Plan
-from jqsim.text import printable
 from jqsim.training.cluster import is_leader
 from jqsim.training.config.schema import Config, ExportSection
 from jqsim.training.data import load_data
 from jqsim.training.data.byte_grid import byte_grid
 from jqsim.training.data.rows import Dataset
 from jqsim.training.data.scores import metric_name, score
+from jqsim.training.messages import one_line_errors
 from jqsim.training.models.building import build_model, explaining_errors, for_capture
-from jqsim.training.report import findings, measures, page
+from jqsim.training.models.float_file import FittedToData, is_float_file
+from jqsim.training.report import findings, measures, page, summary
 from jqsim.training.run import export, fine_tuning, float_cache, loop
 from jqsim.training.run.evaluation import Evaluator
 from jqsim.training.run.folder import RunFolder
 from jqsim.training.run.held import held_values
+from jqsim.training.run.progress import say, stage
 
 _MAX_LISTED_CLASSES = 20
-
-
-@contextlib.contextmanager
-def _stage(progress: Progress, label: str) -> Iterator[None]:
-    """Show a bar for work that has no steps to count."""
-    task = progress.add_task(label, total=None, note="")
-    yield
-    progress.update(task, total=1, completed=1)
+_LEAST_PROBABILITY = 1e-30
 
 
 class _Prepared(NamedTuple):
@@ -106,11 +98,6 @@ def _check_export(prepared: Callable[[], module.TrainableModel], config: Config,
             export.files(folder, export.as_shipped(prepared().freeze(), config.export))
 
 
-def _say(progress: Progress, lines: Iterable[str]) -> None:
-    for line in lines if is_leader() else ():
-        progress.console.print(printable(line), markup=False, emoji=False, soft_wrap=True)
-
-
 def _describe_data(data: Dataset, progress: Progress) -> None:
     if not is_leader():
         return
@@ -124,20 +111,31 @@ def _describe_data(data: Dataset, progress: Progress) -> None:
         if len(data.classes) > _MAX_LISTED_CLASSES:
             listed.append("...")
         lines.append(f"Classes, from output 0 on: {', '.join(listed)}.")
-    _say(progress, lines)
+    say(progress, lines)
+
+
+def _build(config: Config, data: Dataset) -> tuple[nnx.Module, Dataset]:
+    if not config.model.file:
+        return build_model(config.model, data.shape, data.outputs, config.train.seed), data
+    with one_line_errors():
+        net = FittedToData(config.model.file, data)
+    if net.moves_channels:
+        note = "The file has its channels first. The trained model has them last, as the data does."
+        data = dataclasses.replace(data, notes=(*data.notes, note))
+    return net, data
 
 
 def _prepare_float_model(
     config: Config, data: Dataset, folder: RunFolder, progress: Progress, cache_folder: Path | None
 ) -> _Prepared:
     """Build the config's model, train it in float, and calibrate it."""
-    with _stage(progress, "Building"):
-        net = build_model(config.model, data.shape, data.outputs, config.train.seed)
+    with stage(progress, "Building"):
+        net, data = _build(config, data)
         lowered, plan = _check_model(net, data, config)
         data = data.for_outputs(math.prod(lowered.graph.tensors[lowered.graph.outputs[0]].shape[1:]))
         arguments = config.quantization.prepare_arguments()
         # Without weights to start from, there is nothing to keep yet.
-        held = held_values(net, lowered, arguments["rules"]) if config.model.weights else {}
+        held = held_values(net, lowered, arguments["rules"]) if config.model.weights or config.model.file else {}
         arguments["rules"] = [*_byte_rules(config, data, plan), *arguments["rules"]]
         rows = np.random.default_rng(config.train.seed).permutation(len(data.train.x))
         rows = rows[: config.quantization.calibration_rows]
@@ -150,28 +148,37 @@ def _prepare_float_model(
         _describe_data(data, progress)
         folder.create(config.to_toml())
 
+    # The loss takes logits, and a classifier from a file may give probabilities.
+    gives_probabilities = config.model.file and data.classes and fine_tuning.final_softmax(plan.graph)
+    predict_float, predict = (
+        (_log_of_output, fine_tuning.logits) if gives_probabilities else (operator.call, operator.call)
+    )
     evaluator = Evaluator(net, lambda net, x: [net(x).astype(jnp.float32)])
     cached = float_cache.file_for(cache_folder, config, data, held) if cache_folder else None
     if cached and cached.exists():
         history = float_cache.restore(cached, net)
     else:
         with explaining_errors(config.model.source, data.shape, always=False):
-            history = loop.fit("float", evaluator, operator.call, data, config, folder, progress, held)
+            history = loop.fit("float", evaluator, predict_float, data, config, folder, progress, held)
         if cached:
             float_cache.store(cached, net, history)
 
-    with _stage(progress, "Calibration"):
+    with stage(progress, "Calibration"):
         folder.write_checkpoint("float", net)
-        problems: list[str] = []
-        with findings.from_calibration(problems, data, rows):
+        with findings.caught_warnings() as caught:
             qat = calibrated()
+        problems = [findings.in_config_terms(text, data, rows) for text in caught]
         (outputs,) = evaluator(data.test.x)
-    return _Prepared(config, data, qat, operator.call, score(outputs, data.test), history, problems)
+    return _Prepared(config, data, qat, predict, score(outputs, data.test), history, problems)
+
+
+def _log_of_output(net: Any, x: jax.Array) -> jax.Array:
+    return jnp.log(net(x) + _LEAST_PROBABILITY)
 
 
 def _prepare_file(config: Config, data: Dataset, folder: RunFolder, progress: Progress) -> _Prepared:
     """Open the config's quantized file for fine-tuning. Its float score is that of its graph run in float."""
-    with _stage(progress, "Opening"):
+    with stage(progress, "Opening"):
         model, config, data = fine_tuning.open_file(config, data)
         qat = prepare(model, **config.quantization.prepare_arguments())
         export.input_codes(model, data)  # An input without a scale may refuse the data, so try that before training.
@@ -201,20 +208,20 @@ def train(
     With a `float_cache_folder`, the result of float training is taken from there, or stored there for other runs.
     """
     started = time.perf_counter()
-    with _stage(progress, "Loading"):
+    with stage(progress, "Loading"):
         data = load_data(config)
-    if config.model.file:
+    if config.model.file and not is_float_file(config.model.file):
         prepared = _prepare_file(config, data, folder, progress)
     else:
         prepared = _prepare_float_model(config, data, folder, progress, float_cache_folder)
     config, data, qat = prepared.config, prepared.data, prepared.qat
-    _say(progress, (f"Warning: {problem}" for problem in prepared.warnings))
+    say(progress, (f"Warning: {problem}" for problem in prepared.warnings))
 
     evaluator = Evaluator(qat, _values_and_codes)
     scores = {"float": prepared.float_score, "ptq": score(evaluator(data.test.x)[0], data.test)}
     qat_history = loop.fit("qat", evaluator, prepared.predict, data, config, folder, progress)
 
-    with _stage(progress, "Export"):
+    with stage(progress, "Export"):
         values, codes = evaluator(data.test.x)  # Every process has to take part in this.
         if not is_leader():
             return None
@@ -224,14 +231,14 @@ def train(
         shipped = export.as_shipped(model, config.export)
         inputs = export.write(folder, shipped, data, export.with_type_of(shipped.outputs[0], model.outputs[0], codes))
 
-    with _stage(progress, "Checking"):
-        measured = measures.measure_layers(qat, data.test.x)
+    with stage(progress, "Checking"):
+        measured = measures.measure_layers(qat, [data.test.x])
         problems = findings.after_training(qat, model.outputs[0], measured, data, values)
-        _say(progress, (f"Warning: {problem}" for problem in problems))
+        say(progress, (f"Warning: {problem}" for problem in problems))
         metrics = {
             "task": data.task,
-            **{f"{stage}_accuracy": None for stage in scores},  # These stay None for a task without classes.
-            **{f"{stage}_{metric_name(data)}": value for stage, value in scores.items()},
+            **{f"{name}_accuracy": None for name in scores},  # These stay None for a task without classes.
+            **{f"{name}_{metric_name(data)}": value for name, value in scores.items()},
             "test_rows": len(codes),
             "classes": list(data.classes),
             **export.check(folder, shipped, inputs),
@@ -242,14 +249,9 @@ def train(
             "seed": config.train.seed,
             "devices": f"{jax.device_count()} {jax.devices()[0].device_kind}",
             "seconds": round(time.perf_counter() - started, 1),
-            "versions": _versions(),
+            "versions": summary.versions(),
         }
         html = page.render(folder.path.resolve().name, metrics, data, values, config.to_toml())
-        folder.write(folder.report, html.encode(errors="replace"))
+        folder.write(folder.report, html)
         folder.write_json(folder.metrics, metrics)  # This comes last, because it marks the run as finished.
     return metrics
-
-
-def _versions() -> dict[str, str]:
-    packages = {name: version(name) for name in ("jax", "flax", "optax", "numpy")}
-    return {"jqsim": jqsim.__version__, **packages, "python": platform.python_version()}
