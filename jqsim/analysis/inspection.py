@@ -8,10 +8,14 @@ import numpy as np
 from jqsim.engine.hazards import ExaminedLayer, examine, width
 from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.setup import Setup
+from jqsim.formats.tflite.obstacles import Obstacle, missing_kernel
+from jqsim.formats.tflite.outline import Outline, OutlinedLayer
 from jqsim.formats.tflite.signatures import Signature
+from jqsim.formats.tflite.tables import packed_bytes
 from jqsim.ir.graph import Graph, Node
 from jqsim.ir.tensor import Quant, Tensor
 from jqsim.kernels.base import lanes_of
+from jqsim.targets import Target
 
 FORMAT_VERSION = 1  # This is the version of the JSON that `inspect` and `diff` print.
 
@@ -25,19 +29,76 @@ def inspect(model: IntegerModel, signatures: Sequence[Signature] = ()) -> dict[s
     weights = {
         node.inputs[position] for node, _, _, constants, *_ in layers for position in _stored(node.op, constants)
     }
-    has_choice = len(signatures) > 1 or any(signature.subgraph for signature in signatures)
+    lacking = {
+        graph.tensors[index].name: missing_kernel(parts.program, node)
+        for node in parts.program.unsupported
+        for index in node.results
+    }
     return {
-        "format_version": FORMAT_VERSION,
-        "target": model.target.name,
-        **({"signatures": [_signature(signature) for signature in signatures]} if has_choice else {}),
+        **_heading(model.target, signatures),
         "inputs": [_tensor(graph.tensors[i], parts.quants[i]) for i in graph.inputs],
         "outputs": [_tensor(graph.tensors[i], parts.quants[i]) for i in graph.outputs],
         "layers": described,
         "macs": sum(layer["macs"] for layer in described),
-        "weight_bytes": sum(graph.tensors[i].bytes for i in weights),
+        "weight_bytes": sum(packed_bytes(graph.tensors[i]) for i in weights),
         "state_bytes": sum(graph.tensors[i].bytes for i, _ in graph.states),
-        "findings": [finding._asdict() for finding in findings],
+        "findings": [
+            _refusal(lacking[finding.layer]._replace(layer=finding.layer))
+            if finding.code == "unsupported"
+            else finding._asdict()
+            for finding in findings
+        ],
     }
+
+
+def inspect_outline(outline: Outline, signatures: Sequence[Signature] = ()) -> dict[str, Any]:
+    """The same report for a file that jqsim cannot run, with nothing about its arithmetic."""
+    file, layers = outline.file, outline.layers()
+    operands = {index for layer in layers for index in layer.inputs}
+    sizes = {index: outline.stored_bytes(index) for index in operands}
+    states = [index for index, table in enumerate(file.stored) if table["IsVariable"]]
+
+    def described(layer: OutlinedLayer) -> dict[str, Any]:
+        output = file.tensors[layer.output]
+        return {
+            "name": output.name,
+            "operator": layer.operator,
+            "activation": layer.activation,
+            "inputs": [_tensor(*outline.tensor(index)) for index in layer.inputs],
+            "output": _tensor(*outline.tensor(layer.output)),
+            **dict.fromkeys(("kernel", "rounding", "derivation")),
+            "multipliers": [],
+            "shifts": [],
+            "macs": layer.macs,
+            "weight_bytes": sum(sizes[index] for index in layer.inputs),
+            "output_bytes": packed_bytes(output),
+            **dict.fromkeys(("accumulator_bits", "accumulator_range", "accumulator_limit")),
+            **({"inside": layer.inside} if layer.inside else {}),
+        }
+
+    return {
+        **_heading(outline.target, signatures),
+        "inputs": [_tensor(*outline.tensor(index)) for index in outline.main.inputs],
+        "outputs": [_tensor(*outline.tensor(index)) for index in outline.main.outputs],
+        "layers": [described(layer) for layer in layers],
+        "macs": sum(layer.macs for layer in layers),
+        "weight_bytes": sum(sizes.values()),
+        "state_bytes": sum(packed_bytes(file.tensors[index]) for index in states),
+        "findings": [_refusal(obstacle) for obstacle in outline.obstacles],
+    }
+
+
+def _heading(target: Target, signatures: Sequence[Signature]) -> dict[str, Any]:
+    has_choice = len(signatures) > 1 or any(signature.subgraph for signature in signatures)
+    return {
+        "format_version": FORMAT_VERSION,
+        "target": target.name,
+        **({"signatures": [_signature(signature) for signature in signatures]} if has_choice else {}),
+    }
+
+
+def _refusal(obstacle: Obstacle) -> dict[str, Any]:
+    return {"level": "error", **obstacle._asdict()}
 
 
 def _signature(signature: Signature) -> dict[str, Any]:
@@ -96,9 +157,9 @@ def _layer(layer: ExaminedLayer) -> dict[str, Any]:
         **(arithmetic(setup) if setup else dict.fromkeys(("kernel", "rounding", "derivation"))),
         "multipliers": [value for m in multipliers for value in np.ravel(m.multiplier).tolist()],
         "shifts": [value for m in multipliers for value in np.ravel(m.shift).tolist()],
-        "macs": node.op.macs(site) if setup else 0,
-        "weight_bytes": sum(site.operands[i].bytes for i in _stored(node.op, constants)) if setup else 0,
-        "output_bytes": site.result.bytes if setup else 0,
+        "macs": node.op.macs(site),
+        "weight_bytes": sum(packed_bytes(site.operands[i]) for i in _stored(node.op, constants)),
+        "output_bytes": packed_bytes(site.result),
         "accumulator_bits": sums and width(sums),
         "accumulator_range": sums and [sums.low, sums.high],
         "accumulator_limit": sums and sums.bits,

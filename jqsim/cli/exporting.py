@@ -12,12 +12,13 @@ from jqsim import formats, targets
 from jqsim.analysis.inputs import read_inputs
 from jqsim.analysis.preprocessing import beside, read_preprocessing
 from jqsim.cli.display import say
-from jqsim.engine.execution import Feeds, Request, execute
-from jqsim.engine.model import IntegerModel, contents, numbers
+from jqsim.engine.execution import Feeds
+from jqsim.engine.model import IntegerModel, contents
 from jqsim.errors import Error
 from jqsim.formats import c_header
 from jqsim.formats.port_types import with_port_types
 from jqsim.formats.tflite.flatbuffer import FILE_IDENTIFIER, unpack
+from jqsim.formats.tflite.outline import Outline, Unrunnable
 from jqsim.formats.tflite.tables import names_target
 from jqsim.text import printable
 
@@ -40,11 +41,17 @@ def export(
         raise Error(f"{printable(out)} is the model itself. Choose another name.")
     if inputs and suffix != ".h":
         raise Error(f"Inputs are for the check in a C header. Leave them out for a {suffix}.")
-    loaded = (
-        _load_for_tosa(path, target, signature)
-        if suffix == ".tosa"
-        else formats.load(path, target, signature=signature)
-    )
+    try:
+        loaded = (
+            _load_for_tosa(path, target, signature)
+            if suffix == ".tosa"
+            else formats.load(path, target, signature=signature)
+        )
+    except Unrunnable as refusal:
+        if suffix != ".h" or not any(obstacle.code == "vela" for obstacle in refusal.outline.obstacles):
+            raise
+        _export_compiled(path, refusal.outline, out, unchanged=not (inputs or input_type or output_type))
+        return
     model = with_port_types(loaded, input_type, output_type)
     if suffix == ".h":
         _export_header(path, loaded, model, out, inputs)
@@ -78,12 +85,21 @@ def _export_header(path: Path, loaded: IntegerModel, model: IntegerModel, out: P
     data = formats.serialise(model, out.with_suffix(".tflite"))  # This also makes the checks that precede a save.
     data = _tflite_bytes(path, model) or data  # The header holds the very file that the user has tested, if it can.
 
-    graph = contents(model).graph
     feeds = _check_inputs(loaded, model, inputs) if inputs else _sample(model, c_header.random_inputs(model))
-    outputs, _ = execute(Request(graph, graph.outputs), numbers(model), feeds)
-    text = c_header.write(out.stem, model, data, [*feeds.values()], outputs, _preprocessing(path, loaded))
-    formats.write_atomically(out, text.encode())
-    say(f"Wrote {out}: a model of {len(data):,} bytes, and {len(outputs[0])} check(s) for {model.target.name}.")
+    formats.write_atomically(out, c_header.write(out.stem, model, data, feeds, _preprocessing(path, loaded)).encode())
+    rows = len(next(iter(feeds.values())))
+    say(f"Wrote {out}: a model of {len(data):,} bytes, and {rows} check(s) for {model.target.name}.")
+
+
+def _export_compiled(path: Path, outline: Outline, out: Path, unchanged: bool) -> None:
+    """Embed Vela's output. Any change to the file would void the plan of memory that its commands rely on."""
+    if not unchanged or outline.file.data != path.read_bytes():
+        raise Error(
+            f"{printable(path)} is Vela's output, which jqsim can embed only as it is, and with no check. "
+            "Leave out the inputs, --input-type, --output-type and --signature."
+        )
+    formats.write_atomically(out, c_header.write_compiled(out.stem, outline).encode())
+    say(f"Wrote {out}: Vela's model of {len(outline.file.data):,} bytes. It has no check, since jqsim cannot run it.")
 
 
 def _sample(model: IntegerModel, feeds: Feeds) -> Feeds:

@@ -9,6 +9,7 @@ import numpy as np
 from jqsim import formats
 from jqsim.analysis import inspection
 from jqsim.cli.display import print_table, say, shorten
+from jqsim.formats.tflite.outline import Unrunnable
 
 _HEADINGS = (
     "layer",
@@ -28,7 +29,10 @@ _HEADINGS = (
 
 def inspect(path: Path, target: str | None, signature: str | None, as_json: bool) -> int:
     """Print the report, and return the exit status."""
-    report = inspection.inspect(*formats.load_with_signatures(path, target, signature))
+    try:
+        report = inspection.inspect(*formats.load_with_signatures(path, target, signature))
+    except Unrunnable as refusal:
+        report = inspection.inspect_outline(refusal.outline, refusal.signatures)
     problems = [finding for finding in report["findings"] if finding["level"] != "note"]
     if as_json:
         print(json.dumps(report))
@@ -40,7 +44,7 @@ def inspect(path: Path, target: str | None, signature: str | None, as_json: bool
             line = f"{role} {port['name']!r}: {_type_and_shape(port)}"
             if port["scale"] is not None:
                 line += f", scale {_span(port['scale'], '.6g')}, zero point {port['zero_point']}"
-            print(line)
+            say(line)
     print()
     print_table(_HEADINGS, map(_row, report["layers"]), left=4)
     state = f", {report['state_bytes']:,} bytes of state" if report["state_bytes"] else ""
@@ -51,7 +55,8 @@ def inspect(path: Path, target: str | None, signature: str | None, as_json: bool
     if any("inside" in layer for layer in report["layers"]):
         print("Indented layers are inside a loop or a branch. Each is counted once, however often it runs.")
     for finding in report["findings"]:
-        say(f"{finding['level']} ({finding['code']}): Layer {finding['layer']!r} {finding['message']}")
+        subject = f"Layer {finding['layer']!r} " if finding["layer"] else ""
+        say(f"{finding['level']} ({finding['code']}): {subject}{finding['message']}")
     print(f"{len(problems) or 'No'} problem{'' if len(problems) == 1 else 's'} found.")
     return int(bool(problems))
 

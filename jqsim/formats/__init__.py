@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -22,12 +23,18 @@ from jqsim.formats.tflite import editing
 from jqsim.formats.tflite import reader as tflite_reader
 from jqsim.formats.tflite import signatures as tflite_signatures
 from jqsim.formats.tflite import writer as tflite_writer
+from jqsim.formats.tflite.flatbuffer import FILE_IDENTIFIER
+from jqsim.formats.tflite.obstacles import in_words, missing_kernel
+from jqsim.formats.tflite.outline import Unrunnable
+from jqsim.formats.tflite.screening import QUANTIZE_IT
 from jqsim.formats.tflite.signatures import Signature
 from jqsim.formats.tosa.fitness import under_tosa
 from jqsim.ops.circular_buffer import calls_for_a_result
 from jqsim.text import printable
 
 _ZIP = b"PK\x03\x04"  # A `.jqsim` is a zip archive, and starts with these bytes.
+# An ONNX file starts with the version of its format, and then the tag of another of a model's fields.
+_ONNX = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
 
 
 def save(
@@ -88,7 +95,8 @@ def load(
     try:
         check(parts.program, quants, parts.constants)
     except Error as error:
-        raise Error(f"{shown}: {error} {others}".rstrip()) from None
+        causes = in_words(missing_kernel(parts.program, node) for node in parts.program.unsupported)
+        raise Error(" ".join(filter(None, [f"{shown}: {error}", causes, others]))) from None
     if others:
         warnings.warn(f"{shown}: {others}", stacklevel=2)
     if (calls := calls_for_a_result(graph)) > 1:
@@ -133,7 +141,13 @@ def load_with_signatures(
     except OSError as error:
         raise cannot_read(path, error) from None
     except Error as error:
-        raise Error(f"{printable(path)}: {error}") from None
+        raise _reworded(error, f"{printable(path)}: {error}") from None
+
+
+def _reworded(error: Error, message: str) -> Error:
+    """The same error, so that an `Unrunnable` keeps its outline."""
+    error.args = (message.rstrip(),)
+    return error
 
 
 def _read_native(
@@ -150,6 +164,8 @@ def _read_native(
 def _read_tflite(
     data: bytes, target: targets.Target | None, signature: str | None
 ) -> tuple[IntegerModel, list[Signature]]:
+    if _ONNX.match(data) and data[4:8] != FILE_IDENTIFIER:
+        raise Error(f"This is an ONNX file, which jqsim reads as a float model. {QUANTIZE_IT}")
     signatures = tflite_signatures.of_file(data)
     if signature is not None and (index := tflite_signatures.find(signatures, signature).subgraph):
         data = editing.with_main_subgraph(data, index)
@@ -157,9 +173,10 @@ def _read_tflite(
     try:
         return tflite_reader.read(data, target), signatures
     except Error as error:
-        raise Error(
-            f"{error} {tflite_signatures.mention_of_others(signatures) if signature is None else ''}".rstrip()
-        ) from None
+        if isinstance(error, Unrunnable):
+            error.signatures = signatures
+        others = tflite_signatures.mention_of_others(signatures) if signature is None else ""
+        raise _reworded(error, f"{error} {others}") from None
 
 
 def read(data: bytes, target: targets.Target | None) -> IntegerModel:

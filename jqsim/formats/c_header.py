@@ -1,5 +1,6 @@
 """A `.tflite` as one header for TFLite Micro, with what a program needs to feed it and to check it at start-up."""
 
+import math
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -7,30 +8,40 @@ from typing import Any
 
 import numpy as np
 
-from jqsim.engine.model import IntegerModel, contents
+from jqsim.engine.execution import Feeds, Request, execute
+from jqsim.engine.model import IntegerModel, contents, numbers, reset_state
 from jqsim.engine.ports import Port
+from jqsim.errors import Error, require
 from jqsim.formats.tflite import signatures
+from jqsim.formats.tflite.ethos_u import ETHOS_U
 from jqsim.formats.tflite.flatbuffer import unpack
-from jqsim.formats.tflite.schema import enum_name
+from jqsim.formats.tflite.outline import Outline
+from jqsim.formats.tflite.registered import REGISTERED
+from jqsim.formats.tflite.signatures import Signature
+from jqsim.formats.tflite.tables import CUSTOM, item, operator_name, spoken
+from jqsim.ops.circular_buffer import calls_for_a_result
+from jqsim.ops.detection import Detect
 
+_MOST_CALLS = 2**16
 _CHECK_ROWS = 3  # The self-check has at most this many rows,
 _CHECK_BYTES = 2**15  # and fewer if they would take more flash than this.
-# The resolver's method for a builtin is its name in CamelCase, except for these.
+# The resolver's method for an operator is its name in CamelCase, except for these and the signal operators.
 _METHODS = {
+    ETHOS_U: "EthosU",
+    f"{CUSTOM}CIRCULAR_BUFFER": "CircularBuffer",
+    f"{CUSTOM}TFLM_DECODE": "Decode",
+    f"{CUSTOM}TFLite_Detection_PostProcess": "DetectionPostprocess",
     "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
     "BATCH_MATMUL": "BatchMatMul",
     "PADV2": "PadV2",
 }
-_CHECK = """
-#ifdef __cplusplus
-#include <string.h>
-
+_ADD_OPERATORS = """
 // Registers the model's operators with a tflite::MicroMutableOpResolver<{NAME}_OPERATOR_COUNT>.
 template <typename Resolver>
 bool {name}_add_operators(Resolver& resolver) {{
   return {adds};
-}}
-
+}}"""
+_SELF_CHECK = """
 // Whether a tflite::MicroInterpreter, its tensors allocated, gives the expected outputs. It is left reset.
 template <typename Interpreter>
 bool {name}_self_check(Interpreter& interpreter) {{
@@ -39,9 +50,7 @@ bool {name}_self_check(Interpreter& interpreter) {{
     if (interpreter.Reset() != 0) return false;
   }}
   return true;
-}}
-#endif
-"""
+}}"""
 
 
 def check_rows(model: IntegerModel) -> int:
@@ -69,9 +78,21 @@ def random_inputs(model: IntegerModel) -> dict[int, np.ndarray]:
 def operators(data: bytes) -> list[str]:
     """The resolver's methods for the operators of all the file's subgraphs."""
     root = unpack(data)
-    used = (root["OperatorCodes"][op["OpcodeIndex"]] for graph in root["Subgraphs"] for op in graph["Operators"] or ())
-    builtins = {enum_name("BuiltinOperator", code["BuiltinCode"]) for code in used}
-    return sorted("Add" + _METHODS.get(name, name.title().replace("_", "")) for name in builtins)
+    graphs = root["Subgraphs"]
+    indices = {operator["OpcodeIndex"] for graph in graphs for operator in graph["Operators"] or ()}
+    names = {operator_name(item(root, "OperatorCodes", index)) for index in indices}
+    if lacking := sorted(names - REGISTERED["TFLite Micro"] - {ETHOS_U}):
+        raise Error(
+            f"A header is for TFLite Micro, which lacks {spoken(lacking[0])}. It loads no file that has such an "
+            "operator in any subgraph. Export the model without it."
+        )
+    return sorted("Add" + _method(name) for name in names)
+
+
+def _method(name: str) -> str:
+    if name.startswith(f"{CUSTOM}Signal"):
+        return name.removeprefix(f"{CUSTOM}Signal")
+    return _METHODS.get(name, name.title().replace("_", ""))
 
 
 def _literal(x: Any) -> str:
@@ -102,8 +123,8 @@ def _array(c_type: str, name: str, values: Sequence[Any]) -> str:
     return f"static JQSIM_UNUSED const {c_type} {name}[{len(values)}] = {_braced(values, '')};"
 
 
-def _port_macros(label: str, port: Port, size: int) -> list[str]:
-    lines = [f"#define {label}_SIZE {size}  // {port.dtype} {port.shape}"]
+def _port_macros(label: str, port: Port) -> list[str]:
+    lines = [f"#define {label}_SIZE {math.prod(port.shape)}  // {port.dtype} {port.shape}"]
     if port.scale is not None:
         lines += [f"#define {label}_SCALE {_literal(port.scale)}", f"#define {label}_ZERO_POINT ({port.zero_point})"]
     return lines
@@ -126,24 +147,57 @@ def _key_macros(prefix: str, side: str, keys: Mapping[str, int], ports: Sequence
     return lines
 
 
-def _check_array(name: str, port: Port, rows: np.ndarray) -> str:
+def _check_array(name: str, port: Port, rows: Any) -> str:
     c_type = {"float32": "float", "bool": "uint8_t"}.get(port.dtype, f"{port.dtype}_t")
     body = "".join(f"\n  {_braced(np.ravel(row).tolist(), '  ')}," for row in rows)
     return f"static JQSIM_UNUSED const {c_type} {name}[{len(rows)}][{rows[0].size}] = {{{body}\n}};"
 
 
-def _check_steps(name: str, model: IntegerModel) -> list[str]:
-    """The statements that run one row of the self-check."""
+def _self_check(name: str, model: IntegerModel, feeds: Feeds) -> tuple[list[str], list[str]]:
+    """The arrays of the self-check, and the statements that run one row of it."""
+    graph = contents(model).graph
+    # A detector's lists are compared only up to its number of detections, since the runtime leaves the rest unwritten.
+    counts = {i: node.outputs[3] for node in graph.nodes if isinstance(node.op, Detect) for i in node.outputs[:3]}
+    wanted = (*graph.outputs, *counts.values())
+    values = dict(feeds) | dict(zip(wanted, _results(model, feeds, wanted), strict=True))
+    arrays, copies, comparisons = [], [], []
+    for position, (port, index) in enumerate(zip(model.inputs, graph.inputs, strict=True)):
+        array = f"{name}_check_input{position}"
+        arrays.append(_check_array(array, port, values[index]))
+        copies.append(f"memcpy(interpreter.input({position})->data.raw, {array}[row], sizeof {array}[row]);")
+    for position, (port, index) in enumerate(zip(model.outputs, graph.outputs, strict=True)):
+        array = f"{name}_check_output{position}"
+        arrays.append(_check_array(array, port, values[index]))
+        size = f"sizeof {array}[row]"
+        if index in counts:
+            entry_bytes = graph.tensors[index].bytes // port.shape[1]
+            arrays.append(
+                _array("uint32_t", f"{array}_bytes", [int(n) * entry_bytes for (n,) in values[counts[index]]])
+            )
+            size = f"{array}_bytes[row]"
+        found = f"interpreter.output({position})->data.raw"
+        comparisons.append(f"if (memcmp({found}, {array}[row], {size}) != 0) return false;")
+    early = []
+    if (calls := calls_for_a_result(graph)) > 1:
+        early = [f"for (int call = 1; call < {calls}; ++call) {{  // A circular buffer ends these calls early."]
+        early += [*(f"  {line}" for line in (*copies, "(void)interpreter.Invoke();")), "}"]
+    return arrays, [*early, *copies, "if (interpreter.Invoke() != 0) return false;", *comparisons]
 
-    def operands(side: str, index: int) -> str:
-        array = f"{name}_check_{side}{index}"
-        return f"interpreter.{side}({index})->data.raw, {array}[row], sizeof {array}[row]"
 
-    return [
-        *(f"memcpy({operands('input', i)});" for i in range(len(model.inputs))),
-        "if (interpreter.Invoke() != 0) return false;",
-        *(f"if (memcmp({operands('output', i)}) != 0) return false;" for i in range(len(model.outputs))),
-    ]
+def _results(model: IntegerModel, feeds: Feeds, wanted: tuple[int, ...]) -> list[Any]:
+    """The first result after a reset, for each row. If that takes several calls, each of them is given the row."""
+    graph = contents(model).graph
+    request, calls = Request(graph, wanted), calls_for_a_result(graph)
+    if calls == 1:
+        return execute(request, numbers(model), feeds)[0]
+    require(
+        calls <= _MOST_CALLS, f"A header's check makes at most {_MOST_CALLS:,} calls for a result. Use smaller strides."
+    )
+    found = []
+    for row in zip(*feeds.values(), strict=True):
+        repeated = {index: np.broadcast_to(x, (calls, *x.shape)) for index, x in zip(feeds, row, strict=True)}
+        found.append([y[-1] for y in execute(request, numbers(model), repeated, reset_state(model))[0]])
+    return [np.stack(column) for column in zip(*found, strict=True)]
 
 
 def _preprocessing_arrays(name: str, preprocessing: dict[str, Any]) -> list[str]:
@@ -160,44 +214,62 @@ def _preprocessing_arrays(name: str, preprocessing: dict[str, Any]) -> list[str]
     return lines
 
 
-def write(
-    stem: str,
-    model: IntegerModel,
-    data: bytes,
-    inputs: Sequence[np.ndarray],
-    outputs: Sequence[np.ndarray],
-    preprocessing: dict[str, Any],
-) -> str:
-    """The header for the `.tflite` in `data`. Its symbols start with `stem`.
+def write(stem: str, model: IntegerModel, data: bytes, feeds: Feeds, preprocessing: dict[str, Any]) -> str:
+    """The header for the `.tflite` in `data`. Its symbols start with `stem`, and `feeds` are its self-check's rows."""
+    name = _identifier(stem)
+    arrays, steps = _self_check(name, model, feeds)
+    check = _SELF_CHECK.format(name=name, NAME=name.upper(), steps=textwrap.indent("\n".join(steps), "    "))
+    facts = [
+        f"#define {name.upper()}_CHECK_COUNT {len(next(iter(feeds.values())))}",
+        *_ports(name, model.inputs, model.outputs, signatures.of_model(model)),
+        *_preprocessing_arrays(name, preprocessing),
+    ]
+    return _header(name, f"with the integers of {model.target.name}", data, facts, arrays, [check])
 
-    `inputs` and `outputs` are the arrays of the self-check, each with its rows along the first axis.
-    """
+
+def write_compiled(stem: str, outline: Outline) -> str:
+    """The header for Vela's output. It has no self-check, since jqsim cannot run the file."""
+    name, data = _identifier(stem), outline.file.data
+    inputs, outputs = ([outline.port(index) for index in side] for side in (outline.main.inputs, outline.main.outputs))
+    own = [signature for signature in signatures.of_file(data) if signature.subgraph == 0]
+    facts = [f"#define {name.upper()}_CHECK_COUNT 0", *_ports(name, inputs, outputs, own)]
+    return _header(name, "from Vela's output for an Ethos-U", data, facts, [], [])
+
+
+def _identifier(stem: str) -> str:
     name = "_".join(re.findall(r"[a-z0-9]+", stem.lower())) or "model"
-    if name[0].isdigit():
-        name = f"model_{name}"
+    return f"model_{name}" if name[0].isdigit() else name
+
+
+def _ports(name: str, inputs: Sequence[Port], outputs: Sequence[Port], own: Sequence[Signature]) -> list[str]:
+    lines = ["\n// A code stands for SCALE * (code - ZERO_POINT)."]
+    for side, ports in (("INPUT", inputs), ("OUTPUT", outputs)):
+        for index, port in enumerate(ports):
+            lines += _port_macros(f"{name.upper()}_{side}{index}", port)
+    for signature in own[:1]:
+        lines += _key_macros(name.upper(), "input", signature.inputs, inputs)
+        lines += _key_macros(name.upper(), "output", signature.outputs, outputs)
+    return lines
+
+
+def _header(name: str, origin: str, data: bytes, facts: list[str], arrays: list[str], functions: list[str]) -> str:
+    """`facts` come before the model's bytes and `arrays` after them. `functions` are for C++ only."""
     upper, methods = name.upper(), operators(data)
+    adds = " &&\n         ".join(f"resolver.{method}() == 0" for method in methods)
     lines = [
-        f"// Generated by jqsim, with the integers of {model.target.name}. For C11 and C++11.",
+        f"// Generated by jqsim, {origin}. For C11 and C++11.",
         f"#ifndef {upper}_JQSIM_H\n#define {upper}_JQSIM_H\n\n#include <stdalign.h>\n#include <stdint.h>\n",
         "#ifndef JQSIM_UNUSED\n#ifdef __GNUC__\n#define JQSIM_UNUSED __attribute__((unused))",
         "#else\n#define JQSIM_UNUSED\n#endif\n#endif\n",
         f"#define {upper}_OPERATOR_COUNT {len(methods)}  // {', '.join(methods)}",
-        f"#define {upper}_CHECK_COUNT {len(inputs[0])}\n\n// A code stands for SCALE * (code - ZERO_POINT).",
-    ]
-    arrays = []
-    for side, ports, values in (("input", model.inputs, inputs), ("output", model.outputs, outputs)):
-        for index, (port, rows) in enumerate(zip(ports, values, strict=True)):
-            lines += _port_macros(f"{upper}_{side.upper()}{index}", port, rows[0].size)
-            arrays.append(_check_array(f"{name}_check_{side}{index}", port, rows))
-    for signature in signatures.of_model(model)[:1]:
-        lines += _key_macros(upper, "input", signature.inputs, model.inputs)
-        lines += _key_macros(upper, "output", signature.outputs, model.outputs)
-    lines += _preprocessing_arrays(name, preprocessing)
-    lines += [
-        "",
-        f"#define {upper}_DATA_SIZE {len(data)}",
+        *facts,
+        f"\n#define {upper}_DATA_SIZE {len(data)}",
         "alignas(16) " + _array("unsigned char", f"{name}_data", data),
+        "",
+        *arrays,
+        "\n#ifdef __cplusplus\n#include <string.h>",
+        _ADD_OPERATORS.format(name=name, NAME=upper, adds=adds),
+        *functions,
+        "#endif\n\n#endif\n",
     ]
-    adds = " &&\n         ".join(f"resolver.{method}() == 0" for method in methods)
-    steps = textwrap.indent("\n".join(_check_steps(name, model)), "    ")
-    return "\n".join([*lines, "", *arrays, _CHECK.format(name=name, NAME=upper, adds=adds, steps=steps), "#endif\n"])
+    return "\n".join(lines)

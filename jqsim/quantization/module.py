@@ -1,6 +1,6 @@
 """The trainable model: an NNX module around the functions of `quantizer.py`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,11 +9,12 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jqsim.engine.clamping import Value
 from jqsim.engine.execution import State
-from jqsim.engine.model import IntegerModel, starting_state
+from jqsim.engine.model import IntegerModel, find_tensors, starting_state
 from jqsim.engine.table import layer_table
 from jqsim.errors import Error
 from jqsim.ir.expressions import Path
 from jqsim.numerics.arrays import is_traced
+from jqsim.ops.loops import loops_of
 from jqsim.quantization import noise, quantizer
 from jqsim.quantization.keywords import Keywords, check_keywords
 from jqsim.quantization.plan import Plan
@@ -73,6 +74,19 @@ class TrainableModel(nnx.Module):
         start = starting_state(state, tuple(plan.loaded.kept[index].codes for index, _ in plan.graph.states))
         values, end = quantizer.apply_in_turn(plan, self._state(), inputs, plan.graph.outputs, start)
         return plan.output_tree.unflatten([value.real for value in values]), end or ()
+
+    def tensors(self, *inputs: Any, names: Iterable[str] | str | None = None) -> dict[str, Any]:
+        """Return the named layers and inputs as the device's integers, dequantized, with gradients.
+
+        A loss can so be put on inner layers, such as the heads of a detector. Without `names`, return all of them.
+        """
+        graph = self._plan.graph
+        wanted, looped = find_tensors(graph, names), {i for loop in loops_of(graph).values() for i in loop.inner}
+        if names is not None and looped.intersection(wanted):
+            raise Error("A layer inside a loop has no one value for a row. Ask for the outputs of that loop.")
+        wanted = tuple(index for index in wanted if index not in looped)
+        values = quantizer.apply(self._plan, self._state(), inputs, wanted)
+        return {graph.tensors[index].name: value.real for index, value in zip(wanted, values, strict=True)}
 
     @property
     def variables(self) -> dict[str, Any]:

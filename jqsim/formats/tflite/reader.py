@@ -12,20 +12,22 @@ from jqsim.engine.model import IntegerModel
 from jqsim.engine.program import bind
 from jqsim.engine.structure import check_size, check_structure
 from jqsim.errors import Error, require
-from jqsim.formats.tflite import signatures, tables, variables
+from jqsim.formats.tflite import screening, signatures, variables
 from jqsim.formats.tflite.builtins import BUILTINS, custom
 from jqsim.formats.tflite.builtins.control import VARIABLE_BUILTINS
 from jqsim.formats.tflite.builtins.record import Builtin, StoredOperator
 from jqsim.formats.tflite.flatbuffer import Table, unpack
+from jqsim.formats.tflite.obstacles import Obstacle, in_words, missing_kernel, missing_operator
+from jqsim.formats.tflite.outline import Outline, Unrunnable, layer_name
 from jqsim.formats.tflite.subgraphs import StoredSubgraph, called_subgraphs
-from jqsim.formats.tflite.tables import ABSENT, NO_SCALE, FileTensors, recorded_target
+from jqsim.formats.tflite.tables import ABSENT, NO_SCALE, FileTensors, packed_bytes, recorded_target, spoken
 from jqsim.ir.graph import Graph, Node, Subgraph
 from jqsim.ir.op import Op, Role
 from jqsim.ir.tensor import Quant, Tensor
 from jqsim.numerics.wide import wide
 from jqsim.ops.movement import ReadVariable
 from jqsim.ops.unscaled import ExpectShape
-from jqsim.ops.weighted import TransposedConv, Weighted
+from jqsim.ops.weighted import FullyConnected, TransposedConv, Weighted
 
 _STATE_IN_BODY = "it keeps state inside a branch or a loop"
 _MOST_BUFFERS = 256
@@ -36,8 +38,8 @@ def read(data: bytes, target: targets.Target | None) -> IntegerModel:
     root = unpack(data)
     try:
         target = target or recorded_target(root, data)
-        reader = _Reader(root, data)
-        graph = reader.graph(target)
+        reader = _Reader(root, data, target)
+        graph = reader.graph()
         graph = signatures.with_keyed(graph, signatures.keyed_ports(root, graph))
         check_structure(graph, reader.constants)
     except Error:
@@ -56,7 +58,8 @@ class _VariableValues:
 
 
 class _Reader:
-    def __init__(self, root: Table, data: bytes) -> None:
+    def __init__(self, root: Table, data: bytes, target: targets.Target) -> None:
+        self.target = target
         self.subgraphs = called_subgraphs(root)
         self.file = FileTensors(root, data, (table for subgraph in self.subgraphs for table in subgraph.tensors))
         self.tensors = self.file.tensors
@@ -65,44 +68,56 @@ class _Reader:
         self.variables: dict[int | variables.Name, _VariableValues] = {}  # A variable tensor's key is its id.
         self.handles: dict[int, variables.Name] = {}
         self.buffers: list[StoredOperator] = []  # The circular buffers so far.
-        self.lacking: dict[str, str] = {}  # The builtins that cannot be read, each with its first reason, if any.
+        self.obstacles: list[Obstacle] = []
 
-    def graph(self, target: targets.Target) -> Graph:
-        self.check_tensors()
+    def graph(self) -> Graph:
+        operators = [stored for subgraph in self.subgraphs for stored in subgraph.operators(self.file)]
+        ports = [*self.subgraphs[0].inputs, *self.subgraphs[0].outputs]
+        self.check_sizes(operators, ports)
+        if found := list(screening.compiled_by_vela(operators)):
+            raise self.refusal(found, operators)
+        if is_float := screening.float_model(self.file, operators, ports):
+            unusual = [obstacle for stored in operators for obstacle in screening.unusual_operands(stored)]
+            way_out = "Export it with float weights, and quantize that with `jqsim quantize`."
+            advised = is_float._replace(message=f"{is_float.message} {way_out if unusual else screening.QUANTIZE_IT}")
+            raise self.refusal([advised, *unusual], operators)
         main = self.subgraph(self.subgraphs[0])
         states = tuple((variable.initial, variable.current) for variable in self.variables.values())
         graph = Graph(tuple(self.tensors), main.nodes, main.inputs, main.outputs, states)
-        if self.lacking:
-            names = ", ".join(tables.spoken(name) + reason for name, reason in sorted(self.lacking.items()))
-            message = f"The model has operators that jqsim cannot run: {names}."
-            program = bind(graph, target)
-            uses = {program.describe(node) for node in program.unsupported}
-            if uses:
-                message += f" Nor has {target.name} an exact form of: {', '.join(sorted(uses))}."
-            raise Error(f"{message} Export it without them.")
+        if self.obstacles:
+            program = bind(graph, self.target)
+            found = [*self.obstacles, *(missing_kernel(program, node) for node in program.unsupported)]
+            raise self.refusal(found, operators, "Export the model without that. `jqsim inspect` lists its layers.")
         return graph
 
-    def check_tensors(self) -> None:
-        """Refuse tensors that are too large, before anything is allocated for them, and refuse a float model."""
-        operators = [stored for subgraph in self.subgraphs for stored in subgraph.operators(self.file)]
-        ports = [*self.subgraphs[0].inputs, *self.subgraphs[0].outputs]
+    def refusal(self, found: list[Obstacle], operators: Sequence[StoredOperator], advice: str = "") -> Unrunnable:
+        """The error for a file that cannot run. If the file is damaged too, that is raised instead."""
+        for index in {index for stored in operators for index in stored.inputs} - {ABSENT}:
+            tensor, size = self.tensors[index], self.file.raw(index).size
+            if 0 < size < packed_bytes(tensor) and not self.file.unusual(index):
+                raise Error(f"{tensor.name!r} has {size} bytes of data, too few for its shape. Export the model again.")
+        error = Unrunnable(f"{in_words(found)} {advice}".rstrip())
+        error.outline = Outline(self.target, self.file, self.subgraphs[0], found)
+        return error
+
+    def check_sizes(self, operators: Sequence[StoredOperator], ports: Sequence[int]) -> None:
+        """Refuse tensors that are too large, before anything is allocated for them."""
         for index in ports:
             check_size(self.tensors[index])
         for stored in operators:
             if stored.name in BUILTINS and BUILTINS[stored.name] not in VARIABLE_BUILTINS:
                 for index in stored.outputs:
                     check_size(self.tensors[index])
-        quantized = any(self.tensors[index].scaled for stored in operators for index in stored.outputs)
-        quantized |= any(stored.name == custom.DETECTION.name for stored in operators) and len(operators) == 1
-        if ports and all(self.tensors[index].dtype.startswith("float") for index in ports) and not quantized:
-            raise Error("This is a float model: no activation is quantized. Export it with full integer quantization.")
 
     def subgraph(self, subgraph: StoredSubgraph) -> Subgraph:
         nodes: list[Node] = []
         for position, stored in enumerate(subgraph.operators(self.file)):
             builtin = BUILTINS.get(stored.name)
             if builtin is None:
-                self.lacking[stored.name] = ""
+                self.obstacles.append(missing_operator(stored.name, layer_name(stored), self.target))
+                continue
+            if unusual := screening.unusual_operands(stored):
+                self.obstacles += unusual
                 continue
             try:
                 if builtin in VARIABLE_BUILTINS:
@@ -115,8 +130,10 @@ class _Reader:
                     bodies = tuple(self.subgraph(body) for body in subgraph.bodies.get(position, ()))
                     nodes += self.nodes(builtin, stored, bodies)
             except Error as error:
-                layer = f" {self.tensors[stored.outputs[0]].name!r}" if stored.outputs else ""
-                self.lacking.setdefault(stored.name, f" (in layer{layer}, {str(error).rstrip('.')})")
+                message = f"is {spoken(stored.name)}, in a form that jqsim cannot run: {str(error).rstrip('.')}."
+                self.obstacles.append(Obstacle("unsupported", layer_name(stored), message))
+        if self.obstacles:  # The graph will not run, and its ports may be of a kind that jqsim cannot hold.
+            return Subgraph(tuple(nodes), tuple(subgraph.inputs), tuple(subgraph.outputs))
         inputs, outputs = (tuple(self.use(index) for index in ids) for ids in (subgraph.inputs, subgraph.outputs))
         return Subgraph(tuple(nodes), inputs, outputs)
 
@@ -156,6 +173,7 @@ class _Reader:
 
     def weighted_inputs(self, op: Weighted, operands: Sequence[int], output: int) -> list[int]:
         x, weights = self.use(operands[0]), self.use(operands[1])
+        require(weights in self.constants or isinstance(op, FullyConnected), "its weights are not constants")
         if self.tensors[weights].per_channel:
             axis = self.file.stored[operands[1]]["Quantization"]["QuantizedDimension"]
             require(axis == op.channel_axis, "its weights' scales are not along the output channels")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,6 +22,7 @@ METADATA_VERSION = 1
 CUSTOM = "CUSTOM:"  # The name of a custom operator is this, followed by its code in the file.
 
 _SCALED_TYPES = ("int4", "int8", "uint8", "int16", "int32", "int64")
+_UNREAD_TYPES = ("int2", "uint4", "float8_e4m3fn", "float8_e5m2")
 _LONGEST_SHAPE = 64  # Far more axes than a tensor may have. Reading stops here, so that a refusal stays short.
 
 
@@ -58,6 +60,13 @@ def buffer_data(buffer: Table, file: bytes) -> np.ndarray:
     if buffer.get("Offset", 0) > 1:  # The data follows the flatbuffer.
         return np.frombuffer(file, np.uint8)[buffer["Offset"] : buffer["Offset"] + buffer["Size"]]
     return np.zeros(0, np.uint8) if buffer.get("Data") is None else buffer["Data"]
+
+
+def packed_bytes(tensor: Tensor) -> int:
+    """The size of a tensor of any type that a file can have. It is 0 for strings, handles and unknown shapes."""
+    width = re.match(r"[a-z]+(\d+)", tensor.dtype)
+    bits = int(width[1]) if width else 8 * (tensor.dtype == "bool")
+    return -(-tensor.size * bits // 8) if min(tensor.shape, default=0) >= 0 else 0
 
 
 def decode_values(data: np.ndarray, tensor: Tensor) -> np.ndarray:
@@ -98,16 +107,33 @@ class FileTensors:
         return index
 
     def redeclare(self, index: int, shape: Shape, dtype: str) -> bool:
-        """Give a tensor the shape and the unscaled type that its operator sets. Returns whether it had others."""
-        old = self.tensors[index]
-        self.tensors[index] = Tensor(old.name, shape, dtype, scaled=False)
-        return (old.shape, old.dtype) != (shape, dtype)
+        """Give a tensor the shape and the unscaled type that its operator sets. Returns whether the file has others."""
+        self.tensors[index] = Tensor(self.tensors[index].name, shape, dtype, scaled=False)
+        declared = _described(self.stored[index])
+        return (declared.shape, declared.dtype) != (shape, dtype)
+
+    def raw(self, index: int) -> np.ndarray:
+        """The bytes that the file has for a tensor. Only a constant has any."""
+        return buffer_data(item(self.root, "Buffers", self.stored[index]["Buffer"]), self.data)
+
+    def unusual(self, index: int) -> tuple[str, str] | None:
+        """If a tensor is stored in a way that jqsim does not read, a code for that way and the words for it."""
+        stored, tensor, is_constant = self.stored[index], self.tensors[index], self.raw(index).size > 0
+        if stored["ExternalBuffer"] and not is_constant:
+            return "external", "weights in an external buffer, which is kept in another file"
+        if stored["Quantization"] is not None and _is_blockwise(stored["Quantization"]):
+            return "blockwise", f"blockwise {tensor.dtype} weights, with a scale for each block"
+        if is_constant and stored["Sparsity"] is not None:
+            return "sparse", "sparse weights"
+        if is_constant and tensor.dtype in _UNREAD_TYPES:
+            return tensor.dtype, f"{tensor.dtype} weights"
+        return None
 
     def quant(self, index: int) -> Any:
         require(index != ABSENT, "it lacks an operand")
         stored, tensor = self.stored[index]["Quantization"], self.tensors[index]
         if not tensor.scaled:
-            require(stored is None or not _is_blockwise(stored), f"{tensor.name!r} has a scale for each block")
+            require(stored is None or not _is_blockwise(stored), f"{tensor.name!r} is blockwise")
             return NO_SCALE
         zero_points = stored["ZeroPoint"]
         if zero_points is None or not zero_points.size:
@@ -120,9 +146,9 @@ class FileTensors:
         """The values of a constant, and None for any other tensor."""
         require(index != ABSENT, "it lacks an operand")
         stored, tensor = self.stored[index], self.tensors[index]
-        data = buffer_data(item(self.root, "Buffers", stored["Buffer"]), self.data)
+        data = self.raw(index)
         if not data.size:
-            require(not stored["ExternalBuffer"], f"the values of {tensor.name!r} are kept in another file")
+            require(not stored["ExternalBuffer"], f"{tensor.name!r} is in an external buffer, kept in another file")
             return None
         require(stored["Sparsity"] is None, f"{tensor.name!r} is sparse")
         require(min(tensor.shape, default=0) >= 0, f"{tensor.name!r} has shape {tensor.shape}")

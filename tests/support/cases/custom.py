@@ -1,6 +1,5 @@
 """The custom operators that the runtimes come with."""
 
-
 from cases.trial import ROWS, case
 from jqsim.formats.tflite import tables
 from jqsim.formats.tflite.flatbuffer import Table
