@@ -126,9 +126,9 @@ def test_what_xnnpack_declines_for_its_form_is_refused_there(load, name, types, 
 
 def test_unsupported_operators_are_listed_all_at_once(load):
     file = Trial("one_hot", "int8", 0)
-    for builtin in ("SIN", "COS", "SIN"):
+    for builtin in ("RNN", "SKIP_GRAM", "RNN"):
         file.add(builtin, file.outputs, file.tensor((1, 5, 9), "int8", (1, 0)))
-    with pytest.raises(jq.Error, match=r"cannot run: COS, SIN\. Nor has tflm@2026-10-23 .*int8 one_hot"):
+    with pytest.raises(jq.Error, match=r"\(and 1 more\) is RNN, .* is SKIP_GRAM, .* is ONE_HOT, which the runtime"):
         load(file)
 
 
@@ -136,12 +136,6 @@ def altered(change):
     root = unpack(classifier().bytes())
     change(root["Subgraphs"][0])
     return pack(root)
-
-
-def float_only():
-    file = File()
-    file.add("TANH", [file.input(np.zeros((1, 1, 6)), "float32")], file.tensor((1, 6), "float32"))
-    return file.bytes()
 
 
 def huge_dilation():
@@ -156,7 +150,6 @@ BAD_FILES = {
     "cut short": classifier().bytes()[:700],
     "not a .tflite": b"\x89PNG\r\n\x1a\n" * 9,
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
-    "float model": float_only(),
     "entry 99 of its Tensors": altered(lambda main: main["Operators"][1].update(Inputs=np.int32([99, 4, 5]))),
     "entry 77 of its Buffers": altered(lambda main: main["Tensors"][1].update(Buffer=77)),
     "as in a cycle": altered(lambda main: main["Operators"][0].update(Inputs=np.int32([6, 1, 2]))),

@@ -86,14 +86,16 @@ def test_an_option_that_jqsim_lacks_and_a_layer_inside_a_branch(jqsim):
     tables.add_operator(file.root, "CUSTOM:mine", 1, [0], [], None, subgraph=1)
     report, message = inspected(jqsim, file.bytes())
     assert "the custom operator 'mine'" in message
-    assert any(layer.get("inside") == [report["layers"][-3]["name"]] for layer in report["layers"][-2:])
+    whole = json.loads(jqsim("inspect", Trial("if", "any", 0).save(Path("whole.tflite")), "--json")[1])
+    shown, known = ([(layer["name"], layer.get("inside")) for layer in r["layers"]] for r in (report, whole))
+    assert shown == known and any(inside for _, inside in shown)
 
 
 def with_weights(kind, floats=False):
     """A fully connected layer whose weights are stored in this way."""
     file = File()
     form = ("float32", None) if floats else ("int8", (1, 0))
-    weights = file.constant(np.ones((4, 32)), "float32" if kind == "float32" else "int8", (1, 0))
+    weights = file.constant(np.ones((4, 32)), "float32" if kind == "float32" else "int8", (np.ones(4), 0))
     stored = file.main["Tensors"][weights]
     if kind in ("int2", "blockwise"):
         stored["Type"] = enum_value("TensorType", "INT2" if kind == "int2" else "INT4")
@@ -138,7 +140,7 @@ def test_a_float_model_is_shown_and_sent_to_quantize(jqsim, kind, words):
         "diff {} x.npy --observed x.npy",
         "export {} m.h",
         "export {} m.tosa",
-        "vectors {} --out v",
+        "vectors {} x.npy --out v",
     ]
     for command in [*(c.format(name) for c in commands for name in ("m.tflite", "m.onnx")), "inspect m.onnx"]:
         status, _, error = jqsim(*command.split())

@@ -121,7 +121,8 @@ def test_a_first_signature_that_cannot_run_does_not_hide_the_second(jqsim):
     file = File()
     file.add("RELU", [file.input(X, "float32")], file.tensor((6,), "float32"))
     Path("m.tflite").write_bytes(with_second_signature(unpack(file.bytes())))
-    assert re.search("float model.*also has 'double'", jqsim("inspect", "m.tflite")[2])
+    assert re.search("float model.*also has 'double'", jqsim("export", "m.tflite", "m.h")[2])
+    assert re.search("(?s)signature 'double'.*float model", jqsim("inspect", "m.tflite")[1])
     assert jqsim("inspect", "m.tflite", "--signature", "double")[0] == 0
 
 

@@ -84,16 +84,16 @@ BAD_FILES = {
     ),
     r"\(while\) cannot run": lambda: changed("while", 2, lambda body: body.update(Outputs=body["Outputs"][:2])),
     r"\(if\) cannot run": lambda: changed("if", 0, lambda main: main["Tensors"][-1].update(Type=7)),
-    "cannot run: COS": lambda: changed("if", 1, lambda body: None),
+    "is RNN, which": lambda: changed("if", 1, lambda body: None),
 }
 
 
 @pytest.mark.parametrize("message", BAD_FILES)
 def test_a_bad_file_gets_one_message(tmp_path, message):
     file = BAD_FILES[message]()
-    if "COS" in message:
+    if "RNN" in message:
         code = file.root["OperatorCodes"][subgraph(file, 1)["Operators"][0]["OpcodeIndex"]]
-        code.update(BuiltinCode=108, DeprecatedBuiltinCode=108)
+        code.update(BuiltinCode=24, DeprecatedBuiltinCode=24)
     with pytest.raises(jq.Error, match=message):
         jq.load(file.save(tmp_path / "m.tflite"))
 

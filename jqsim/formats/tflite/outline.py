@@ -93,7 +93,8 @@ def _facts(stored: StoredOperator) -> tuple[str, str, int]:
         return stored.name.removeprefix(CUSTOM), "none", 0
     try:
         op, indices = builtin.read(stored)
-        operands = [tensors[index] for index in indices if index != ABSENT]
+        bias = Tensor("", stored.output_shape[-1:])  # Nothing else can be absent.
+        operands = [bias if index == ABSENT else tensors[index] for index in indices]
         site = Site(op, operands, tensors[stored.outputs[0]], [NO_SCALE] * len(operands), NO_SCALE)
         return op.kind, op.activation, op.macs(site)
     except (LookupError, ValueError, TypeError, ArithmeticError):  # Nothing has checked its operands and options.
