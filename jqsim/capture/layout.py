@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jqsim.capture import advice
 from jqsim.capture.context import Context, Translator
 from jqsim.capture.equations import TracedArray
 from jqsim.capture.truth import holds_truth_values
@@ -69,6 +70,30 @@ def _index(context: Context) -> Layer:
     (taken,) = context.equation.run(np.arange(math.prod(x.shape), dtype=np.float32).reshape(x.shape), *indices)
     if not np.isfinite(taken).all():
         raise context.refuse("an index is out of range", "Keep the indices inside the array.")
+    return _picked(context, x, taken)
+
+
+def _assign(context: Context) -> Layer:
+    """`x.at[...].set(y)` at fixed places along one axis. The result picks from the two, joined along that axis."""
+    (x, indices, updates), run = context.equation.inputs, context.equation.run
+    refusal = context.refuse("the target has no operator for this `scatter`", advice.for_primitive("scatter"))
+    if isinstance(indices, TracedArray) or context.value.dtype != np.float32:
+        raise refusal
+    (changed,) = run(np.zeros(x.shape, np.float32), context.known(1), np.ones(updates.shape, np.float32))
+    axis, *others = [axis for axis in range(len(x.shape)) if np.ptp(np.asarray(changed), axis).any()] or [0]
+    if others or changed.sum() != math.prod(updates.shape):
+        raise refusal
+    count = math.prod(updates.shape) * x.shape[axis] // math.prod(x.shape)
+    new = context.reshape(context.operand(2), (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    joined = context.concatenate([context.operand(), new], axis)
+    old, added = np.split(
+        np.arange(math.prod(joined.shape), dtype=np.float32).reshape(joined.shape), [x.shape[axis]], axis
+    )
+    return _picked(context, joined, run(old, context.known(1), added.reshape(updates.shape))[0])
+
+
+def _picked(context: Context, x: Layer, taken: Any) -> Layer:
+    """The elements of `x` that have these numbers."""
     flat = np.asarray(taken, np.int64).ravel()
     places = np.unravel_index(np.asarray(taken, np.int64), x.shape)
     picks = []  # These are the indices along each axis, if the gather takes every combination of them.
@@ -125,6 +150,7 @@ TRANSLATORS: dict[str, Translator] = {
     "unstack": _split,
     "gather": _index,
     "dynamic_slice": _index,
+    "scatter": _assign,
     "pad": _pad,
     "concatenate": lambda context: context.concatenate(_parts(context), context.param("dimension")),
     "stack": _stack,

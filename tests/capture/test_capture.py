@@ -334,6 +334,14 @@ def test_several_inputs_from_a_generator_of_uneven_batches():
     train_and_compare(qat, a, b)
 
 
+def test_assignment_at_fixed_places():
+    def function(x):
+        y = jnp.asarray(x).at[:, :, 1::2].set(nnx.relu(x[:, :, ::2])).at[:, np.array([3, 0])].set(-x[:, 4:6])
+        return y.at[:, -1].set(0.5), jnp.zeros_like(x).at[..., 2].set(x[..., 0])
+
+    assert_near(jq.prepare(function, rows(SERIES))(rows(SERIES)), function(rows(SERIES)))
+
+
 def test_a_model_that_magnifies_float_rounding_is_not_refused():
     x, k = rows((4,), 64), rows((3,), 4)
     qat = jq.prepare(lambda x: jnp.tanh((x @ k + 1e5) * 0.7 - 7e4), x)
@@ -352,7 +360,7 @@ class Odd(nnx.Module):
     ("function", "cause", "way_out"),
     [
         (lambda x: jnp.sort(x), "in sort.*`sort`", "outside the model"),
-        (lambda x: x.at[:, 0].set(1), "`scatter`", "concatenate"),
+        (lambda x: x.at[:, 0, 0].set(1), "`scatter`", "concatenate"),
         (lambda x: jnp.abs(x) ** x[:, ::-1], "power of a tensor", "exp"),
         (lambda x: x - x.mean(0), "mixes the rows", "fixed statistics"),
         (lambda x: x.astype("int32").astype("float32"), "casts", "floats"),

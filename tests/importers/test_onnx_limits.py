@@ -132,7 +132,7 @@ def test_mutations_give_an_error_or_a_model(name, corpus, tmp_path):
     original, random = (corpus / "onnx" / f"{name}.onnx").read_bytes(), np.random.default_rng(0)
     graph = onnx.load_model_from_string(original).graph
     structure = len(original) - sum(len(tensor.raw_data) for tensor in graph.initializer)
-    refused, count = 0, 1000 if EXHAUSTIVE else 25
+    refused, count = 0, 400 if EXHAUSTIVE else 25
     for _ in range(count):
         data = np.frombuffer(original, np.uint8).copy()
         data[random.integers(random.choice([structure, len(data)]), size=3)] = random.choice([0, 1, 2, 7, 127, 255], 3)

@@ -2,7 +2,9 @@
 
 import collections
 import functools
+import re
 import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -19,6 +21,7 @@ from jqsim.importers.onnx.graph import OPERATORS
 KNOWN = {*OPERATORS, "Constant", "If"}
 # A case passes, or is refused with one of these causes.
 REFUSALS = ["has the type", "not in evaluation mode", "an output that jqsim", "tf_crop_and_resize", "is not a tensor"]
+REFUSALS += ["is a SequenceConstruct", "is a Optional"]
 DIFFERENT = {
     "test_log1p_near_negative_one_float64": "Its input is -1 in float32.",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
@@ -74,10 +77,8 @@ def test_the_node_tests(tmp_path):
         try:
             runs[case.name] = (case, *function_of(case, tmp_path))
         except jq.Error as error:
-            causes = [cause for cause in REFUSALS if cause in str(error)] or [
-                "Sequence" in str(error) or "Optional" in str(error)
-            ]
-            assert causes[0], f"{case.name}: {error}"
+            causes = [cause for cause in REFUSALS if cause in str(error)]
+            assert causes, f"{case.name}: {error}"
             refused[causes[0]] += 1
     together = jax.jit(lambda arguments: {name: runs[name][1](*x) for name, x in arguments.items()})
     results, wrong = together({name: run[2] for name, run in runs.items()}), []
@@ -89,6 +90,11 @@ def test_the_node_tests(tmp_path):
     print(f"{len(KNOWN)} operators: {len(runs) - len(set(wrong))} cases pass. Different: {wrong}. Refused: {refused}")
     assert set(wrong) <= set(DIFFERENT)
     assert len(runs) > 4 * sum(refused.values())
+
+
+def test_the_docs_list_the_operators():
+    page = (Path(__file__).parents[2] / "docs" / "importing.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"`(\w+)`", page.partition("| family |")[2].partition("\n\n")[0])) == KNOWN
 
 
 def agrees(found, expected, case):

@@ -88,13 +88,23 @@ def _gather_nd(x: Any, indices: Any, batch_dims: int = 0) -> Any:
     return jnp.asarray(x)[*batches, *jnp.moveaxis(indices, -1, 0)]
 
 
-def _scatter_nd(x: Any, indices: Any, updates: Any, reduction: str = "none") -> Any:
-    places = jnp.asarray(x).at[*jnp.moveaxis(indices, -1, 0)]
+def _scatter(x: Any, index: tuple[Any, ...], updates: Any, reduction: str) -> Any:
+    places = jnp.asarray(x).at[index]
     if reduction == "mean":
-        counts = _scatter_nd(jnp.ones_like(x), indices, jnp.ones_like(updates), "add")
+        counts = _scatter(jnp.ones_like(x), index, jnp.ones_like(updates), "add")
         return places.add(updates) / counts if x.dtype == np.float32 else places.add(updates) // counts
     methods = {"none": places.set, "add": places.add, "mul": places.multiply, "max": places.max, "min": places.min}
     return methods[reduction](updates)
+
+
+def _scatter_elements(x: Any, indices: Any, updates: Any, axis: int = 0, reduction: str = "none") -> Any:
+    index = list(jnp.indices(indices.shape, sparse=True))
+    index[axis] = indices
+    return _scatter(x, tuple(index), updates, reduction)
+
+
+def _scatter_nd(x: Any, indices: Any, updates: Any, reduction: str = "none") -> Any:
+    return _scatter(x, jnp.unstack(indices, axis=-1), updates, reduction)
 
 
 def _pad(x: Any, pads: Any, value: Any = None, axes: Any = None, mode: str = "constant") -> Any:
@@ -160,6 +170,7 @@ OPERATORS: dict[str, Operator] = {
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
+    "ScatterElements": in_plain_layout(_scatter_elements),
     "ScatterND": in_plain_layout(_scatter_nd),
     "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int32),
     "Size": lambda x: np.array(math.prod(x.shape), np.int32),

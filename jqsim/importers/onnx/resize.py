@@ -40,7 +40,7 @@ def _resize(
             continue
         require(0 < before * after <= _LARGEST_MATRIX, f"it resizes an axis from {before} to {after}, past the limit")
         places = _places(coordinate_transformation_mode, before, after, factor)
-        if mode == "nearest":
+        if mode == "nearest" or before == 1:
             nearest = _ROUNDINGS[nearest_mode](places.round(9)).clip(0, before - 1)
             array = jnp.take(array, nearest.astype(np.int32), order[axis], mode="clip")
         else:

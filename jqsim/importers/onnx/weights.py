@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jqsim.importers.steps import Step, Weight
+from jqsim.lowering.masks import SOFTMAX_MASK
 
 _WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "PRelu", "GRU", "LSTM", "RNN"}
 _WEIGHTED |= {f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS")}
 _STATISTICS = {3: "mean", 4: "var"}  # These are a BatchNormalization's operands, by the names that Flax gives them.
 # From these positions on, an operator's operands are shapes, options or a state to start from.
 _FIRST_OPTION = {"Range": 0, "RotaryEmbedding": 1, "Resize": 1, "Pad": 1, "Attention": 3, "GRU": 4, "RNN": 4}
-_LOWEST_WEIGHT = -1e4  # This is the fill of BERT's masks, and others use lower ones.
 _MADE_UP_NAME = re.compile(r"(onnx::|/|val_|const).*|.*Constant.*|\d+")
 
 
@@ -31,10 +31,12 @@ def find_weights(steps: Sequence[Step], arrays: Mapping[str, np.ndarray]) -> dic
 
 
 def _trains(name: str, values: np.ndarray, reader: str) -> bool:
-    if not values.size or not values.min() > _LOWEST_WEIGHT:
+    if not values.size or not np.isfinite(values).all():
         return False
     if name.endswith((".weight", ".bias")):
         return True
+    if ((values == 0) | (values <= SOFTMAX_MASK)).all() and values.any():
+        return False
     is_plain = bool(np.isin(values, (0, 1)).all())  # Exporters fold zeros and ones, such as a mask's, into constants.
     if reader in _WEIGHTED:
         return not is_plain or reader != "MatMul"
