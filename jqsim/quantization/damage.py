@@ -66,7 +66,7 @@ def damage(name: str, expected: np.ndarray, found: np.ndarray, resolution: float
         channels = by_channel(signal, axis)
         if len(channels) == 1 or channels.shape[1] < _FEWEST_VALUES:
             continue
-        ruined = _ruined_channels(channels, by_channel(noise, axis).mean(1))
+        ruined = _ruined_channels(channels, by_channel(noise, axis))
         if ruined.any():
             along = "" if axis == signal.ndim - 1 else f", counted along axis {axis - 1},"
             return f"its output {name!r}{along} is mostly error in {listed(ruined, 'channel')}"
@@ -74,13 +74,18 @@ def damage(name: str, expected: np.ndarray, found: np.ndarray, resolution: float
 
 
 def _ruined_channels(channels: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """A mask of the channels that are far off and that matter. `errors` has the mean squared error of each.
+    """A mask of the channels that are far off and that matter. `errors` has each value's squared error.
 
     In any model a few channels happen to be near zero, and so are mostly error. Small channels therefore count only if
-    they are many, or if they stand well apart from the rest, as values in other units do.
+    they are many, or if they stand well apart from the rest, as values in other units do. A large channel is judged
+    without its very worst values, since a transformer's can jump at a few positions of padding, which nobody reads.
     """
-    ratios, peaks = decibels(np.square(channels).mean(1), errors), np.abs(channels).max(1)
-    large = (4 * peaks > peaks.max()) & (ratios < _LEAST_DB / 2)
+    power, peaks = np.square(channels).mean(1), np.abs(channels).max(1)
+    ratios, usual_errors = (
+        decibels(power, errors.mean(1)),
+        np.minimum(errors, np.percentile(errors, 98, axis=1)[:, None]),
+    )
+    large = (4 * peaks > peaks.max()) & (decibels(power, usual_errors.mean(1)) < _LEAST_DB / 2)
     if large.any() or not (ratios < _LEAST_DB).any():
         return large
     # A channel that mostly rests at one value, as one after a ReLU may, is small for a harmless reason.
