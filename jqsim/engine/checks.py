@@ -15,7 +15,7 @@ from jqsim.ir.graph import Graph, Node
 from jqsim.ir.op import Role, Site
 from jqsim.ir.tensor import Quant, Tensor, same_quant
 from jqsim.kernels.base import Kernel
-from jqsim.kernels.plain import EstimatedSqrt
+from jqsim.kernels.floats import Estimate, estimate_with_margin
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.wide import Wide
 from jqsim.ops.conversions import Dequantize, Quantize
@@ -127,14 +127,14 @@ def _check_tensors(site: Site, kernel: Kernel, values: list[Any]) -> None:
     _check_quant(site.result, site.output)
     if kernel.reads_scales:
         for tensor, quant in [*op.data(operands), (site.result, site.output)]:
-            require(tensor.scaled or tensor.dtype == "float32", f"{tensor.name!r} has no scale")
+            require(tensor.scaled or tensor.dtype in ("float32", "bool"), f"{tensor.name!r} has no scale")
             symmetric = tensor.dtype != "int16" or kernel.int16_offsets or quant.zero_point == 0
             require(symmetric, f"{tensor.name!r} is int16, so its zero point must be 0")
     op.check(site)
 
 
 def _check_scales(graph: Graph, node: Node, site: Site, kernel: Kernel, quants: Mapping[int, Quant]) -> None:
-    if isinstance(kernel, EstimatedSqrt):
+    if isinstance(kernel, Estimate):
         _check_estimate(graph, node, quants)
     kernel.check(site)
     if kernel.arithmetic.one_scale and site.result.scaled:
@@ -148,17 +148,19 @@ def _check_scales(graph: Graph, node: Node, site: Site, kernel: Kernel, quants: 
 
 
 def _check_estimate(graph: Graph, node: Node, quants: Mapping[int, Quant]) -> None:
-    """Accept an approximate square root only where the approximation cannot change a code.
+    """Accept an approximate float function only where the approximation cannot change a code.
 
     That holds between a DEQUANTIZE and a QUANTIZE, if no input code gives a result near a rounding tie.
     """
-    why = "the target estimates float roots, in a way that depends on the processor"
+    why = "the target estimates this float function, in a way that depends on the processor, and litert-ref does not"
     source, readers = graph.producer(node.inputs[0]), [n for n in graph.nodes if node.output in n.inputs]
     if source is None or not isinstance(source.op, Dequantize) or node not in graph.nodes:
         raise Error(why)
     require(node.output not in graph.outputs and all(isinstance(reader.op, Quantize) for reader in readers), why)
     (scale, zero_point), dtype = quants[source.inputs[0]], INT_TYPES[graph.tensors[source.inputs[0]].dtype]
-    roots = np.sqrt(np.arange(dtype.max + 1 - int(zero_point)) * np.float64(scale))
+    x = (np.arange(dtype.min, dtype.max + 1) - int(zero_point)).astype(np.float32) * scale
+    y, margin = estimate_with_margin(node.op, x.astype(np.float64))
     for reader in readers:
-        low, high = (np.rint(roots / quants[reader.output].scale * (1 + error)) for error in (-(2**-20), 2**-20))
-        require((low == high).all(), why)
+        (step, offset), limits = quants[reader.output], INT_TYPES[graph.tensors[reader.output].dtype]
+        low, high = (np.rint((y + side * margin) / step + offset).clip(limits.min, limits.max) for side in (-1, 1))
+        require(((low == high) | ~np.isfinite(y)).all(), why)

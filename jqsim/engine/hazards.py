@@ -15,11 +15,15 @@ from jqsim.ir.op import Site
 from jqsim.ir.tensor import Quant, same_quant
 from jqsim.kernels.arithmetic import Arithmetic
 from jqsim.kernels.base import Constants, Kernel, Sums
+from jqsim.kernels.division import NewtonDivision
+from jqsim.kernels.plain import Plain, UnsetPadding
+from jqsim.kernels.reductions import ShiftedSum
 from jqsim.kernels.softmax import FixedPointSoftmax
 from jqsim.numerics.multiplier import Multiplier
-from jqsim.ops import activations, control, movement, weighted
+from jqsim.ops import activations, blocks, control, movement, weighted
+from jqsim.ops.logic import Predicate
 
-MENDED_ON_SAVE = "no_bias"  # This is the only fault that the writer repairs.
+MENDED_ON_SAVE = ("no_bias", "declared_batch")  # These are the faults that the writer repairs.
 NOT_REPRODUCED = ("cmsis_nn", "vela_multiplier")  # These are bugs in Arm's tools, which the targets do not copy.
 
 _Hazard = tuple[str, str, str]  # It has a finding's level, code and message.
@@ -65,7 +69,8 @@ def examine(
             findings += faults(node, site)
             if setup:
                 hazards = [*_overflows(site, setup, sums), *_faults_of_arms_tools(site, setup)]
-                hazards += [*_unsound_numbers(site, setup, known), *_notes(site, setup)]
+                hazards += [*_faults_of_kernels(site, setup.kernel), *_unsound_numbers(site, setup, known)]
+                hazards += _notes(site, setup)
                 findings += [Finding(level, code, site.result.name, message) for level, code, message in hazards]
     return layers, findings
 
@@ -102,7 +107,10 @@ def _faults(site: Site) -> Iterator[tuple[str, str]]:
         yield "concatenation_scales", f"{message} Export it with one scale there."
     if isinstance(op, weighted.FullyConnected) and types.startswith("int16") and not op.biased:
         message = "is a 16x8 fully connected with no bias, on which LiteRT's default kernels can overflow."
-        yield MENDED_ON_SAVE, f"{message} jq.save adds a bias of zeros."
+        yield "no_bias", f"{message} jq.save adds a bias of zeros."
+    if isinstance(op, blocks.SpaceToBatch) and op.misdeclared:
+        message = "declares too small a batch, so TFLite Micro skips part of it and later reads stale memory."
+        yield "declared_batch", f"{message} jqsim computes all of it, and jq.save writes the true shapes."
 
 
 def _overflows(site: Site, setup: Setup, sums: Sums | None) -> Iterator[_Hazard]:
@@ -132,6 +140,21 @@ def _faults_of_arms_tools(site: Site, setup: Setup) -> Iterator[_Hazard]:
         yield "warning", "vela_multiplier", f"{message} Change one of its scales a little."
 
 
+def _faults_of_kernels(site: Site, kernel: Kernel) -> Iterator[_Hazard]:
+    """Find what this target computes wrongly and jqsim reproduces. Other targets may compute it well."""
+    if isinstance(kernel, UnsetPadding):
+        message = "pads with a byte of the arena that TFLite Micro never sets, and not with the zero point."
+        yield "warning", "unset_padding", f"{message} jqsim takes it for 0. Export the model with a fixed batch size."
+    if isinstance(kernel, ShiftedSum) and site.inputs[0].zero_point:
+        message = "subtracts its input's zero point once too often on TFLite Micro, and jqsim does the same."
+        yield "warning", "extra_zero_point", f"{message} Give its input the zero point 0, or leave it in float."
+    if isinstance(kernel, NewtonDivision):
+        message = "shifts by over 31 bits for a quotient near 0, which gives wrong codes. jqsim gives those of x86-64."
+        yield "warning", "small_quotient", f"{message} Leave the division in float."
+    if isinstance(kernel, Plain) and isinstance(site.op, Predicate) and not same_quant(*site.inputs):
+        yield "warning", "unequal_scales", "compares codes as they are, but its inputs differ in scale."
+
+
 def _unsound_numbers(site: Site, setup: Setup, constants: Constants) -> Iterator[_Hazard]:
     op = site.op
     for position in set(op.biases) & constants.keys():
@@ -154,5 +177,7 @@ def _unsound_numbers(site: Site, setup: Setup, constants: Constants) -> Iterator
 def _notes(site: Site, setup: Setup) -> Iterator[_Hazard]:
     if site.result.dtype == "float32" and not site.op.selects and site.op.kind not in ("dequantize", "cast"):
         yield "note", "float", "computes in float32. That is exact on a CPU only, and denormals become zero."
+    if setup.kernel.runs_on_host:
+        yield "note", "c_library", "calls the C library, whose last bit may differ on a device. jqsim calls this one's."
     if isinstance(setup.kernel, FixedPointSoftmax) and site.result.shape[-1] >= 512:
         yield "note", "wide_softmax", "makes the runtime abort if 512 or more of a row's inputs are nearly the largest."

@@ -74,7 +74,7 @@ def check_before_saving(model: IntegerModel) -> None:
     _, findings = hazards.examine(parts.program, parts.quants, parts.constants)
     refuse(parts.program, findings)
     for finding in findings:
-        if finding.level == "fault" and finding.code != hazards.MENDED_ON_SAVE:
+        if finding.level == "fault" and finding.code not in hazards.MENDED_ON_SAVE:
             raise Error(f"jqsim does not write a model that a runtime gets wrong. {finding}")
     for finding in findings:
         if finding.level == "warning":

@@ -34,6 +34,7 @@ _METHODS = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
     "BATCH_MATMUL": "BatchMatMul",
     "PADV2": "PadV2",
+    "CUMSUM": "CumSum",
 }
 _ADD_OPERATORS = """
 // Registers the model's operators with a tflite::MicroMutableOpResolver<{NAME}_OPERATOR_COUNT>.

@@ -18,6 +18,7 @@ ACTIVATIONS: dict[str, tuple[float | None, float | None]] = {
     "relu": (0.0, None),
     "relu6": (0.0, 6.0),
     "relu_n1_to_1": (-1.0, 1.0),
+    "relu_0_to_1": (0.0, 1.0),  # A file has this one only as an operator of its own.
 }
 
 OPERATORS: dict[str, type["Op"]] = {}  # Every class that declares a `kind` is entered here, by its own name.

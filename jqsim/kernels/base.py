@@ -88,6 +88,7 @@ class Kernel:
         reads_scales: Whether its data and its output must have scales.
         int16_offsets: Whether it takes int16 tensors whose zero point is not 0.
         table_on_host: Whether `table` needs NumPy or the C library, so that a training step must call the host.
+        runs_on_host: Whether `run` calls the C library, so that even a frozen model must call the host.
         input_scales: The range of input scales for which it is sound. Training stays inside that.
 
     Attributes:
@@ -100,6 +101,7 @@ class Kernel:
     reads_scales: ClassVar[bool] = True
     int16_offsets: ClassVar[bool] = False
     table_on_host: ClassVar[bool] = False
+    runs_on_host: ClassVar[bool] = False
     input_scales: ClassVar[tuple[float, float] | None] = None
 
     arithmetic: Arithmetic = DOUBLE

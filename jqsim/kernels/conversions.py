@@ -12,8 +12,9 @@ from jqsim.kernels.base import Call, Kernel, MinimumScale, Ratio, Result, Vector
 from jqsim.numerics import softfloat
 from jqsim.numerics.affine import steps
 from jqsim.numerics.multiplier import Multiplier, short
-from jqsim.ops.activations import Relu, RescaledRelu6
+from jqsim.ops.activations import Relu, Relu0To1, ReluN1To1, RescaledRelu6
 from jqsim.ops.conversions import Dequantize, Quantize, Requantize
+from jqsim.ops.indexing import DequantizingLookup, EmbeddingLookup
 
 
 def to_codes(x: Array, quant: Quant, reciprocal: bool) -> Array:
@@ -70,11 +71,19 @@ class Dequantizing(Kernel):
         return Result(call.centred().astype(jnp.float32) * call.inputs[0].scale)
 
 
+class DequantizingRows(Kernel):
+    computes = (DequantizingLookup,)
+
+    def run(self, call: Call) -> Result:
+        rows = call.op.reference(*call.codes).astype(jnp.float32) * call.inputs[1].scale
+        return Result(rows, fails=EmbeddingLookup().fails(*call.codes))
+
+
 @dataclasses.dataclass(frozen=True)
 class Rescale(Vectorised):
     """Applies one multiplier to the codes. In the vector loop, the second rounding rounds ties up."""
 
-    computes = (Requantize, Relu, RescaledRelu6)
+    computes = (Requantize, Relu, RescaledRelu6, Relu0To1, ReluN1To1)
     int16_offsets = True
 
     def ratios(self, site: Site) -> Sequence[Ratio]:

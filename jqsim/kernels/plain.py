@@ -11,7 +11,7 @@ from jqsim.kernels.base import Call, Kernel, Result
 from jqsim.numerics.casts import round_float
 from jqsim.numerics.fusion import rounded
 from jqsim.numerics.softfloat import quotient32
-from jqsim.ops import movement, unscaled
+from jqsim.ops import blocks, movement, unscaled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,21 +33,24 @@ class Plain(Kernel):
             require(not site.result.scaled, "its output has a scale, which the runtime would ignore")
 
 
-class EstimatedSqrt(Plain):
-    """The last bits of this root depend on the processor. jqsim accepts it only where they provably do not matter."""
-
-    name = "estimate"
-    computes = (unscaled.Sqrt,)
-
-
 class Padding(Plain):
     """Pads with the given fill value, or else with the zero point, which is the code of real zero."""
 
-    computes = (movement.Pad,)
+    computes = (movement.Pad, blocks.SpaceToBatch)
 
     def run(self, call: Call) -> Result:
         x, *fill = call.codes
         return Result(call.op.filled(x, fill[0] if fill else call.output.zero_point))
+
+
+class UnsetPadding(Plain):
+    """TFLite Micro's SPACE_TO_BATCH_ND. It never sets its fill value, which is the code 0 in an arena of zeros."""
+
+    name = "code_0"
+    computes = (blocks.SpaceToBatch,)
+
+    def run(self, call: Call) -> Result:
+        return Result(call.op.filled(call.codes[0], jnp.int32(0)))
 
 
 class Casting(Plain):

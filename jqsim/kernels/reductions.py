@@ -11,7 +11,9 @@ import numpy as np
 from jax import Array
 
 from jqsim import vela
+from jqsim.errors import require
 from jqsim.ir.op import Site
+from jqsim.ir.tensor import same_quant
 from jqsim.kernels.base import Call, Constants, Kernel, MinimumScale, Ratio, Result, Sums
 from jqsim.numerics import softfloat, words
 from jqsim.numerics.casts import round_float
@@ -21,6 +23,7 @@ from jqsim.numerics.multiplier import Multiplier
 from jqsim.numerics.scales import fix
 from jqsim.ops.pooling import AveragePool
 from jqsim.ops.reductions import Mean, Sum
+from jqsim.ops.sums import AddN, Cumsum
 
 
 def _count(site: Site) -> int:
@@ -85,6 +88,34 @@ class FloatSum(IntegerSum):
         offset = call.output.zero_point.astype(jnp.float32) - rounded(zeros.astype(jnp.float32) * ratio)
         codes = round_float(rounded((total + zeros).astype(jnp.float32) * ratio) + offset, self.arithmetic.ties)
         return Result(codes.clip(-(2.0**30), 2.0**30).astype(jnp.int32), accumulator=total)
+
+
+class ShiftedSum(Kernel):
+    """TFLite Micro's ADD_N and CUMSUM, which sum in steps that are 19 bits finer than the input's.
+
+    The sum starts at minus the input's zero point, where it should start at 0.
+    """
+
+    computes = (AddN, Cumsum)
+
+    def ratios(self, site: Site) -> Sequence[Ratio]:
+        return [(site.inputs[0].scale, 2.0**-19, site.output.scale)]
+
+    def run(self, call: Call) -> Result:
+        total = (call.op.reference(*map(call.centred, range(len(call.codes)))) - call.inputs[0].zero_point) << 19
+        return Result(call.multipliers[0](total) + call.output.zero_point, accumulator=total)
+
+    def minimum_scale(self, site: Site) -> MinimumScale:
+        return MinimumScale(2.0**-18)
+
+    def check(self, site: Site) -> None:
+        require(same_quant(*site.inputs), "its inputs must have one scale and zero point")
+        require(site.inputs[0].scale * 2.0**-19 < site.output.scale, "its output scale is too small for its input's")
+
+    def sums(self, site: Site, constants: Constants) -> Sums:
+        count = site.result.shape[site.op.axis] if isinstance(site.op, Cumsum) else len(site.operands)
+        low, high = (end * count - int(site.inputs[0].zero_point) for end in site.span())
+        return Sums(low << 19, high << 19)
 
 
 def _window_extremes(site: Site, low: int, high: int) -> Sums:

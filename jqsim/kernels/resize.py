@@ -66,7 +66,7 @@ class ElevenBitResize(FixedPointResize):
 
 
 class FloatResize(Kernel):
-    """Sums four float32 products in a fixed order, adds a half, and truncates."""
+    """Sums four float32 products in a fixed order, and for codes adds a half and truncates."""
 
     name = "float"
     computes = (ResizeBilinear,)
@@ -78,4 +78,5 @@ class FloatResize(Kernel):
             for j in (0, 1)
             for i in (0, 1)
         )
-        return Result((a + b + c + d + HALF).astype(jnp.int32))
+        total = a + b + c + d
+        return Result((total + HALF).astype(jnp.int32) if call.result.scaled else total)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jqsim.errors import require
 from jqsim.ir.op import Site
 from jqsim.kernels.base import Call, Kernel, Ratio, Result
+from jqsim.kernels.floats import sum_in_order
 from jqsim.kernels.sigmoids import radius
 from jqsim.numerics import fixedpoint, libm, softfloat, tables
 from jqsim.numerics.casts import round_float
@@ -85,9 +86,7 @@ class FloatTableSoftmax(SoftmaxKernel):
 
     def shares(self, gaps: Array, call: Call) -> Array:
         powers = call.table[gaps]
-        start, columns = jnp.zeros_like(powers[..., 0]), jnp.moveaxis(powers, -1, 0)
-        total, _ = lax.scan(lambda total, column: (total + column, None), start, columns)
-        shares = powers * softfloat.quotient32(jnp.float32(1), total * call.output.scale)[..., None]
+        shares = powers * softfloat.quotient32(jnp.float32(1), sum_in_order(powers) * call.output.scale)
         whole = jnp.floor(rounded(shares) + 0.5) if call.result.dtype == "uint8" else round_float(shares, "half_away")
         return whole.astype(jnp.int32) + call.output.zero_point
 

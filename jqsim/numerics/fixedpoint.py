@@ -1,4 +1,4 @@
-"""exp, logistic, tanh and 1 / sqrt in fixed point, with the roundings of the gemmlowp scheme.
+"""exp, log, logistic, tanh and 1 / sqrt in fixed point, with the roundings of the gemmlowp scheme.
 
 Qm is a signed fixed-point format with m integer bits; the other bits, apart from the sign, are fractional. The
 `product` of a Qm and a Qn is a Q(m+n). Values have 32 bits, or 16 if `bits` says so, and are always stored as int32.
@@ -86,12 +86,39 @@ def tanh(x: Array, integer_bits: int, bits: int = 32) -> Array:
     return jnp.sign(x) * _shift_saturate(twice - _constant(1, 2, bits), 2, bits)
 
 
-def inverse_root(n: Array) -> Array:
-    """Compute 2**20 / sqrt(n) for whole numbers from 1 to 2**16, by five Newton steps in Q3 that start at 1."""
+def inverse_root_as_multiplier(n: Array) -> tuple[Array, Array]:
+    """Compute 1 / sqrt(n) as a multiplier and a right shift, by five Newton steps in Q3 that start at 1."""
     pairs = (lax.clz(n) - 1) // 2 - 1  # Multiplying by 4**pairs moves n into [2**27, 2**29).
-    half, x = shift_round(n << (2 * pairs - 1), 1), _constant(1, 3)
+    moved = jnp.where(pairs < 0, n >> 2, n << 2 * jnp.maximum(pairs, 0))
+    half, x = shift_round(moved >> 1, 1), _constant(1, 3)
     for _ in range(5):
         cube = _shift_saturate(product(product(x, x), x), 6)
         x = _shift_saturate(product(_constant(1.5, 3), x) - product(half, cube), 3)
-    x = product(x, _constant(math.sqrt(0.5)))
-    return jnp.where(n <= 1, 1 << 20, ((x >> (21 - pairs)) + 1) >> 1)
+    multiplier = product(x, _constant(math.sqrt(0.5))) << jnp.maximum(pairs - 11, 0)
+    return jnp.where(n <= 1, ONE, multiplier), 31 + jnp.where(n <= 1, 0, jnp.maximum(11 - pairs, 0))
+
+
+def inverse_root(n: Array) -> Array:
+    """Compute 2**20 / sqrt(n) for whole numbers from 1 to 2**16."""
+    multiplier, shift = inverse_root_as_multiplier(n)
+    return ((multiplier >> (shift - 21)) + 1) >> 1
+
+
+def log(x: Array) -> Array:
+    """Compute the natural logarithm in Q5, for x >= 1 in Q12.
+
+    x is written as r * 2**power, with r in [sqrt(1/2), 1) and the power a multiple of 1/2. A rational function then
+    gives the logarithm of r relative to the middle of that range, 2**(-1/4).
+    """
+    root_half, middle, root = _constant(math.sqrt(0.5)), _constant(2**-0.25), 2**0.25
+    zeros, lower_zeros = lax.clz(x), lax.clz(product(x, root_half))
+    doubled = _shift_saturate(product(x << (zeros - 1), root_half), 1)
+    r = jnp.minimum(doubled, jnp.where(lower_zeros > zeros, ONE, x << (zeros - 1)))
+    power = jnp.maximum(4 * (12 - zeros) + 1, 4 * (13 - lower_zeros) - 1) << 23  # It is in Q6, and less by 1/4.
+    p, q = (r >> 1) + (middle >> 1) + ((r | middle) & 1), 2 * (r - middle)
+    square = product(q, q)
+    top = product(q, r) + product(product(q, square), _constant(11 / 240 * root))
+    bottom = product(p, _constant(2 / root - root) + q + product(_constant(root / 20), square))
+    bottom += product(_constant(root / 4), q)
+    total = product(power, _constant(math.log(2))) + product(shift_round(top, 6), one_over_one_plus(bottom))
+    return _shift_saturate(total, 1)

@@ -52,6 +52,24 @@ class RescaledRelu6(Op):
 
 
 @dataclasses.dataclass(frozen=True)
+class Relu0To1(Op):
+    kind = "relu_0_to_1"
+    activation: str = dataclasses.field(default="relu_0_to_1", kw_only=True)
+
+    def reference(self, *inputs: Array) -> Array:
+        return inputs[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class ReluN1To1(Op):
+    kind = "relu_n1_to_1"
+    activation: str = dataclasses.field(default="relu_n1_to_1", kw_only=True)
+
+    def reference(self, *inputs: Array) -> Array:
+        return inputs[0]
+
+
+@dataclasses.dataclass(frozen=True)
 class LeakyRelu(Op):
     kind = "leaky_relu"
     slope: float = 0.01

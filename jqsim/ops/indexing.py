@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jqsim.errors import require
-from jqsim.ir.op import Role, Site
+from jqsim.ir.op import Op, Role, Site
 from jqsim.ir.tensor import Shape, Tensor
 from jqsim.ops.binary import broadcast
 from jqsim.ops.movement import Movement
@@ -79,6 +79,64 @@ class GatherNd(Indexed):
     def fails(self, *inputs: Array) -> Array:
         x, indices = inputs
         return ((indices < 0) | (indices >= jnp.array(x.shape[: indices.shape[-1]], jnp.int32))).any()
+
+
+class EmbeddingLookup(Indexed):
+    """Takes rows of a table. The operands are a list of indices and that table."""
+
+    kind = "embedding_lookup"
+    roles = (Role.INDEX, Role.DATA)
+    failure = "an index is out of range"
+
+    def shape(self, *inputs: Shape) -> Shape:
+        indices, table = inputs
+        require(len(indices) == 1 and len(table) > 1, f"it takes a list of indices and a table, not shapes {inputs}")
+        return indices + table[1:]
+
+    def reference(self, *inputs: Array) -> Array:
+        return Gather().reference(*inputs[::-1])
+
+    def fails(self, *inputs: Array) -> Array:
+        return Gather().fails(*inputs[::-1])
+
+    def check(self, site: Site) -> None:
+        require(site.operands[0].dtype == "int32", f"its indices are {site.operands[0].dtype}")
+
+
+class DequantizingLookup(Op):
+    """An EMBEDDING_LOOKUP that gives floats from a table of codes."""
+
+    kind = "embedding_lookup"
+    stored_as = "dequantizing_lookup"
+    roles = EmbeddingLookup.roles
+    failure = EmbeddingLookup.failure
+
+    def shape(self, *inputs: Shape) -> Shape:
+        return EmbeddingLookup().shape(*inputs)
+
+    def reference(self, *inputs: Array) -> Array:
+        return EmbeddingLookup().reference(*inputs)
+
+    def check(self, site: Site) -> None:
+        EmbeddingLookup().check(site)
+        require(site.inputs[1].zero_point == 0, "its table must have zero point 0")
+
+
+class DynamicUpdateSlice(Indexed):
+    """The operands are the data, a block to write over part of it, and where that starts. It is moved to fit."""
+
+    kind = "dynamic_update_slice"
+    roles = (Role.DATA, Role.DATA, Role.INDEX)
+
+    def shape(self, *inputs: Shape) -> Shape:
+        x, block, start = inputs
+        fits = start == (len(x),) == (len(block),) and all(m <= n for m, n in zip(block, x, strict=True))
+        require(fits, f"its block {block} and start {start} do not fit shape {x}")
+        return x
+
+    def reference(self, *inputs: Array) -> Array:
+        x, block, start = inputs
+        return lax.dynamic_update_slice(x, block, jnp.unstack(jnp.maximum(start, 0)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -77,6 +77,56 @@ class BroadcastTo(Movement):
 
 
 @dataclasses.dataclass(frozen=True)
+class Fill(Movement):
+    """Repeats one number. With `computed_shape`, the file works out the shape while it runs."""
+
+    kind = "fill"
+    to: Shape
+    computed_shape: bool = False
+
+    def shape(self, *inputs: Shape) -> Shape:
+        require(inputs == ((),), "its value must be one number")
+        return self.to
+
+    def reference(self, *inputs: Array) -> Array:
+        return jnp.broadcast_to(inputs[0], self.to)
+
+    def traits(self, operands: Sequence[Tensor], result: Tensor) -> Mapping[str, bool]:
+        return {"computed shape": self.computed_shape}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile(Movement):
+    kind = "tile"
+    repeats: tuple[int, ...]
+
+    def shape(self, *inputs: Shape) -> Shape:
+        (x,) = inputs
+        require(len(x) == len(self.repeats), f"its repeats {self.repeats} do not fit shape {x}")
+        return tuple(n * count for n, count in zip(x, self.repeats, strict=True))
+
+    def reference(self, *inputs: Array) -> Array:
+        return jnp.tile(inputs[0], self.repeats)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reverse(Movement):
+    """The runtimes reverse only axes that lie next to each other."""
+
+    kind = "reverse"
+    axes: tuple[int, ...]
+
+    def shape(self, *inputs: Shape) -> Shape:
+        (x,), axes = inputs, self.axes
+        adjacent = axes and axes == tuple(range(len(x)))[axes[0] : axes[-1] + 1]
+        require(adjacent, f"its axes {axes} must be neighbouring axes of shape {x}")
+        return x
+
+    def reference(self, *inputs: Array) -> Array:
+        return jnp.flip(inputs[0], self.axes)
+
+
+@dataclasses.dataclass(frozen=True)
 class Transpose(Movement):
     kind = "transpose"
     max_rank: ClassVar[int] = 5

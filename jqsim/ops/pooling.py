@@ -12,6 +12,7 @@ from jax import Array, lax
 from jqsim.errors import require
 from jqsim.ir.op import Op
 from jqsim.ir.tensor import Shape, Tensor
+from jqsim.numerics import ieee
 from jqsim.ops.weighted import slide
 from jqsim.ops.windows import Pair
 
@@ -37,6 +38,14 @@ class Pool(Op):
 
     def pads(self, x: Shape) -> tuple[Pair, Pair]:
         return slide(x, self.window, self.stride, (1, 1), self.padding)[0].pads
+
+    def window_sums(self, x: Array) -> Array:
+        return self._reduce(x, 0, lax.add, jnp.sum)
+
+    def counts(self, x: Shape) -> np.ndarray:
+        """Return the divisor for each output position, as [height, width, 1]."""
+        axes = zip(x[1:3], self.window, self.stride, self.pads(x), strict=True)
+        return np.outer(*(window_counts(*axis) for axis in axes))[..., None].astype(np.int32)
 
     def _reduce(self, x: Array, start: Any, combine: Callable[..., Array], reduce: Callable[..., Array]) -> Array:
         pads, (n, h, w, c), (kh, kw) = self.pads(x.shape), self.shape(x.shape), self.window
@@ -67,14 +76,16 @@ class AveragePool(Pool):
     kind = "average_pool"
     accumulates = True
 
-    def window_sums(self, x: Array) -> Array:
-        return self._reduce(x, 0, lax.add, jnp.sum)
-
-    def counts(self, x: Shape) -> np.ndarray:
-        """Return the divisor for each output position, as [height, width, 1]."""
-        axes = zip(x[1:3], self.window, self.stride, self.pads(x), strict=True)
-        return np.outer(*(window_counts(*axis) for axis in axes))[..., None].astype(np.int32)
-
     def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
         return self.window_sums(x) / self.counts(x.shape).astype(np.float32)
+
+
+class L2Pool(Pool):
+    """The root of the mean square of each window's elements that are not padding."""
+
+    kind = "l2_pool"
+
+    def reference(self, *inputs: Array) -> Array:
+        (x,) = inputs
+        return ieee.sqrt(self.window_sums(x * x) / self.counts(x.shape).astype(np.float32))

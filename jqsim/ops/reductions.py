@@ -39,19 +39,48 @@ class Mean(Reduction):
         return inputs[0].mean(self.axes, keepdims=self.keep_dims)
 
 
-@dataclasses.dataclass(frozen=True)
-class ReduceMax(Reduction):
-    kind = "reduce_max"
-    shares_quant = selects = True
+class ReduceProd(Reduction):
+    kind = "reduce_prod"
 
     def reference(self, *inputs: Array) -> Array:
-        return inputs[0].max(self.axes, keepdims=self.keep_dims)
+        return inputs[0].prod(self.axes, inputs[0].dtype, keepdims=self.keep_dims)
+
+
+class ReduceAll(Reduction):
+    kind = "reduce_all"
+
+    def reference(self, *inputs: Array) -> Array:
+        return inputs[0].all(self.axes, keepdims=self.keep_dims)
+
+
+class ReduceAny(Reduction):
+    kind = "reduce_any"
+
+    def reference(self, *inputs: Array) -> Array:
+        return inputs[0].any(self.axes, keepdims=self.keep_dims)
+
+
+class Extreme(Reduction):
+    shares_quant = selects = True
 
     def check(self, site: Site) -> None:
         require(same_quant(*site.inputs, site.output), "its input and output must have one scale and zero point")
 
 
-@dataclasses.dataclass(frozen=True)
+class ReduceMax(Extreme):
+    kind = "reduce_max"
+
+    def reference(self, *inputs: Array) -> Array:
+        return inputs[0].max(self.axes, keepdims=self.keep_dims)
+
+
+class ReduceMin(Extreme):
+    kind = "reduce_min"
+
+    def reference(self, *inputs: Array) -> Array:
+        return inputs[0].min(self.axes, keepdims=self.keep_dims)
+
+
 class ArgMax(Reduction):
     """The position of the largest element along one axis. Of several equal ones, it gives the first."""
 
@@ -59,3 +88,12 @@ class ArgMax(Reduction):
 
     def reference(self, *inputs: Array) -> Array:
         return inputs[0].argmax(self.axes[0]).astype(jnp.int32)
+
+
+class ArgMin(Reduction):
+    """The position of the smallest element along one axis. Of several equal ones, it gives the first."""
+
+    kind = "arg_min"
+
+    def reference(self, *inputs: Array) -> Array:
+        return inputs[0].argmin(self.axes[0]).astype(jnp.int32)

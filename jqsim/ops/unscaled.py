@@ -3,47 +3,65 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jqsim.errors import require
 from jqsim.ir.op import Op, Role
 from jqsim.ir.tensor import Shape
 from jqsim.numerics import ieee
+from jqsim.numerics.ste import ste
 from jqsim.ops.binary import Binary
 
 
 @dataclasses.dataclass(frozen=True)
-class Div(Binary):
+class Division(Binary):
+    failure = "it divides by zero"
+
+    def fails(self, *inputs: Array) -> Array | None:
+        return (inputs[1] == 0).any()
+
+
+class Div(Division):
+    """A quotient of integers is truncated. Dividing a float by zero is no failure."""
+
     kind = "div"
     fuses_activation = True
 
     def reference(self, *inputs: Array) -> Array:
-        return ieee.divide(*inputs)
+        if inputs[0].dtype == jnp.float32:
+            return ieee.divide(*inputs)
+        return lax.div(*jnp.broadcast_arrays(*inputs))
+
+    def fails(self, *inputs: Array) -> Array | None:
+        return None if inputs[0].dtype == jnp.float32 else super().fails(*inputs)
 
 
-@dataclasses.dataclass(frozen=True)
-class FloorDiv(Binary):
+class FloorDiv(Division):
+    """On floats it passes the gradient of the quotient straight through."""
+
     kind = "floor_div"
-    failure = "it divides by zero"
 
     def reference(self, *inputs: Array) -> Array:
-        return inputs[0] // inputs[1]
-
-    def fails(self, *inputs: Array) -> Array:
-        return (inputs[1] == 0).any()
+        a, b = inputs
+        return ste(a // b, a / b) if a.dtype == jnp.float32 else a // b
 
 
-@dataclasses.dataclass(frozen=True)
-class Less(Binary):
-    kind = "less"
+class FloorMod(Division):
+    """The remainder that has the divisor's sign. For floats, a divisor of zero gives NaN and is no failure."""
+
+    kind = "floor_mod"
 
     def reference(self, *inputs: Array) -> Array:
-        return inputs[0] < inputs[1]
+        return inputs[0] % inputs[1]
+
+    def fails(self, *inputs: Array) -> Array | None:
+        return None if inputs[0].dtype == jnp.float32 else super().fails(*inputs)
 
 
 @dataclasses.dataclass(frozen=True)
 class Sqrt(Op):
     kind = "sqrt"
+    failure = "it takes the root of a negative number"
 
     def reference(self, *inputs: Array) -> Array:
         return ieee.sqrt(*inputs)
@@ -71,6 +89,44 @@ class ShapeOf(Op):
 
     def reference(self, *inputs: Array) -> Array:
         return jnp.array(inputs[0].shape, jnp.int32)
+
+
+class BroadcastArgs(Op):
+    """The shape to which two shapes broadcast."""
+
+    kind = "broadcast_args"
+    failure = "its two shapes do not broadcast"
+
+    def shape(self, *inputs: Shape) -> Shape:
+        require([*map(len, inputs)] == [1, 1], f"its operands {inputs} must be two lists of lengths")
+        return max(inputs)
+
+    def _aligned(self, *inputs: Array) -> list[Array]:
+        return [jnp.pad(x, (max(map(len, inputs)) - len(x), 0), constant_values=1) for x in inputs]
+
+    def reference(self, *inputs: Array) -> Array:
+        a, b = self._aligned(*inputs)
+        return jnp.where(a == 1, b, a)
+
+    def fails(self, *inputs: Array) -> Array:
+        a, b = self._aligned(*inputs)
+        return ((a != b) & (a != 1) & (b != 1)).any()
+
+
+@dataclasses.dataclass(frozen=True)
+class Range(Op):
+    """`length` numbers. The operands are the first number, the limit and the step, which no input may change."""
+
+    kind = "range"
+    length: int
+
+    def shape(self, *inputs: Shape) -> Shape:
+        require(inputs == ((), (), ()), f"its operands {inputs} must be three numbers")
+        return (self.length,)
+
+    def reference(self, *inputs: Array) -> Array:
+        first, _, step = inputs
+        return first + step * jnp.arange(self.length, dtype=step.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

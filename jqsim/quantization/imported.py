@@ -17,7 +17,9 @@ from jqsim.ir.expressions import Path, variable
 from jqsim.ir.graph import Graph
 from jqsim.ir.op import Role
 from jqsim.ir.tensor import Quant, same_quant
+from jqsim.kernels.floats import Estimate
 from jqsim.ops.recurrent import Lstm
+from jqsim.ops.sums import AddN
 from jqsim.ops.weighted import Weighted
 from jqsim.quantization.parameters import INT32_FLOATS
 from jqsim.quantization.plan import (
@@ -70,7 +72,7 @@ def _roles(graph: Graph, quants: Mapping[int, Quant]) -> dict[int, Any]:
         for position, index in enumerate(node.inputs):
             if index not in graph.weights(node):
                 continue
-            role: Any = "grouped" if node.op.shares_quant else None
+            role: Any = "grouped" if node.op.shares_quant or isinstance(node.op, AddN) else None
             if node.op.role(position) is Role.WEIGHT and quants[index].scale.ndim:
                 role = node.op.channel_axis
             elif node.op.role(position) is Role.BIAS:
@@ -152,9 +154,15 @@ def _groups(program: Program, quants: Mapping[int, Quant], loaded: Loaded) -> li
             pinned.add(node.output)
         if isinstance(node.op, StandIn):
             pinned.update(ends)
+        if isinstance(node.op, AddN) and graph.tensors[result].scaled:  # Its inputs must keep one scale.
+            join(group_of, list(node.inputs))
+        if isinstance(program.kernel(node), Estimate):  # It was accepted for the scales on both its sides.
+            neighbours = [n for n in graph.nodes if n.output in node.inputs or result in n.inputs]
+            pinned.update(index for n in neighbours for index in (*n.inputs, n.output))
     for node in graph.nodes:
-        if (bounds := program.kernel(node).input_scales) and node.inputs[0] in group_of:
-            group_of[node.inputs[0]].narrow(bounds)
+        if bounds := program.kernel(node).input_scales:
+            for index in group_of.keys() & node.op.data(node.inputs):
+                group_of[index].narrow(bounds)
     groups = distinct(group_of)
     for group in groups:
         scale, zero_point = quants[group.members[0]]

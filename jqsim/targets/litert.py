@@ -2,10 +2,15 @@
 
 from jqsim.kernels.arithmetic import DERIVED32, PRODUCT32, REDUCED, Arithmetic
 from jqsim.kernels.binary import Multiplication, ShiftAdd, SquareOfDifference, StandardAdd
+from jqsim.kernels.comparisons import ScaledComparison
 from jqsim.kernels.control import Branch, Loop
-from jqsim.kernels.conversions import Dequantizing, DividingQuantize, Rescale
+from jqsim.kernels.conversions import Dequantizing, DequantizingRows, DividingQuantize, Rescale
+from jqsim.kernels.division import NewtonDivision
+from jqsim.kernels.elementary import Float32Knots, Float32Table, RescaledAbs, TruncatedSqrt
 from jqsim.kernels.elu import Expm1Elu
+from jqsim.kernels.floats import InOrder, OnHost
 from jqsim.kernels.hard_swish import FixedPointHardSwish
+from jqsim.kernels.normalization import FixedPointLogSoftmax, NewtonNormalization
 from jqsim.kernels.plain import Casting, Padding, Plain, RescalingConcatenation
 from jqsim.kernels.products import MatrixProduct, WeightedSum
 from jqsim.kernels.rectifiers import Leaky, ParametricLeaky
@@ -15,7 +20,7 @@ from jqsim.kernels.resize import FixedPointResize, FloatResize
 from jqsim.kernels.rsqrt import InterpolatedRsqrt, NewtonRsqrt
 from jqsim.kernels.sigmoids import Float32SigmoidTable, InterpolatedSigmoid
 from jqsim.kernels.softmax import FixedPointSoftmax, Float64InterpolatedSoftmax
-from jqsim.targets.rows import ANY_TYPE, CONVOLUTIONS, conversions, rows
+from jqsim.targets.rows import ANY_TYPE, COMPARISONS, CONVOLUTIONS, EXACT_IN_FLOAT, conversions, rows
 
 QUANTIZED = "int8 uint8 int16"
 
@@ -57,19 +62,44 @@ ROWS = (
     *rows("quantize", conversions("float32", QUANTIZED), DividingQuantize()),
     *rows("dequantize", conversions(QUANTIZED, "float32"), Dequantizing()),
     *rows("resize_bilinear", "int8 int16", FixedPointResize()),
-    *rows("resize_bilinear", "uint8", FloatResize()),
+    *rows("resize_bilinear", "uint8 float32", FloatResize()),
     *rows("average_pool", QUANTIZED, DividingAverage()),
     *rows("max_pool", QUANTIZED, Plain()),
     *rows("add sub mul", "int32 float32", Plain()),
-    *rows("div sqrt", "float32", Plain()),
-    *rows("less", "int32>bool int64>bool float32>bool", Plain()),
+    *rows("div floor_mod squared_difference abs neg sign add_n cumsum sum reduce_prod range", "int32", Plain()),
+    *rows("div", QUANTIZED, NewtonDivision()),
+    *rows("abs", "int8 int16", RescaledAbs()),
+    *rows("neg", "int8 int16", Plain()),
+    *rows("sqrt", "int8 int16", TruncatedSqrt()),
+    *rows("exp log gelu", "int8", Float32Table()),
+    *rows("gelu", "uint8", Float32Table()),
+    *rows("exp log gelu", "int16", Float32Knots()),
+    *rows("relu_0_to_1 relu_n1_to_1", "int8 uint8", Rescale()),
+    *rows("l2_normalization", "int8 uint8", NewtonNormalization()),
+    *rows("log_softmax", "int8 uint8", FixedPointLogSoftmax()),
+    *rows(f"{EXACT_IN_FLOAT} sign relu_0_to_1 relu_n1_to_1", "float32", Plain()),
+    *rows("add_n cumsum sum mean average_pool l2_pool l2_normalization rsqrt hard_swish", "float32", InOrder()),
+    *rows("sin cos exp log pow tanh logistic elu softmax log_softmax floor_div floor_mod", "float32", OnHost()),
+    *rows(COMPARISONS, "int32>bool int64>bool float32>bool", Plain()),
+    *rows(COMPARISONS, "int8>bool uint8>bool", ScaledComparison()),
+    *rows("equal not_equal", "int16>bool", ScaledComparison()),
+    *rows("less less_equal greater greater_equal", "int16>bool", Plain()),  # It ignores their scales.
+    *rows("shape expect_shape", "int64", Plain()),
+    *rows("equal not_equal logical_and logical_or logical_not reduce_all reduce_any", "bool", Plain()),
+    *rows("broadcast_args", "int32 int64", Plain()),
+    *rows("zeros_like", "int32 int64 float32", Plain()),
+    *rows("fill tile reverse dynamic_update_slice", ANY_TYPE, Plain()),
+    *rows("space_to_batch", f"{QUANTIZED} int32 int64 float32", Padding()),
+    *rows("batch_to_space reduce_min", f"{QUANTIZED} int32 int64 float32", Plain()),
+    *rows("embedding_lookup", f"{QUANTIZED} float32", Plain()),
+    *rows("embedding_lookup", "int8>float32", DequantizingRows()),
     *rows("if", "any", Branch()),
     *rows("if", "any", None, "repeated output"),  # It leaves all but one of them unwritten.
     *rows("while", "any", Loop()),
     *rows("while", "any", None, "moved input"),  # It overwrites the input before it copies it.
     *rows("floor_div shape expect_shape", "int32", Plain()),
     *rows("cast", conversions(ANY_TYPE, ANY_TYPE), Casting()),
-    *rows("arg_max", conversions("int8 uint8 int32 float32 bool", "int32 int64"), Plain()),
+    *rows("arg_max arg_min", conversions("int8 uint8 int32 float32 bool", "int32 int64"), Plain()),
     *rows("reshape squeeze expand_dims broadcast_to transpose slice crop concatenate", ANY_TYPE, Plain()),
     *rows("pad", ANY_TYPE, Padding()),
     *rows("gather gather_nd select select_v2 read_variable", ANY_TYPE, Plain()),
@@ -99,6 +129,10 @@ OLDER_ROWS = (
     *rows("prelu", "int8 uint8 int16*int8", ParametricLeaky(DERIVED32)),
     *rows("rsqrt", "int8", NewtonRsqrt(PRODUCT32)),
     *rows("softmax", "int16", Float64InterpolatedSoftmax(PRODUCT32)),
+    *rows("relu_0_to_1 relu_n1_to_1", "int8 uint8", Rescale(DERIVED32)),
+    *rows("abs", "int8 int16", RescaledAbs(DERIVED32)),
+    *rows("div", QUANTIZED, NewtonDivision(DERIVED32)),
+    *rows("elu ceil round", "float32", None),
     *rows("elu", "int8", None),  # Its reference kernels lack it.
     *rows("sum", "int8 int16", None),  # It reads the codes as uint8.
 )

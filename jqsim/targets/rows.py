@@ -7,6 +7,9 @@ from jqsim.ir.op import OPERATORS
 from jqsim.kernels.base import Kernel
 
 CONVOLUTIONS = "conv depthwise_conv transposed_conv"
+COMPARISONS = "equal not_equal less less_equal greater greater_equal"
+# IEEE 754 defines these operators on floats to the last bit.
+EXACT_IN_FLOAT = "abs neg square floor ceil round sqrt div relu relu6 leaky_relu prelu squared_difference max_pool"
 ANY_TYPE = "int8 uint8 int16 int32 int64 float32 bool"
 
 

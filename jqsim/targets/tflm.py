@@ -2,20 +2,25 @@
 
 from jqsim.kernels.arithmetic import DERIVED32, PRODUCT32, REDUCED
 from jqsim.kernels.binary import Multiplication, SquareOfDifference, StandardAdd
+from jqsim.kernels.comparisons import ScaledComparison
 from jqsim.kernels.control import Branch, Loop
-from jqsim.kernels.conversions import Dequantizing, DividingQuantize, Rescale, SkippedRescale
+from jqsim.kernels.conversions import Dequantizing, DequantizingRows, DividingQuantize, Rescale, SkippedRescale
+from jqsim.kernels.division import NewtonDivision
+from jqsim.kernels.elementary import RescaledAbs
 from jqsim.kernels.elu import ExpElu
+from jqsim.kernels.floats import InOrder, OnHost
 from jqsim.kernels.hard_swish import FixedPointHardSwish
-from jqsim.kernels.plain import Casting, Padding, Plain
+from jqsim.kernels.normalization import FixedPointLogSoftmax, NewtonNormalization
+from jqsim.kernels.plain import Casting, Padding, Plain, UnsetPadding
 from jqsim.kernels.products import MatrixProduct, WeightedSum
 from jqsim.kernels.rectifiers import Leaky, ParametricLeaky
 from jqsim.kernels.recurrent import InterpolatedLstm, StandardSvdf
-from jqsim.kernels.reductions import DividingAverage, IntegerSum
-from jqsim.kernels.resize import FixedPointResize
+from jqsim.kernels.reductions import DividingAverage, IntegerSum, ShiftedSum
+from jqsim.kernels.resize import FixedPointResize, FloatResize
 from jqsim.kernels.rsqrt import NewtonRsqrt
 from jqsim.kernels.sigmoids import FixedPointSigmoid, InterpolatedSigmoid
 from jqsim.kernels.softmax import FixedPointSoftmax, InterpolatedSoftmax
-from jqsim.targets.rows import ANY_TYPE, CONVOLUTIONS, conversions, rows
+from jqsim.targets.rows import ANY_TYPE, COMPARISONS, CONVOLUTIONS, EXACT_IN_FLOAT, conversions, rows
 
 _CASTS = "int8 int16 int32 float32 bool"
 
@@ -52,14 +57,36 @@ ROWS = (
     *rows("quantize", "float32>int8 float32>int16", DividingQuantize()),
     *rows("dequantize", conversions("int8 uint8 int16", "float32"), Dequantizing()),
     *rows("resize_bilinear", "int8", FixedPointResize()),
+    *rows("resize_bilinear", "float32", FloatResize()),
     *rows("average_pool", "int8 int16", DividingAverage()),
     *rows("max_pool", "int8 int16", Plain()),
     *rows("add sub mul", "int32 float32", Plain()),
     *rows("add", "int32", None, "activation"),  # It ignores the activation.
-    *rows("div sqrt", "float32", Plain()),
+    *rows("div squared_difference", "int32", Plain()),
+    *rows("div", "int8", NewtonDivision()),
+    *rows("abs", "int8 int16", RescaledAbs()),
+    *rows("add_n cumsum", "int8", ShiftedSum()),
+    *rows("l2_normalization", "int8", NewtonNormalization()),
+    *rows("log_softmax", "int8", FixedPointLogSoftmax()),
+    *rows(EXACT_IN_FLOAT, "float32", Plain()),
+    *rows("add_n cumsum sum mean average_pool l2_pool l2_normalization rsqrt hard_swish", "float32", InOrder()),
+    *rows("sin cos exp log tanh logistic elu softmax log_softmax floor_div floor_mod", "float32", OnHost()),
     *rows("cast", conversions(_CASTS, _CASTS), Casting()),
-    *rows("arg_max", "int8>int32 float32>int32", Plain()),
-    *rows("less", "int32>bool int64>bool float32>bool", Plain()),
+    *rows("arg_max arg_min", "int8>int32 float32>int32", Plain()),
+    *rows(COMPARISONS, "int32>bool int64>bool float32>bool", Plain()),
+    *rows(COMPARISONS, "int8>bool", ScaledComparison()),
+    *rows("equal not_equal logical_and logical_or logical_not reduce_all", "bool", Plain()),
+    *rows("greater", "int16>bool", None),  # It reads multipliers that it never sets.
+    *rows("broadcast_args", "int32 int64", Plain()),
+    *rows("zeros_like", "int8 int32 int64 float32", Plain()),
+    *rows("fill", "int8 int32 float32", Plain()),
+    *rows("fill", "int8 int32 float32", None, "computed shape"),
+    *rows("reverse", ANY_TYPE, Plain()),
+    *rows("dynamic_update_slice", "int8 int16 int32 float32", Plain()),
+    *rows("space_to_batch", "int8 float32", Padding()),
+    *rows("space_to_batch", "int8", UnsetPadding(), "padded"),
+    *rows("batch_to_space embedding_lookup reduce_min", "int8 float32", Plain()),
+    *rows("embedding_lookup", "int8>float32", DequantizingRows()),
     *rows("if", "any", Branch()),
     *rows("while", "any", Loop()),
     *rows("shape expect_shape", "int32", Plain()),
@@ -94,4 +121,6 @@ OLDER_ROWS = (
     *rows("leaky_relu", "int8 int16", Leaky(DERIVED32)),
     *rows("hard_swish", "int8", FixedPointHardSwish(DERIVED32)),
     *rows("rsqrt", "int8 int16", NewtonRsqrt(PRODUCT32)),
+    *rows("abs", "int8 int16", RescaledAbs(DERIVED32)),
+    *rows("div", "int8", NewtonDivision(DERIVED32)),
 )

@@ -4,7 +4,9 @@ from jqsim.kernels.arithmetic import DERIVED32, DOUBLE_UP, Arithmetic
 from jqsim.kernels.binary import DirectAdd, Multiplication, ShiftAdd, StandardAdd
 from jqsim.kernels.conversions import ReciprocalQuantize, Rescale, RescaleIn256ths
 from jqsim.kernels.elu import XnnpackElu
-from jqsim.kernels.plain import EstimatedSqrt, Plain
+from jqsim.kernels.floats import Estimate
+from jqsim.kernels.normalization import FloatLogSoftmax
+from jqsim.kernels.plain import Plain
 from jqsim.kernels.products import MatrixProduct, WeightedSum
 from jqsim.kernels.rectifiers import Leaky, LeakyIn256ths, SignedLeaky
 from jqsim.kernels.reductions import FloatSum
@@ -69,7 +71,10 @@ _OWN_ROWS = (
     *rows("max_pool", _BYTES, Plain(Arithmetic(ties="half_even"))),
     *rows("max_pool", _BYTES, Plain(), "gaps"),
     *rows("depth_to_space space_to_depth", _BYTES, Plain(Arithmetic(one_scale=True))),
-    *rows("sqrt", "float32", EstimatedSqrt()),
+    *rows("log_softmax", _BYTES, FloatLogSoftmax()),
+    *rows("sqrt rsqrt sin cos exp log elu", "float32", Estimate()),
+    # These sum in an order, or approximate in a way, that depends on the processor.
+    *rows("sum mean average_pool hard_swish resize_bilinear tanh logistic softmax log_softmax", "float32", None),
 )
 
 # XNNPACK declines a tensor that has one scale and names an axis for it. What runs then has not been worked out, so
@@ -77,6 +82,6 @@ _OWN_ROWS = (
 _DELEGATED = dict.fromkeys(
     (row.kind, row.types)
     for row in _OWN_ROWS
-    if row.kernel and "int16" not in row.types and row.kind not in ("softmax", "sqrt")
+    if row.kernel and "int16" not in row.types and row.types != "float32" and not row.kind.endswith("softmax")
 )
 ROWS = (*litert.ROWS, *_OWN_ROWS, *(Row(kind, types, ("stray axis",), None) for kind, types in _DELEGATED))

@@ -19,8 +19,10 @@ class Rejected(Exception):
 
 @functools.cache
 def _child(python):
+    # With this, each arena is fresh memory and holds zeros, as a static one on a device does.
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**21)}
     child = subprocess.Popen(
-        [python, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        [python, __file__], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     )
     atexit.register(child.communicate)
     return child

@@ -46,8 +46,19 @@ def uses(kind, among=RUNTIMES):
     """Each case of an operator with each of the types that any of these targets has."""
     types = dict.fromkeys(row.types for target in among for row in target._rows if row.kind == kind)
     for name in (name for name, (of, _) in CASES.items() if of == kind):
-        only = "int16" if name.endswith(("undeclared", "int32 bias")) else ""
-        yield from ((name, t) for t in (["int8"] if name.endswith("general") else types) if only in t)
+        yield from ((name, t) for t in (["int8"] if name.endswith("general") else types) if _fits(name, t))
+
+
+def _fits(name, types):
+    """A case whose name says so is for floats alone, or for codes alone. The operator's other cases are then not."""
+    kind, is_codes = CASES[name][0], types.startswith(("int8", "uint8", "int16"))
+    if name.endswith(("undeclared", "int32 bias")):
+        return "int16" in types
+    if name.endswith(("float", "island")):
+        return types == "float32"
+    if name.endswith("of codes"):
+        return is_codes
+    return f"{kind} of codes" not in CASES if is_codes else types != "float32" or f"{kind} float" not in CASES
 
 
 KINDS = sorted({kind for kind, _ in CASES.values()})

@@ -28,6 +28,9 @@ def revise(source: bytes, graph: Graph, quants: Mapping[int, Quant], constants: 
     _revise_scales(stored, graph, quants)
     _declare_detections(stored, graph)
     for index, table in stored.items():
+        if index in graph.changing and tuple(tables.integers(table["Shape"])) != graph.tensors[index].shape:
+            table["Shape"] = tables.int32s(graph.tensors[index].shape)  # See `shapes.py`.
+            drop_memory_plan(root)
         if index in constants and not table["IsVariable"]:
             data = tables.encode_values(constants[index], graph.tensors[index].dtype)
             if not np.array_equal(data, root["Buffers"][table["Buffer"]]["Data"]):

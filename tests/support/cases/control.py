@@ -3,7 +3,7 @@
 import numpy as np
 from files import File
 
-from cases.trial import ROWS, case
+from cases.trial import ROWS, case, limits
 
 VECTOR = (1, 24)
 
@@ -53,11 +53,29 @@ def vector(t, dtype, scale=None):
     return VECTOR, dtype, (t.scale(-6, -4) if scale is None else scale, t.random.randint(-20, 20) * (dtype == "int8"))
 
 
-@case("less", **{"": {"b": (1, 5, 7)}, "broadcast": {"b": (7,)}})
-def compare(t, b):
+def compare(t, builtin, b):
     operands = [t.fed((1, 5, 7), t.x, None), t.fed(b, t.x, None)]
     t.rows[0][:, 0, 0] = t.rows[1].reshape(ROWS, -1)[:, :7]  # Equal operands tell "less" from "less or equal".
-    t.add("LESS", operands, t.tensor((1, 5, 7), "bool"))
+    t.add(builtin, operands, t.tensor((1, 5, 7), "bool"))
+
+
+for kind in "equal not_equal less less_equal greater greater_equal logical_and logical_or".split():
+    case(kind, **{"": {"builtin": kind.upper(), "b": (7,)}})(compare)
+case("less", **{"": {"builtin": "LESS", "b": (1, 5, 7)}, "broadcast": {"builtin": "LESS", "b": (7,)}})(compare)
+
+
+def compare_codes(t, builtin, a=(1, 37, 1), b=(1, 41)):
+    """The operands are near zero and near each other, so the roundings of their rescales decide."""
+    quants = [t.quant(t.x, min(t.ratio(-3, 1), 200) / 256) for _ in range(2)]
+    near = (t.random.randint(-20, 20, (ROWS, *shape)) + quant[1] for shape, quant in zip((a, b), quants, strict=True))
+    operands = [t.input(x.clip(*limits(t.x)), t.x, quant) for x, quant in zip(near, quants, strict=True)]
+    for rows in t.rows[-2:]:
+        rows[0] = t.codes(rows.shape[1:], t.x)
+    t.add(builtin, operands, t.tensor(np.broadcast_shapes(a, b), "bool"))
+
+
+for kind in "equal not_equal less less_equal greater greater_equal".split():
+    case(kind, **{"of codes": {"builtin": kind.upper()}})(compare_codes)
 
 
 def add_branch(t, file, condition, x, source, output):

@@ -15,7 +15,7 @@ def binary(t, builtin, a=(1, 17, 19), b=(1, 17, 19), **options):
         ratio = t.ratio(-13) / 2.0 ** (t.random.randint(8, 22) * finer)
         second = t.quant(t.w, t.scale() / 8 if builtin in ("MUL", "PRELU") else step * ratio)
     operands = [t.fed(a, t.x, first), t.fed(b, t.w, second)]
-    if builtin in ("DIV", "FLOOR_DIV"):
+    if builtin in ("DIV", "FLOOR_DIV", "FLOOR_MOD"):
         t.rows[1][np.isin(t.rows[1], (0, -1))] = 7
     if not rescales:
         t.add(builtin, operands, t.tensor(shape, t.y, first), **options)

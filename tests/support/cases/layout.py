@@ -3,6 +3,7 @@
 import numpy as np
 
 from cases.trial import IMAGE, ROWS, case, sliding
+from jqsim.formats.tflite.schema import enum_value
 
 
 def pool(t, builtin, x=IMAGE, window=(3, 2), y=(1, 4, 6, 5), **options):
@@ -27,9 +28,13 @@ for name in ("average_pool", "max_pool"):
 
 def reduction(t, builtin, x=(1, 3, 7, 67), axes=(1, -2), y=(1, 1, 1, 67)):
     source = output = t.quant(t.x)
-    if source and builtin != "REDUCE_MAX" and t.seed % 7:
+    if source and builtin in ("MEAN", "SUM") and t.seed % 7:
         output = t.quant(t.y, float(source[0]) / t.ratio() * (4 if builtin == "SUM" else 1))
     t.add(builtin, [t.fed(x, t.x, source), t.constant(axes)], t.tensor(y, t.y, output), KeepDims=len(x) == len(y))
+
+
+for name in ("reduce_min", "reduce_prod", "reduce_all", "reduce_any"):
+    case(name, **{"": {"builtin": name.upper(), "x": (1, 2, 67, 2), "axes": (1, -1), "y": (1, 67)}})(reduction)
 
 
 for name in ("mean", "sum", "reduce_max"):
@@ -43,9 +48,10 @@ for name in ("mean", "sum", "reduce_max"):
 
 
 @case("arg_max", **{"": {"axis": -1, "y": (1, 3)}, "inner": {"axis": 1, "y": (1, 400)}})
-def arg_max(t, axis, y):
+@case("arg_min", **{"": {"axis": 1, "y": (1, 400), "builtin": "ARG_MIN"}})
+def arg_max(t, axis, y, builtin="ARG_MAX"):
     x = t.fed((1, 3, 400), t.x, t.quant(t.x))
-    t.add("ARG_MAX", [x, t.constant(axis)], t.tensor(y, t.y), OutputType=t.y.upper())
+    t.add(builtin, [x, t.constant(axis)], t.tensor(y, t.y), OutputType=t.y.upper())
 
 
 def resize(t, builtin, size, x=IMAGE, corners=False, half=False):
@@ -83,6 +89,13 @@ MOVES = {
     "squeeze": ("SQUEEZE", (7, 6, 5), (None,), {"SqueezeDims": np.int32([0])}),
     "expand_dims": ("EXPAND_DIMS", (1, 7, 6, 1, 5), (None, [-2]), {}),
     "broadcast_to": ("BROADCAST_TO", (2, 3, 7, 5), (None, [2, 3, 7, 5]), {"x": (1, 7, 1)}),
+    "fill": ("FILL", (1, 7, 5), ([1, 7, 5], None), {"x": ()}),
+    "tile": ("TILE", (2, 7, 18, 10), (None, [2, 1, 3, 2]), {}),
+    "reverse": ("REVERSE_V2", IMAGE, (None, [2, -3]), {}),
+    "space_to_batch": ("SPACE_TO_BATCH_ND", (12, 3, 2, 5), (None, [2, 3], [[0, 0], [0, 0]]), {"x": (2, 6, 6, 5)}),
+    "space_to_batch padded": ("SPACE_TO_BATCH_ND", (3, 4, 5), (None, [3], [[1, 4]]), {"x": (1, 7, 5)}),
+    "batch_to_space": ("BATCH_TO_SPACE_ND", (2, 5, 4, 5), (None, [2, 3], [[1, 0], [0, 2]]), {"x": (12, 3, 2, 5)}),
+    "batch_to_space line": ("BATCH_TO_SPACE_ND", (1, 7, 5), (None, [3], [[1, 4]]), {"x": (3, 4, 5)}),
     "transpose": ("TRANSPOSE", (1, 5, 7, 6), (None, [0, 3, 1, 2]), {}),
     "pad": ("PAD", (1, 9, 10, 6), (None, WIDTHS), {}),
     "pad fill": ("PADV2", (1, 9, 10, 6), (None, WIDTHS, "fill"), {}),
@@ -130,6 +143,38 @@ def gather_nd(t, dtype="int32"):
     t.add("GATHER_ND", operands, t.tensor((1, 4, 5), t.y, quant))
 
 
+@case("embedding_lookup")
+def embedding_lookup(t):
+    quant = t.quant(t.x)
+    if t.y != t.x:
+        quant = quant[0], 0
+    operands = [t.input(t.random.randint(7, size=(ROWS, 9)), "int32"), t.fed((7, 6, 5), t.x, quant)]
+    t.add("EMBEDDING_LOOKUP", operands, t.tensor((9, 6, 5), t.y, quant if t.y == t.x else None))
+
+
+@case("dynamic_update_slice")
+def dynamic_update_slice(t):
+    """Many of the starts are out of range, on either side."""
+    quant, starts = t.quant(t.x), t.random.randint(-2, 8, (ROWS, 4))
+    operands = [t.fed(IMAGE, t.x, quant), t.fed((1, 3, 6, 2), t.x, quant), t.input(starts, "int32")]
+    t.add("DYNAMIC_UPDATE_SLICE", operands, t.tensor(IMAGE, t.y, quant))
+
+
+@case("broadcast_args")
+def broadcast_args(t):
+    shape = t.random.randint(2, 9, (ROWS, 4))
+    a, b = (np.where(t.random.randint(2, size=shape.shape), shape, 1) for _ in range(2))
+    t.add("BROADCAST_ARGS", [t.input(a[:, 1:], t.x), t.input(b, t.x)], t.tensor((4,), t.y))
+
+
+@case("range")
+def counting(t):
+    first, step = t.random.randint(-99, 99), t.pick(-3, 4)
+    operands = [t.constant(n, t.x) for n in (first, first + 6 * step + np.sign(step), step)]
+    t.add("RANGE", operands, numbers := t.tensor((7,), t.y))
+    t.add("MAXIMUM", [numbers, t.fed((7,), t.x, None)], t.tensor((7,), t.y))
+
+
 @case("select", **{"": {"shapes": [IMAGE] * 3}, "by row": {"shapes": [(7,), (7, 5), (7, 5)]}})
 @case("select_v2", **{"": {"shapes": [(1, 7, 1, 5), IMAGE, (6, 1)], "builtin": "SELECT_V2"}})
 def select(t, shapes, builtin="SELECT"):
@@ -148,7 +193,8 @@ def one_hot(t):
 @case("shape")
 @case("expect_shape")
 def computed_shape(t):
-    """A RESHAPE to the shape of another tensor."""
-    quant, shape = t.quant("int8"), t.tensor((4,), "int32")
-    t.add("SHAPE", [t.fed(IMAGE, "int8", quant)], shape, OutType=2)
-    t.add("RESHAPE", [t.fed((1, 210), "int8", quant), shape], t.tensor(IMAGE, "int8", quant))
+    """A RESHAPE to the shape of another tensor, or a BROADCAST_TO, which takes int64 too."""
+    quant, shape = t.quant("int8"), t.tensor((4,), t.x)
+    t.add("SHAPE", [t.fed(IMAGE, "int8", quant)], shape, OutType=enum_value("TensorType", t.x.upper()))
+    builtin, x = ("RESHAPE", (1, 210)) if t.x == "int32" else ("BROADCAST_TO", (6, 1))
+    t.add(builtin, [t.fed(x, "int8", quant), shape], t.tensor(IMAGE, "int8", quant))

@@ -25,7 +25,7 @@ class Trial(File):
         self.x, self.w = operands.split("*")[0], operands.split("*")[-1]
         self.y = result or self.x
         (fill or CASES[name][1])(self)
-        if types == "float32" and name != "sqrt":  # A model must have something quantized.
+        if types == "float32" and name != "sqrt" and "island" not in name:  # A model must have something quantized.
             outputs = self.outputs
             self.add("RELU", [self.fed((1, 1), "int8", (1, 0))], self.tensor((1, 1), "int8", (1, 0)))
             self.outputs += outputs

@@ -1,6 +1,9 @@
 """Builtins that move or pick elements and compute nothing."""
 
+import math
 from collections.abc import Callable
+
+import numpy as np
 
 from jqsim.errors import require
 from jqsim.formats.tflite.builtins.record import (
@@ -14,7 +17,7 @@ from jqsim.formats.tflite.builtins.record import (
     constant,
 )
 from jqsim.formats.tflite.schema import enum_name, enum_value
-from jqsim.formats.tflite.tables import ABSENT
+from jqsim.formats.tflite.tables import ABSENT, integers
 from jqsim.ir.op import Op
 from jqsim.ir.tensor import Shape
 from jqsim.ops import blocks, indexing, movement, unscaled
@@ -27,6 +30,77 @@ def _to_declared_shape(op: Callable[[Shape], Op]) -> Callable[[StoredOperator], 
 
 def _encode_with_shape(node: NodeToWrite) -> Encoded:
     return Encoded([*node.inputs, constant(node.op.to)])
+
+
+def _given_shape(position: int) -> Callable[[StoredOperator], list[int]]:
+    return lambda stored: stored.integers(position)
+
+
+def _reshaped(stored: StoredOperator) -> list[int]:
+    """A length of -1 stands for whatever is left."""
+    lengths = stored.integers(1)
+    rest = stored.tensor(0).size // max(abs(math.prod(lengths)), 1)
+    return [rest if n == -1 else n for n in lengths]
+
+
+def _squeezed(stored: StoredOperator) -> list[int]:
+    axes = [stored.axis(axis) for axis in integers(stored.options["SqueezeDims"])]
+    return [n for axis, n in enumerate(stored.tensor(0).shape) if (axis not in axes if axes else n != 1)]
+
+
+def _expanded(stored: StoredOperator) -> list[int]:
+    shape = stored.tensor(0).shape
+    axis = stored.integers(1)[0] % (len(shape) + 1)
+    return [*shape[:axis], 1, *shape[axis:]]
+
+
+def _decode_fill(stored: StoredOperator) -> Decoded:
+    """The file's operands are the shape and then the value."""
+    return movement.Fill(stored.output_shape, stored.file.values(stored.inputs[0]) is None), stored.operands(1)
+
+
+def _encode_fill(node: NodeToWrite) -> Encoded:
+    return Encoded([constant(node.op.to), *node.inputs])
+
+
+def _decode_range(stored: StoredOperator) -> Decoded:
+    (first,), (limit,), (step,) = map(stored.integers, range(3))
+    require(step, "it has a step of 0")
+    return unscaled.Range(max(-((first - limit) // step), 0)), stored.operands(0, 1, 2)
+
+
+def _decode_tile(stored: StoredOperator) -> Decoded:
+    return movement.Tile(tuple(stored.integers(1))), stored.operands(0)
+
+
+def _encode_tile(node: NodeToWrite) -> Encoded:
+    return Encoded([*node.inputs, constant(node.op.repeats)])
+
+
+def _decode_reverse(stored: StoredOperator) -> Decoded:
+    return movement.Reverse(tuple(sorted(stored.axis(axis) for axis in stored.integers(1)))), stored.operands(0)
+
+
+def _encode_reverse(node: NodeToWrite) -> Encoded:
+    return Encoded([*node.inputs, constant(node.op.axes)])
+
+
+def _pairs(numbers: list[int]) -> tuple[tuple[int, int], ...]:
+    return tuple(zip(numbers[::2], numbers[1::2], strict=True))
+
+
+def _decode_space_to_batch(stored: StoredOperator) -> Decoded:
+    misdeclared = tuple(integers(stored.file.stored[stored.outputs[0]]["Shape"])) != stored.output_shape
+    return blocks.SpaceToBatch(tuple(stored.integers(1)), _pairs(stored.integers(2)), misdeclared), stored.operands(0)
+
+
+def _decode_batch_to_space(stored: StoredOperator) -> Decoded:
+    return blocks.BatchToSpace(tuple(stored.integers(1)), _pairs(stored.integers(2))), stored.operands(0)
+
+
+def _encode_batch_blocks(node: NodeToWrite) -> Encoded:
+    operands: list[int | np.ndarray] = [*node.inputs, constant(node.op.block), constant(node.op.margins)]
+    return Encoded(operands, version=1 if len(node.input_shape) == 4 else 3)
 
 
 def _encode_broadcast_to(node: NodeToWrite) -> Encoded:
@@ -74,8 +148,8 @@ def _pad(name: str, operands: int) -> Builtin:
     """PAD fills with zero, and PADV2 with the value of a further operand."""
 
     def decode(stored: StoredOperator) -> Decoded:
-        widths, (x, fill) = stored.integers(1), stored.operands(0, 2)
-        return movement.Pad(tuple(zip(widths[::2], widths[1::2], strict=True))), [x] if fill == ABSENT else [x, fill]
+        x, fill = stored.operands(0, 2)
+        return movement.Pad(_pairs(stored.integers(1))), [x] if fill == ABSENT else [x, fill]
 
     def encode(node: NodeToWrite) -> Encoded:
         x, *fill = node.inputs
@@ -88,8 +162,7 @@ def _pad(name: str, operands: int) -> Builtin:
 def _decode_mirror_pad(stored: StoredOperator) -> Decoded:
     widths, mode = stored.integers(1), enum_name("MirrorPadMode", stored.options["Mode"])
     require(mode in ("REFLECT", "SYMMETRIC"), f"{mode} is not a kind of mirror padding")
-    pairs = tuple(zip(widths[::2], widths[1::2], strict=True))
-    return movement.MirrorPad(pairs, mode == "SYMMETRIC"), stored.operands(0)
+    return movement.MirrorPad(_pairs(widths), mode == "SYMMETRIC"), stored.operands(0)
 
 
 def _encode_mirror_pad(node: NodeToWrite) -> Encoded:
@@ -212,6 +285,15 @@ def _encode_select(node: NodeToWrite) -> Encoded:
     return Encoded(node.inputs, version=3 if len(node.results[0].shape) == 5 else 1)
 
 
+def _decode_embedding_lookup(stored: StoredOperator) -> Decoded:
+    dequantizes = stored.tensor(1).dtype != stored.file.tensors[stored.outputs[0]].dtype
+    return indexing.DequantizingLookup() if dequantizes else indexing.EmbeddingLookup(), stored.operands(0, 1)
+
+
+def _encode_dynamic_update_slice(node: NodeToWrite) -> Encoded:
+    return Encoded(node.inputs, version=2 if node.operands[2].dtype == "int64" else 1)
+
+
 def _decode_one_hot(stored: StoredOperator) -> Decoded:
     """The file's operands are the indices, the depth, the value at each index and the value elsewhere."""
     axis = stored.options["Axis"]
@@ -227,7 +309,14 @@ def _encode_one_hot(node: NodeToWrite) -> Encoded:
 
 BUILTINS = (
     Builtin(
-        "RESHAPE", movement.Reshape, "", {}, _to_declared_shape(movement.Reshape), _encode_with_shape, shape_operand=1
+        "RESHAPE",
+        movement.Reshape,
+        "",
+        {},
+        _to_declared_shape(movement.Reshape),
+        _encode_with_shape,
+        shape_operand=1,
+        output_shape=_reshaped,
     ),
     Builtin(
         "BROADCAST_TO",
@@ -237,9 +326,56 @@ BUILTINS = (
         _to_declared_shape(movement.BroadcastTo),
         _encode_broadcast_to,
         shape_operand=1,
+        output_shape=_given_shape(1),
     ),
-    Builtin("SQUEEZE", movement.Squeeze, "SqueezeOptions", {}, _to_declared_shape(movement.Squeeze), _encode_squeeze),
-    Builtin("EXPAND_DIMS", movement.ExpandDims, "", {}, _to_declared_shape(movement.ExpandDims), _encode_expand_dims),
+    Builtin(
+        "SQUEEZE",
+        movement.Squeeze,
+        "SqueezeOptions",
+        {},
+        _to_declared_shape(movement.Squeeze),
+        _encode_squeeze,
+        output_shape=_squeezed,
+    ),
+    Builtin(
+        "EXPAND_DIMS",
+        movement.ExpandDims,
+        "",
+        {},
+        _to_declared_shape(movement.ExpandDims),
+        _encode_expand_dims,
+        output_shape=_expanded,
+    ),
+    Builtin(
+        "FILL",
+        movement.Fill,
+        "",
+        {"bool": 2, "int8": 3, "int16": 3},
+        _decode_fill,
+        _encode_fill,
+        shape_operand=0,
+        output_shape=_given_shape(0),
+    ),
+    Builtin("TILE", movement.Tile, "", {"int8": 3}, _decode_tile, _encode_tile),
+    Builtin("REVERSE_V2", movement.Reverse, "", {"bool": 2, "int8": 3}, _decode_reverse, _encode_reverse),
+    Builtin("RANGE", unscaled.Range, "", {"int64": 2}, _decode_range),
+    Builtin("BROADCAST_ARGS", unscaled.BroadcastArgs, operands=2),
+    Builtin(
+        "SPACE_TO_BATCH_ND",
+        blocks.SpaceToBatch,
+        "",
+        {"int8": 2, "int16": 4},
+        _decode_space_to_batch,
+        _encode_batch_blocks,
+    ),
+    Builtin(
+        "BATCH_TO_SPACE_ND",
+        blocks.BatchToSpace,
+        "",
+        {"int8": 2, "int16": 4},
+        _decode_batch_to_space,
+        _encode_batch_blocks,
+    ),
     Builtin("SHAPE", unscaled.ShapeOf, "ShapeOptions", encode=_encode_shape),
     Builtin(
         "TRANSPOSE", movement.Transpose, "", {"int8": 2, "bool": 3, "int16": 5}, _decode_transpose, _encode_transpose
@@ -288,6 +424,16 @@ BUILTINS = (
         "GATHER", indexing.Gather, "GatherOptions", {"int8": 2, "bool": 3, "int16": 4}, _decode_gather, _encode_gather
     ),
     Builtin("GATHER_ND", indexing.GatherNd, versions={"int16": 3, "bool": 5}, operands=2),
+    Builtin(
+        "EMBEDDING_LOOKUP", (indexing.EmbeddingLookup, indexing.DequantizingLookup), decode=_decode_embedding_lookup
+    ),
+    Builtin(
+        "DYNAMIC_UPDATE_SLICE",
+        indexing.DynamicUpdateSlice,
+        versions={"int16": 4},
+        encode=_encode_dynamic_update_slice,
+        operands=3,
+    ),
     Builtin("SELECT", indexing.Select, encode=_encode_select, operands=3),
     Builtin("SELECT_V2", indexing.SelectV2, operands=3),
     Builtin("ONE_HOT", indexing.OneHot, "OneHotOptions", {}, _decode_one_hot, _encode_one_hot),

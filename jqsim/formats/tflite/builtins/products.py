@@ -138,6 +138,7 @@ BUILTINS = (
         _decode_transposed_conv,
         _encode_transposed_conv,
         shape_operand=0,
+        output_shape=lambda stored: stored.integers(0),
     ),
     Builtin(
         "FULLY_CONNECTED",

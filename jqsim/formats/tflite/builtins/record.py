@@ -25,6 +25,8 @@ class StoredOperator:
     options: Table  # The defaults, if the file stores none.
     stores_options: bool
     file: FileTensors
+    # The values of the tensors that the file computes from shapes and constants alone.
+    computed: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def output_shape(self) -> Shape:
@@ -38,9 +40,13 @@ class StoredOperator:
         require(self.operands(position) != [ABSENT], "it lacks an operand")
         return self.file.tensors[self.inputs[position]]
 
+    def values(self, index: int) -> np.ndarray | None:
+        """The values of the tensor with this id, or None if an input can change them."""
+        return self.computed[index] if index in self.computed else self.file.values(index)
+
     def integers(self, position: int) -> list[int]:
         """The values of an operand that must be a constant, such as a list of axes."""
-        tensor, values = self.tensor(position), self.file.values(self.inputs[position])
+        tensor, values = self.tensor(position), self.values(self.inputs[position])
         require(values is not None and values.dtype.kind == "i", f"{tensor.name!r} must be a constant of integers")
         return integers(values)
 
@@ -131,6 +137,8 @@ class Builtin:
     applies: Callable[[NodeToWrite], bool] | None = None
     # The position of the operand that gives the output's shape, which a file may compute while it runs.
     shape_operand: int | None = None
+    # How its output's shape follows from its operands, if `decode` takes that shape from the file.
+    output_shape: Callable[[StoredOperator], Sequence[int]] | None = None
     bodies: tuple[str, ...] = ()  # The options that name its subgraphs, in the order of the node's bodies.
 
     @property

@@ -1,0 +1,83 @@
+"""Kernels for the absolute value and the square root of codes, and LiteRT's tables of EXP, LOG and GELU."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from jqsim.ir.op import Site
+from jqsim.kernels.base import Call, Kernel, MinimumScale, Ratio, Result
+from jqsim.kernels.tables import ByteTable, all_centred_codes
+from jqsim.numerics import ieee, libm, softfloat, tables
+from jqsim.numerics.casts import round_float
+from jqsim.numerics.dtypes import INT_TYPES
+from jqsim.ops.elementary import Abs, Exp, Gelu, Log
+from jqsim.ops.unscaled import Sqrt
+
+_F32 = np.float32
+
+
+class RescaledAbs(Kernel):
+    computes = (Abs,)
+
+    def ratios(self, site: Site) -> Sequence[Ratio]:
+        return [(site.inputs[0].scale, 1.0, site.output.scale)]
+
+    def run(self, call: Call) -> Result:
+        size = jnp.abs(call.centred())
+        return Result(call.multipliers[0](size) + call.output.zero_point, accumulator=size)
+
+    def minimum_scale(self, site: Site) -> MinimumScale:
+        return MinimumScale(2.0**-14)
+
+
+class TruncatedSqrt(Kernel):
+    """LiteRT's, which computes in float32 and then drops the fraction where other kernels round it."""
+
+    name = "truncated"
+    computes = (Sqrt,)
+
+    def run(self, call: Call) -> Result:
+        x = call.centred()
+        steps = softfloat.quotient32(ieee.sqrt(x.astype(jnp.float32) * call.inputs[0].scale), call.output.scale)
+        codes = jnp.where(steps < 2.0**31, steps, -(2.0**31)).astype(jnp.int32)
+        return Result(codes + call.output.zero_point, fails=(x < 0).any())
+
+
+def _in_float32(site: Site, x: np.ndarray) -> np.ndarray:
+    """The operator's function, in the steps by which LiteRT fills its table."""
+    if isinstance(site.op, Exp):
+        return libm.exp(x)
+    if isinstance(site.op, Log):
+        lowest = _F32(INT_TYPES[site.result.dtype].min - site.output.zero_point) * _F32(site.output.scale)
+        return np.where(x > 0, libm.log(x), lowest)
+    if site.op.approximate:
+        return 0.5 * x * (1 + libm.tanh(_F32(math.sqrt(2 / math.pi)) * (x + _F32(0.044715) * x * x * x)))
+    return 0.5 * x * libm.erfc(x * _F32(-math.sqrt(0.5)))
+
+
+class Float32Table(ByteTable):
+    """A result beyond int32 becomes the lowest code, as on x86-64."""
+
+    name = "float_table"
+    computes = (Exp, Gelu, Log)
+
+    def entries(self, site: Site) -> np.ndarray:
+        y = _in_float32(site, site.inputs[0].scale * all_centred_codes(site).astype(_F32))
+        codes = round_float(y * (_F32(1) / site.output.scale), "half_away") + _F32(site.output.zero_point)
+        return np.where(codes < 2.0**31, codes, -(2.0**31))
+
+
+class Float32Knots(Kernel):
+    """The int16 kernel. It interpolates linearly between 513 knots."""
+
+    name = "interpolated"
+    computes = (Exp, Gelu, Log)
+    table_on_host = True
+
+    def table(self, site: Site) -> np.ndarray:
+        return tables.sample(lambda x: _in_float32(site, x), _F32(site.inputs[0].scale), 0, _F32(site.output.scale))
+
+    def run(self, call: Call) -> Result:
+        return Result(tables.interpolate(call.table, call.centred()))
