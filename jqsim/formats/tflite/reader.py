@@ -19,6 +19,7 @@ from jqsim.formats.tflite.builtins.record import Builtin, StoredOperator
 from jqsim.formats.tflite.flatbuffer import Table, unpack
 from jqsim.formats.tflite.obstacles import Obstacle, in_words, missing_kernel, missing_operator
 from jqsim.formats.tflite.outline import Outline, Unrunnable, layer_name
+from jqsim.formats.tflite.shapes import with_true_shapes
 from jqsim.formats.tflite.subgraphs import StoredSubgraph, called_subgraphs
 from jqsim.formats.tflite.tables import ABSENT, NO_SCALE, FileTensors, packed_bytes, recorded_target, spoken
 from jqsim.ir.graph import Graph, Node, Subgraph
@@ -111,7 +112,7 @@ class _Reader:
 
     def subgraph(self, subgraph: StoredSubgraph) -> Subgraph:
         nodes: list[Node] = []
-        for position, stored in enumerate(subgraph.operators(self.file)):
+        for position, stored in enumerate(with_true_shapes(subgraph.operators(self.file))):
             builtin = BUILTINS.get(stored.name)
             if builtin is None:
                 self.obstacles.append(missing_operator(stored.name, layer_name(stored), self.target))
