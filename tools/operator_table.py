@@ -21,6 +21,8 @@ NAMES = {
     "conv_3d": "3-D convolution",
     "pad": "PAD, PADV2",
     "read_variable": "READ_VARIABLE and the other resource operators",
+    "detect": "TFLite_Detection_PostProcess",
+    "circular_buffer": "CIRCULAR_BUFFER",
     "expect_shape": None,
 }
 
@@ -44,6 +46,7 @@ and names a quantized dimension other than 0.
 | irregular | computes its size, has SAME padding and a stride beyond its kernel, or transposes no convolution |
 | may shift | has `pot_scale_int16` set |
 | moved input, repeated output | has a subgraph on which LiteRT has a [silent fault](runtimes.md#silent-faults) |
+| several classes for a box, outputs without shapes | is [one that TFLite Micro gets wrong](reference.md#detectors) |
 | rescaled | has another scale for its output |
 | sum overflows | has rows of 4,096 or more, or for int16 of 65,536 or more |
 

@@ -18,6 +18,7 @@ from jqsim.ir.graph import Graph
 from jqsim.ir.op import Role
 from jqsim.ir.tensor import Quant, same_quant
 from jqsim.kernels.floats import Estimate
+from jqsim.ops.circular_buffer import CircularBuffer
 from jqsim.ops.recurrent import Lstm
 from jqsim.ops.sums import AddN
 from jqsim.ops.weighted import Weighted
@@ -150,7 +151,7 @@ def _groups(program: Program, quants: Mapping[int, Quant], loaded: Loaded) -> li
         elif node.op.shares_quant or node.op.kind == "cast":
             pinned.update(ends)
             group_of.update({index: Group([index]) for index in ends if index not in group_of})
-        if node.op.fixed_output or isinstance(node.op, Lstm):  # An LSTM's output is its hidden state.
+        if node.op.fixed_output or isinstance(node.op, Lstm | CircularBuffer):  # Their outputs are their states.
             pinned.add(node.output)
         if isinstance(node.op, StandIn):
             pinned.update(ends)

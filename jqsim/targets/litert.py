@@ -5,6 +5,7 @@ from jqsim.kernels.binary import Multiplication, ShiftAdd, SquareOfDifference, S
 from jqsim.kernels.comparisons import ScaledComparison
 from jqsim.kernels.control import Branch, Loop
 from jqsim.kernels.conversions import Dequantizing, DequantizingRows, DividingQuantize, Rescale
+from jqsim.kernels.detection import Float64Boxes
 from jqsim.kernels.division import NewtonDivision
 from jqsim.kernels.elementary import Float32Knots, Float32Table, RescaledAbs, TruncatedSqrt
 from jqsim.kernels.elu import Expm1Elu
@@ -39,6 +40,7 @@ ROWS = (
     *rows("batch_matmul", "int16 int16*int8", MatrixProduct(REDUCED)),
     *rows("lstm", "int8", StandardLstm(DERIVED32)),
     *rows("svdf", "int8*int16", StandardSvdf()),
+    *rows("detect", "float32 uint8>float32", Float64Boxes(flat_boxes=True)),
     *rows("add sub", QUANTIZED, StandardAdd()),
     *rows("add sub", "int16", ShiftAdd(otherwise=StandardAdd()), "may shift"),
     *rows("mul", QUANTIZED, Multiplication()),

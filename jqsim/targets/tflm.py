@@ -5,6 +5,7 @@ from jqsim.kernels.binary import Multiplication, SquareOfDifference, StandardAdd
 from jqsim.kernels.comparisons import ScaledComparison
 from jqsim.kernels.control import Branch, Loop
 from jqsim.kernels.conversions import Dequantizing, DequantizingRows, DividingQuantize, Rescale, SkippedRescale
+from jqsim.kernels.detection import Float64Boxes
 from jqsim.kernels.division import NewtonDivision
 from jqsim.kernels.elementary import RescaledAbs
 from jqsim.kernels.elu import ExpElu
@@ -36,6 +37,10 @@ ROWS = (
     *rows("lstm", "int8", InterpolatedLstm()),
     *rows("lstm", "int16*int8", InterpolatedLstm(REDUCED)),
     *rows("svdf", "int8 int8*int16", StandardSvdf()),
+    *rows("circular_buffer", "int8", Plain()),
+    *rows("detect", "float32", Float64Boxes()),
+    *rows("detect", "float32", None, "several classes for a box"),  # It writes past the end of its outputs,
+    *rows("detect", "float32", None, "outputs without shapes"),  # as it does here.
     *rows("add sub", "int8 int16", StandardAdd()),
     *rows("mul", "int8 int16", Multiplication()),
     *rows("squared_difference", "int8 int16", SquareOfDifference()),

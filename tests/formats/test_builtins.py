@@ -17,7 +17,7 @@ from jqsim.engine.model import contents
 from jqsim.formats.tflite import reader, writer
 from jqsim.formats.tflite.builtins import BUILTINS, builtins_of
 from jqsim.formats.tflite.flatbuffer import unpack
-from jqsim.formats.tflite.schema import enum_name
+from jqsim.formats.tflite.tables import operator_name
 from jqsim.ir.op import OPERATORS
 
 pytestmark = pytest.mark.usefixtures("runtimes_installed")
@@ -51,7 +51,7 @@ def structure(model):
 
 
 def versions(data):
-    return {enum_name("BuiltinOperator", c["BuiltinCode"]): c["Version"] for c in unpack(data)["OperatorCodes"]}
+    return {operator_name(code): code["Version"] for code in unpack(data)["OperatorCodes"]}
 
 
 def rewritten(data):

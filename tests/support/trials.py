@@ -62,7 +62,7 @@ def _fits(name, types):
 
 
 KINDS = sorted({kind for kind, _ in CASES.values()})
-UNTRAINABLE = ("lstm", "svdf", "read_variable", "if", "while")  # `prepare` refuses these.
+UNTRAINABLE = ("lstm", "svdf", "circular_buffer", "read_variable", "if", "while")  # `prepare` refuses these.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -206,7 +206,7 @@ def has_no_effect(row, swap):
     kind, kernel, field = row.kind, row.kernel.name, swap.split()[0]
     no_multiplier = (
         kind in ("quantize", "dequantize", "resize_bilinear", "logistic", "tanh", "elu", "sqrt", "concatenate")
-        or kernel in ("float_table", "shift")
+        or kernel in ("float_table", "shift", "float64_boxes")
         or (kind, kernel) == ("rsqrt", "interpolated")
     )  # The multiplier of a fixed-point logistic or tanh is its scale shifted left, which no rule rounds.
     fixed_rounding = kernel in ("direct", "256ths", "float") or kind == "hard_swish"

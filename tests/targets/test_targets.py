@@ -145,7 +145,7 @@ def test_arm_targets(kind, arm_tools_installed):
                 found = sum(assert_vela_agrees(target, name, types, seed) for seed in seeds)
                 on_cpu = (target, kind) == ("ethos-u55", "transposed_conv")  # At these strides.
                 assert found or row.kernel.arithmetic.scaling != "vela" or on_cpu, (target, name, types)
-    assert compared or kind in ("div", "sqrt", "read_variable", "if", "less", "while")
+    assert compared or kind in ("div", "sqrt", "read_variable", "if", "less", "while", "detect", "circular_buffer")
 
 
 def test_another_targets_model_is_exported_to_tosa_exactly_or_refused(kind, arm_tools_installed):
