@@ -41,12 +41,14 @@ and names a quantized dimension other than 0.
 |---|---|
 | per tensor, per channel | has one weight scale, or several |
 | int32 bias; undeclared | has a 16-bit input and an int32 bias; its `quantized_bias_type` does not say so |
-| declares int32 | has no bias, and a `quantized_bias_type` of int32 |
+| computed shape | works out its shape while it runs |
+| declares int32, declares int64 | has no bias, and a `quantized_bias_type` of that type |
 | general | has computed weights, or int8 weights with a zero point |
 | irregular | computes its size, has SAME padding and a stride beyond its kernel, or transposes no convolution |
 | may shift | has `pot_scale_int16` set |
 | moved input, repeated output | has a subgraph on which LiteRT has a [silent fault](runtimes.md#silent-faults) |
 | several classes for a box, outputs without shapes | is [one that TFLite Micro gets wrong](reference.md#detectors) |
+| padded | pads its input |
 | rescaled | has another scale for its output |
 | sum overflows | has rows of 4,096 or more, or for int16 of 65,536 or more |
 
@@ -78,7 +80,7 @@ def describe(row: Row, kernel: Kernel | None) -> str:
         return "-"
     name, rule = kernel.name, kernel.arithmetic
     words = [name.replace("_", " ")] if name not in ("standard", "plain") else []
-    if row.kind == "average_pool" or name in ("knots", "float64_table"):
+    if row.kind == "average_pool" or name in ("knots", "float64_table") or row.types == "float32":
         return ", ".join(words) or "yes"
     if name != "plain" and not trials.has_no_effect(row._replace(kernel=kernel), "rounding single"):
         if rule.rounding != "double" or not words:

@@ -199,11 +199,15 @@ LARGE = [
 ]
 
 
+# An answer in float is kept only if it owes nothing to the C library, whose last bits vary between machines.
+IN_FLOAT = ["div", "sqrt", "square", "floor", "ceil", "round", "l2_pool"]
+
+
 def operator(kind: str, older_python: str) -> None:
     """One answer for each of its kernels, on the first types and the first target that reach that kernel."""
     everyone, seen = list(targets.TARGETS.values()), set()
     uses = sorted(trials.uses(kind, everyone), key=lambda use: (" " in use[0], use[1] != "int8"))
-    usual = [(*use, 3) for use in uses if use[1] != "float32" or kind in ("div", "sqrt")]
+    usual = [(*use, 3) for use in uses if use[1] != "float32" or kind in IN_FLOAT or use[0].endswith("island")]
     for use in [*usual, *(use for use in LARGE if use[0] == kind)]:
         kernels = {t: kernel(t, use) for t in everyone if not trials.findings(t, *use).keys() & REFUSED}
         width = use[1].partition("*")[0] if kind in ("conv", "fully_connected") else ""

@@ -105,7 +105,7 @@ def _faults(site: Site) -> Iterator[tuple[str, str]]:
     if isinstance(op, movement.Concatenate) and types == "int16" and not same_quant(*site.inputs, site.output):
         message = "is an int16 concatenation of unequal scales, which no runtime converts."
         yield "concatenation_scales", f"{message} Export it with one scale there."
-    if isinstance(op, weighted.FullyConnected) and types.startswith("int16") and not op.biased:
+    if isinstance(op, weighted.FullyConnected) and types.startswith("int16") and not (op.biased or op.declares_int64):
         message = "is a 16x8 fully connected with no bias, on which LiteRT's default kernels can overflow."
         yield "no_bias", f"{message} jq.save adds a bias of zeros."
     if isinstance(op, blocks.SpaceToBatch) and op.misdeclared:

@@ -152,18 +152,23 @@ def _references(op: Op, operands: list[Array]) -> Sequence[Array]:
     return op.references(*operands)
 
 
+def _is_real(tensor: Tensor) -> bool:
+    """In training, every tensor that has a scale, and every float one, also has a real value."""
+    return tensor.scaled or tensor.dtype == "float32"
+
+
 def _finish(
     graph: Graph, node: Node, result: Result, bounds: Bounds, quant: Quant, operands: Sequence[Value], training: bool
 ) -> list[Value]:
     """A node's outputs, from what its kernel gave."""
     op, tensor, outputs = node.op, graph.tensors[node.output], [result.codes, *result.others]
     surrogates: list[Array | None] = [None] * len(outputs)
-    # In training, every tensor that has a scale, and every float one, also has a real value.
-    if training and (tensor.scaled or tensor.dtype == "float32"):
+    if training and _is_real(tensor):
         reals = _references(
             (node.shortcut or node).op, [value.codes if value.real is None else value.real for value in operands]
         )
-        surrogates = [real.astype(jnp.float32) for real in reals]
+        results = (graph.tensors[index] for index in node.outputs)
+        surrogates = [real.astype(jnp.float32) if _is_real(y) else None for real, y in zip(reals, results, strict=True)]
     first, *others = map(Value, outputs, surrogates)
     if node.bodies or (op.selects and op.activation == "none"):
         return [first, *others]

@@ -65,7 +65,7 @@ class Float32Table(ByteTable):
 
     def entries(self, site: Site) -> np.ndarray:
         y = _in_float32(site, site.inputs[0].scale * all_centred_codes(site).astype(_F32))
-        codes = round_float(y * (_F32(1) / site.output.scale), "half_away") + _F32(site.output.zero_point)
+        codes = round_float(y * (_F32(1) / site.output.scale), self.arithmetic.ties) + _F32(site.output.zero_point)
         return np.where(codes < 2.0**31, codes, -(2.0**31))
 
 

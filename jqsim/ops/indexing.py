@@ -140,6 +140,22 @@ class DynamicUpdateSlice(Indexed):
 
 
 @dataclasses.dataclass(frozen=True)
+class TopK(Movement):
+    """The `count` largest elements along the last axis, and their positions. Of equal ones, the first comes first."""
+
+    kind = "top_k"
+    count: int
+
+    def shapes(self, *inputs: Shape) -> tuple[Shape, ...]:
+        (x,) = inputs
+        require(x and 0 < self.count <= x[-1], f"it cannot take {self.count} elements from shape {x}")
+        return ((*x[:-1], self.count),) * 2
+
+    def references(self, *inputs: Array) -> tuple[Array, ...]:
+        return tuple(lax.top_k(inputs[0], self.count))
+
+
+@dataclasses.dataclass(frozen=True)
 class OneHot(Indexed):
     """The operands are the indices, the value to put at each index, and the value to put elsewhere."""
 

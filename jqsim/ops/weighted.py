@@ -193,11 +193,13 @@ class FullyConnected(Weighted):
     Attributes:
         keep_dims: If false, x is first flattened to [rows, in].
         general: Whether its int8 weights are computed or have a zero point, as in a product of any two matrices.
+        declares_int64: Whether it has a 16-bit input and no bias, and its options declare the bias to be int64.
     """
 
     kind = "fully_connected"
     keep_dims: bool = False
     general: bool = False
+    declares_int64: bool = dataclasses.field(default=False, kw_only=True)
 
     def has_weight_offset(self, site: Site) -> bool:
         return self.general or super().has_weight_offset(site)
@@ -211,5 +213,9 @@ class FullyConnected(Weighted):
         return windows.matmul(x.reshape(*self.positions(x.shape, w.shape), -1), w)
 
     def traits(self, operands: Sequence[Tensor], result: Tensor) -> Mapping[str, bool]:
-        own = {"odd depth": operands[1].shape[1] % 2 == 1, "general": self.general}
+        own = {
+            "odd depth": operands[1].shape[1] % 2 == 1,
+            "general": self.general,
+            "declares int64": self.declares_int64,
+        }
         return {**super().traits(operands, result), **own}

@@ -13,7 +13,7 @@ from jqsim.kernels.rsqrt import InterpolatedRsqrt, NewtonRsqrt
 from jqsim.kernels.sigmoids import Float64SigmoidTable
 from jqsim.kernels.softmax import FixedPointSoftmax, Float64InterpolatedSoftmax
 from jqsim.targets import cmsis_nn
-from jqsim.targets.rows import CONVOLUTIONS, Row, rows
+from jqsim.targets.rows import COMPARISONS, CONVOLUTIONS, Row, rows
 
 _VELA = Arithmetic(scaling="vela")
 _PRODUCT32 = _VELA.but(product="float32")
@@ -53,7 +53,7 @@ def _rows(accumulator_bits: int, pooling_bits: int) -> tuple[Row, ...]:
         *rows("elu", "int8", VelaElu()),
         *rows("softmax", "int16", Float64InterpolatedSoftmax()),
         *rows("average_pool", _CODES, ReciprocalAverage(_ONE_SCALE, bits=pooling_bits)),
-        *rows(f"{_COPIES} max_pool resize_nearest_neighbor", _CODES, Plain(_ONE_SCALE)),
+        *rows(f"{_COPIES} max_pool resize_nearest_neighbor reverse", _CODES, Plain(_ONE_SCALE)),
         *rows("mirror_pad", "int8", Plain(_ONE_SCALE)),
         *rows("pad", _CODES, Padding(_ONE_SCALE)),
         *rows("relu6", "int8 int16", None, "rescaled"),
@@ -62,13 +62,17 @@ def _rows(accumulator_bits: int, pooling_bits: int) -> tuple[Row, ...]:
         *rows("resize_bilinear sum lstm", "int8", None),
         *rows("sum leaky_relu", "int16", None),
         *rows("lstm prelu", "int16*int8", None),
+        *rows("abs", "int8 int16", None),
+        *rows("space_to_batch", "int8", None, "padded"),
+        *rows(COMPARISONS, "int8>bool int64>bool", None),
     )
 
 
 U55_ROWS = (
     *_rows(accumulator_bits=40, pooling_bits=32),
     *rows("softmax", "int8>int16", None),
-    *rows("less", "int32>bool", None),  # Vela aborts.
+    *rows(COMPARISONS, "int32>bool float32>bool", None),  # Vela aborts.
+    *rows("equal not_equal logical_and logical_or logical_not reduce_all reverse", "bool", None),  # It aborts too.
     *rows("while", "any", None),  # It aborts on the condition's result.
     *rows("conv fully_connected", "int16*int8", WeightedSum(_VELA), "int32 bias"),
     *rows("fully_connected", "int16*int8", WeightedSum(_PRODUCT32), "int32 bias", "per tensor"),
@@ -77,5 +81,7 @@ U85_ROWS = (
     *_rows(accumulator_bits=48, pooling_bits=31),
     *rows("leaky_relu", "int16", SignedLeaky(_DERIVED32)),
     *rows("requantize", "int32>int8 int32>int16", None),  # Vela aborts.
+    *rows("squared_difference", "int32", None),  # It aborts too.
+    *rows("div", "int8 int32", None),  # It divides on the NPU, in a way that has not been worked out.
     *rows("batch_matmul", "int16", MatrixProduct(_PRODUCT32.but(rounding="reduced", limit=2.0**14))),
 )

@@ -93,6 +93,7 @@ ROWS = (
     *rows("fill tile reverse dynamic_update_slice", ANY_TYPE, Plain()),
     *rows("space_to_batch", f"{QUANTIZED} int32 int64 float32", Padding()),
     *rows("batch_to_space reduce_min", f"{QUANTIZED} int32 int64 float32", Plain()),
+    *rows("top_k", f"{QUANTIZED} int32", Plain()),
     *rows("embedding_lookup", f"{QUANTIZED} float32", Plain()),
     *rows("embedding_lookup", "int8>float32", DequantizingRows()),
     *rows("if", "any", Branch()),

@@ -46,6 +46,7 @@ _OWN_ROWS = (
     *rows("fully_connected", "int8*int4", WeightedSum(DOUBLE_UP), "odd depth"),
     *rows("fully_connected", "int16*int8 int16*int4", WeightedSum(DOUBLE_UP), "int32 bias"),
     *rows("fully_connected", "int16*int8 int16*int4", WeightedSum(DOUBLE_UP), "no bias"),
+    *rows("fully_connected", "int16*int8 int16*int4", WeightedSum(Arithmetic("float64")), "declares int64"),
     *rows("fully_connected", "int8", WeightedSum(DOUBLE_UP), "general"),
     *rows(f"{CONVOLUTIONS} fully_connected", f"{_BYTES} int8*int4", None, "unscaled bias"),
     *rows("batch_matmul", "int8", MatrixProduct(_PRODUCTS, otherwise=MatrixProduct())),

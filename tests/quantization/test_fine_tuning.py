@@ -23,6 +23,7 @@ from jqsim.engine.ports import join_rows
 from jqsim.formats.tflite.flatbuffer import Table, unpack
 from jqsim.formats.tflite.tables import buffer_data
 from jqsim.quantization import module
+from jqsim.targets.rows import COMPARISONS
 
 pytestmark = [
     pytest.mark.usefixtures("runtimes_installed"),
@@ -106,12 +107,17 @@ def side_by_side(uses):
     return file, ports
 
 
-WITHOUT_SLOPE = {"arg_max", "cast", "expect_shape", "floor_div", "less", "one_hot", "shape"}  # They work on indices.
+# These work on indices or truth values, or are flat.
+WITHOUT_SLOPE = {
+    *["arg_max", "arg_min", "broadcast_args", "cast", "expect_shape", "one_hot", "range", "reduce_prod", "shape"],
+    *f"{COMPARISONS} logical_and logical_not logical_or reduce_all reduce_any sign zeros_like".split(),
+}
 
 
 def varied_use(kind):
     """A case of this operator, in int8 if it has that type, with a seed on which not every output saturates."""
-    name, types = min(trials.uses(kind, [jq.target("litert-ref")]), key=lambda use: use[1] != "int8")
+    uses = trials.uses(kind, [jq.target("litert-ref")])
+    name, types = min(uses, key=lambda use: (not use[1].startswith("int8"), use[1] != "int8", use[1] != "float32"))
     for seed in range(10):
         trial = Trial(name, types, seed)
         if kind in WITHOUT_SLOPE or len(np.unique(runtimes.run("litert-ref", trial.bytes(), trial.calls)[0])) > 2:
@@ -134,7 +140,8 @@ def test_every_operator_runs_forward_and_backward(part, tmp_path):
     def loss(qat, inputs):
         rows = [x[:, 0] if x.shape[1:2] == (1,) else x for x in inputs]
         values = module.run(qat, rows, contents(model).graph.outputs)
-        return sum(value.real.sum() + value.real.ravel()[::2].sum() for value in values), [v.codes for v in values]
+        reals = [value.real for value in values if value.real is not None]
+        return sum(y.sum() + y.ravel()[::2].sum() for y in reals), [value.codes for value in values]
 
     gradient = jax.jit(jax.grad(loss, (0, 1), has_aux=True, allow_int=True))
     (of_state, of_inputs), codes = jax.device_get(gradient(jq.prepare(model), inputs))

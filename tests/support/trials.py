@@ -20,7 +20,11 @@ from jqsim.engine.model import contents, numbers, reset_state
 from jqsim.engine.program import bind
 from jqsim.formats.tflite import reader as tflite_reader
 from jqsim.kernels.base import lanes_of
+from jqsim.kernels.elementary import Float32Table
+from jqsim.kernels.floats import InOrder
+from jqsim.kernels.plain import Plain
 from jqsim.targets import cmsis_nn, tflm
+from jqsim.targets.rows import COMPARISONS
 
 RECORDED = Path(__file__).parents[1] / "saved/recorded.json"
 OLDER = {"tflm@2026-10-09": "tflite-micro 0.dev20261009205824", "litert-ref@2.3": "ai-edge-litert 2.3.0"}
@@ -52,7 +56,7 @@ def uses(kind, among=RUNTIMES):
 def _fits(name, types):
     """A case whose name says so is for floats alone, or for codes alone. The operator's other cases are then not."""
     kind, is_codes = CASES[name][0], types.startswith(("int8", "uint8", "int16"))
-    if name.endswith(("undeclared", "int32 bias")):
+    if name.endswith(("undeclared", "int32 bias", "int64 bias")):
         return "int16" in types
     if name.endswith(("float", "island")):
         return types == "float32"
@@ -137,12 +141,17 @@ def arm_uses(kind, target):
     return list({row_of(target, *use): use for use in reversed(found)}.values())
 
 
+_ALSO_IN_CMSIS_NN = ("softmax", "average_pool", "max_pool")
+
+
 def on_cmsis_nn(kind):
     """For each build and each case that CMSIS-NN computes: the seeds, and how many calls count, or None for all."""
     for target in BUILT.values():
         for name, types in arm_uses(kind, target):
             row = row_of(target, name, types)
-            if not (row and row.kernel and (row.kernel.arithmetic.library or kind.endswith(("softmax", "pool")))):
+            if types == "float32" or not (
+                row and row.kernel and (row.kernel.arithmetic.library or kind in _ALSO_IN_CMSIS_NN)
+            ):
                 continue
             pitfalls = {seed: findings(target, name, types, seed) for seed in range(10)}
             kept = [
@@ -166,6 +175,7 @@ def seeds(name, types, witnesses, count=TRIALS):
     """The first few, and each one that is known to expose a wrong rule. Operators that only move codes need two."""
     rows = (row_of(target, name, types) for target in RUNTIMES)
     moves = all(not row or not row.kernel or not swaps(row) for row in rows) and "pool" not in name
+    moves |= name.endswith("float")  # Nor have floats any scales to vary.
     exposing = (seed for *use, seed in witnesses.values() if use == [name, types])
     return sorted({*first_seeds(2 if moves else count), *exposing})
 
@@ -175,6 +185,10 @@ def _changes(kernel):
     rule = kernel.arithmetic
     if kernel.name == "plain":
         return {"ties": {"ties": "half_away"}} if rule.ties == "half_even" else {}
+    if isinstance(kernel, Plain):
+        return {}
+    if isinstance(kernel, Float32Table):
+        return {"ties even": {"ties": "half_even"}}
     roundings = ["single", "double_up"] if rule.rounding == "double" else ["double"]
     changes = {f"rounding {rounding}": {"rounding": rounding} for rounding in roundings}
     for kind in ("float32", "float64"):
@@ -194,6 +208,8 @@ def _changes(kernel):
 def swaps(row):
     """Wrong rules for a row, by name: each field changed, and each kernel that another target has there."""
     found = {name: row.kernel.but(**change) for name, change in _changes(row.kernel).items()}
+    if isinstance(row.kernel, InOrder) and row.kind not in ("add_n", "floor_mod", "hard_swish"):
+        found["kernel plain"] = Plain()  # XLA's own functions and order of summing.
     for target in RUNTIMES:
         other = targets.look_up(target, row.kind, row.types, row.traits)
         if other and other.kernel and other.kernel.name != row.kernel.name:
@@ -206,21 +222,30 @@ def has_no_effect(row, swap):
     kind, kernel, field = row.kind, row.kernel.name, swap.split()[0]
     no_multiplier = (
         kind in ("quantize", "dequantize", "resize_bilinear", "logistic", "tanh", "elu", "sqrt", "concatenate")
+        or kind in ("exp", "log", "gelu", "embedding_lookup")
         or kernel in ("float_table", "shift", "float64_boxes")
         or (kind, kernel) == ("rsqrt", "interpolated")
     )  # The multiplier of a fixed-point logistic or tanh is its scale shifted left, which no rule rounds.
     fixed_rounding = kernel in ("direct", "256ths", "float") or kind == "hard_swish"
     if field == "rounding":
-        never_negative = swap.endswith("double_up") and kind in ("relu", "relu6", "rsqrt", "squared_difference")
-        shifts_left = (kind, kernel) == ("softmax", "standard")
+        never_negative = swap.endswith("double_up") and kind in (
+            "relu",
+            "relu6",
+            "rsqrt",
+            "squared_difference",
+            "abs",
+            "relu_0_to_1",
+        )
+        shifts_left = kind.endswith("softmax") and kernel == "standard"
         return no_multiplier or fixed_rounding or never_negative or shifts_left
     if field == "derived":
         rounds_itself = kernel in ("direct", "256ths", "float")  # To float32, from its one quotient.
         product_only = (kind == "rsqrt" or kernel.endswith("knots")) and swap.endswith(row.kernel.arithmetic.product)
-        return no_multiplier or rounds_itself or product_only
+        one_scale = kind in (*COMPARISONS.split(), "log_softmax", "l2_normalization")  # It has no quotient to round.
+        return no_multiplier or rounds_itself or product_only or one_scale
     if field == "ties":
         return kind == "batch_matmul"  # It has no activation.
-    return (kind, kernel) == ("sqrt", "estimate") or swap == "kernel estimate"  # That is taken only where it is exact.
+    return kernel == "estimate" or swap == "kernel estimate"  # That is taken only where it is exact.
 
 
 def swapped(target, row, rule):

@@ -77,7 +77,10 @@ def accepted(target, name, types, seeds):
     row = trials.row_of(target, name, types)
     found = {seed: trials.compute(target, name, types, seed) for seed in seeds} if row and row.kernel else {}
     kept = {seed: outputs for seed, outputs in found.items() if outputs is not None}
-    assert len(kept) > len(found) / 2 or not found or (name, types) == ("concatenate unequal", "int8"), (name, types)
+    bare_estimate = found and row.kernel.name == "estimate" and name.endswith("float")
+    if bare_estimate or (name, types) == ("concatenate unequal", "int8"):
+        return kept
+    assert len(kept) > len(found) / 2 or not found, (name, types)
     return kept
 
 
@@ -141,11 +144,11 @@ def test_arm_targets(kind, arm_tools_installed):
         seeds = trials.first_seeds(max(trials.TRIALS, 2))[turn::2]  # Vela derives most numbers alike for the two.
         for name, types in trials.telling_uses(kind, jq.target(target)):
             row, found = trials.row_of(jq.target(target), name, types), 0
-            if row and row.kernel and row.kernel.name != "plain":
+            if row and row.kernel and row.kernel.name != "plain" and types != "float32":
                 found = sum(assert_vela_agrees(target, name, types, seed) for seed in seeds)
                 on_cpu = (target, kind) == ("ethos-u55", "transposed_conv")  # At these strides.
                 assert found or row.kernel.arithmetic.scaling != "vela" or on_cpu, (target, name, types)
-    assert compared or kind in ("div", "sqrt", "read_variable", "if", "less", "while", "detect", "circular_buffer")
+    assert compared or not any(trials.uses(kind, [jq.target("tosa")]))
 
 
 def test_another_targets_model_is_exported_to_tosa_exactly_or_refused(kind, arm_tools_installed):

@@ -59,7 +59,7 @@ def compare(t, builtin, b):
     t.add(builtin, operands, t.tensor((1, 5, 7), "bool"))
 
 
-for kind in "equal not_equal less less_equal greater greater_equal logical_and logical_or".split():
+for kind in ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "logical_and", "logical_or"]:
     case(kind, **{"": {"builtin": kind.upper(), "b": (7,)}})(compare)
 case("less", **{"": {"builtin": "LESS", "b": (1, 5, 7)}, "broadcast": {"builtin": "LESS", "b": (7,)}})(compare)
 
@@ -74,7 +74,7 @@ def compare_codes(t, builtin, a=(1, 37, 1), b=(1, 41)):
     t.add(builtin, operands, t.tensor(np.broadcast_shapes(a, b), "bool"))
 
 
-for kind in "equal not_equal less less_equal greater greater_equal".split():
+for kind in ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]:
     case(kind, **{"of codes": {"builtin": kind.upper()}})(compare_codes)
 
 

@@ -51,16 +51,18 @@ case("pow", **{"by one float": {"builtin": "POW", "others": [(1,)]}})(in_float)
 
 def island(t, builtin):
     """Between the casts that a converter puts around a float operator."""
-    function = {"RSQRT": lambda x: x**-0.5, "ELU": np.abs}.get(builtin) or getattr(np, builtin.lower())
+    function = {"RSQRT": lambda x: x**-0.5, "ELU": np.abs, "POW": lambda x: x**1.5}.get(builtin) or getattr(
+        np, builtin.lower()
+    )
     source = t.scale(-8, -5) * np.float32(1.01), 9 if builtin in ("SIN", "COS", "ELU") else -128
     steps = [t.fed(LINE, "int8", source), t.tensor(LINE, "float32"), t.tensor(LINE, "float32")]
     t.rows[0] = t.rows[0].clip(min=-127)
     steps.append(t.tensor(LINE, "int8", (np.abs(function(source[0] * np.arange(1, 256))).max() / 121.3, 3)))
     for name, x, y in zip(("DEQUANTIZE", builtin, "QUANTIZE"), steps, steps[1:], strict=False):
-        t.add(name, [x], y)
+        t.add(name, [x, t.constant(1.5, "float32")] if name == "POW" else [x], y)
 
 
-for kind in ("sin", "cos", "exp", "log", "rsqrt", "elu"):
+for kind in ("sin", "cos", "exp", "log", "rsqrt", "elu", "pow"):
     case(kind, island={"builtin": kind.upper()})(island)
 for kind in ("relu_0_to_1", "relu_n1_to_1"):
     case(kind, **{"": {"builtin": kind.upper()}})(unary)

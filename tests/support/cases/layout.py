@@ -160,6 +160,13 @@ def dynamic_update_slice(t):
     t.add("DYNAMIC_UPDATE_SLICE", operands, t.tensor(IMAGE, t.y, quant))
 
 
+@case("top_k")
+def top_k(t):
+    quant = t.quant(t.x)
+    outputs = [t.tensor((1, 2, 9), t.y, quant), t.tensor((1, 2, 9), "int32")]
+    t.add("TOPK_V2", [t.fed((1, 2, 400), t.x, quant), t.constant(9)], outputs)
+
+
 @case("broadcast_args")
 def broadcast_args(t):
     shape = t.random.randint(2, 9, (ROWS, 4))

@@ -16,7 +16,7 @@ def weighted(
     axis=0,
     per_channel=True,
     bias="widest",
-    declared=False,
+    declared=None,
     general=False,
     computed=False,
     **options,
@@ -36,7 +36,7 @@ def weighted(
         values[0] <<= (27 if dtype == "int64" else 22) * (t.seed % 10 == 0)
         operands[2] = t.constant(values, dtype, (x_quant[0] * scales, 0))
     if (bias == "int32" or declared) and builtin != "DEPTHWISE_CONV_2D":
-        options["QuantizedBiasType"] = "INT32"
+        options["QuantizedBiasType"] = declared or "INT32"
     if t.seed % 10 == 7 and scales.ndim and builtin != "FULLY_CONNECTED":  # Pruned. XNNPACK rejects such a dense.
         t.main["Tensors"][operands[1]]["Quantization"]["Scale"][-1] = 0
     if builtin == "TRANSPOSE_CONV":
@@ -76,7 +76,7 @@ COMMON = {
     "no bias": {"bias": None},
     "int32 bias": {"bias": "int32"},
     "undeclared": {"bias": "undeclared"},
-    "absent int32 bias": {"bias": None, "declared": True},
+    "absent int32 bias": {"bias": None, "declared": "INT32"},
 }
 for name, base, more in [
     (
@@ -129,3 +129,7 @@ def batch_matmul(t, a=(1, 2, 9, 5), b=(1, 1, 5, 7), adjoint=(False, False), fixe
     step = float(left[0]) * float(right[0]) * (1 if small else limits(t.w)[1] + 1) / t.ratio()
     y = (*np.broadcast_shapes(a[:-2], b[:-2]), a[adjoint[0] - 2], b[-1 - adjoint[1]])
     t.add("BATCH_MATMUL", operands, t.tensor(y, t.y, t.quant(t.y, step)), AdjX=adjoint[0], AdjY=adjoint[1])
+
+
+for name, base in (("fully_connected", DENSE), ("transposed_conv", TRANSPOSED)):
+    case(name, **{"absent int64 bias": base | {"bias": None, "declared": "INT64"}})(weighted)

@@ -46,6 +46,10 @@ def _encode_div(node: NodeToWrite) -> Encoded:
     return Encoded(node.inputs, node.activation_options(), 2 if _broadcasts_over_4_axes(node) else 1)
 
 
+def _encode_extreme(node: NodeToWrite) -> Encoded:
+    return Encoded(node.inputs, version=3 if _broadcasts_over_4_axes(node) else 1)
+
+
 def _decode_relu6(stored: StoredOperator) -> Decoded:
     keeps_scale = same_quant(stored.file.quant(stored.inputs[0]), stored.file.quant(stored.outputs[0]))
     return activations.Relu6() if keeps_scale else activations.RescaledRelu6(), stored.operands(0)
@@ -57,8 +61,7 @@ def _decode_quantize(stored: StoredOperator) -> Decoded:
 
 
 def _encode_quantize(node: NodeToWrite) -> Encoded:
-    float_to_int16 = (node.operands[0].dtype, node.results[0].dtype) == ("float32", "int16")
-    return Encoded(node.inputs, version=2 if float_to_int16 else 1)
+    return Encoded(node.inputs, version=2 if node.results[0].dtype == "int16" else 1)
 
 
 def _encode_cast(node: NodeToWrite) -> Encoded:
@@ -72,8 +75,8 @@ BUILTINS = (
     Builtin("DIV", unscaled.Div, "DivOptions", encode=_encode_div, operands=2),
     Builtin("FLOOR_DIV", unscaled.FloorDiv, versions={"float32": 2, "int8": 3, "int16": 3}, operands=2),
     Builtin("SQUARED_DIFFERENCE", binary.SquaredDifference, versions=INT8_IN_2, operands=2),
-    Builtin("MAXIMUM", binary.Maximum, versions={"int8": 2, "int16": 4}, operands=2),
-    Builtin("MINIMUM", binary.Minimum, versions={"int8": 2, "int16": 4}, operands=2),
+    Builtin("MAXIMUM", binary.Maximum, versions={"int8": 2, "int16": 4}, encode=_encode_extreme, operands=2),
+    Builtin("MINIMUM", binary.Minimum, versions={"int8": 2, "int16": 4}, encode=_encode_extreme, operands=2),
     Builtin("FLOOR_MOD", unscaled.FloorMod, versions={"int8": 2, "int16": 2}, operands=2),
     Builtin("POW", elementary.Pow, operands=2),
     Builtin("ADD_N", sums.AddN, decode=lambda stored: (sums.AddN(), stored.inputs)),

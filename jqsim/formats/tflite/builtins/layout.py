@@ -294,6 +294,16 @@ def _encode_dynamic_update_slice(node: NodeToWrite) -> Encoded:
     return Encoded(node.inputs, version=2 if node.operands[2].dtype == "int64" else 1)
 
 
+def _decode_top_k(stored: StoredOperator) -> Decoded:
+    positions = stored.file.tensors[stored.outputs[-1]].dtype
+    require(positions == "int32", f"its positions are {positions}")
+    return indexing.TopK(stored.integers(1)[0]), stored.operands(0)
+
+
+def _encode_top_k(node: NodeToWrite) -> Encoded:
+    return Encoded([*node.inputs, constant(node.op.count)])
+
+
 def _decode_one_hot(stored: StoredOperator) -> Decoded:
     """The file's operands are the indices, the depth, the value at each index and the value elsewhere."""
     axis = stored.options["Axis"]
@@ -405,7 +415,7 @@ BUILTINS = (
         "STRIDED_SLICE",
         movement.Slice,
         "StridedSliceOptions",
-        {"int8": 2, "int16": 2, "bool": 3},
+        {"int8": 2, "bool": 3},
         _decode_strided_slice,
         _encode_strided_slice,
     ),
@@ -434,6 +444,7 @@ BUILTINS = (
         encode=_encode_dynamic_update_slice,
         operands=3,
     ),
+    Builtin("TOPK_V2", indexing.TopK, "", INT8_IN_2_INT16_IN_3, _decode_top_k, _encode_top_k),
     Builtin("SELECT", indexing.Select, encode=_encode_select, operands=3),
     Builtin("SELECT_V2", indexing.SelectV2, operands=3),
     Builtin("ONE_HOT", indexing.OneHot, "OneHotOptions", {}, _decode_one_hot, _encode_one_hot),

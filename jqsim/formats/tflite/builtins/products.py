@@ -27,7 +27,7 @@ def gains_a_bias(op: Op, result: Tensor) -> bool:
 
     With no bias, LiteRT's default kernels sum a 16x8 fully connected layer in 32 bits, which can overflow.
     """
-    return isinstance(op, FullyConnected) and not op.biased and result.dtype == "int16"
+    return isinstance(op, FullyConnected) and not (op.biased or op.declares_int64) and result.dtype == "int16"
 
 
 def _bias_fields(stored: StoredOperator, x: int = 0, bias: int = 2) -> dict[str, Any]:
@@ -99,7 +99,10 @@ def _decode_fully_connected(stored: StoredOperator) -> Decoded:
     if stored.tensor(0).dtype == stored.tensor(1).dtype == "int8":
         quant = stored.file.quant(stored.inputs[1])
         general = np.ndim(quant.scale) == 0 and bool(quant.zero_point or stored.file.values(stored.inputs[1]) is None)
-    op = FullyConnected(stored.options["KeepNumDims"], general, activation=stored.activation(), **_bias_fields(stored))
+    fields = _bias_fields(stored)
+    if stored.tensor(0).dtype == "int16" and not fields["biased"]:
+        fields["declares_int64"] = enum_name("TensorType", stored.options["QuantizedBiasType"]) == "INT64"
+    op = FullyConnected(stored.options["KeepNumDims"], general, activation=stored.activation(), **fields)
     return op, stored.operands(0, 1, 2)
 
 
@@ -109,7 +112,10 @@ def _encode_fully_connected(node: NodeToWrite) -> Encoded:
         bias = ABSENT
     options = {**node.activation_options(), "KeepNumDims": node.op.keep_dims}
     version = 10 if _has_int4_weights(node) else 5 if node.op.keep_dims else 1
-    return _declaring_bias_type(node, Encoded([x, weights, bias], options, version), 11)
+    if node.op.declares_int64:
+        options["QuantizedBiasType"], version = enum_value("TensorType", "INT64"), 11
+    encoded = _declaring_bias_type(node, Encoded([x, weights, bias], options, version), 11)
+    return encoded._replace(version=13) if _has_int4_weights(node) and node.operands[0].dtype == "int16" else encoded
 
 
 def _decode_batch_matmul(stored: StoredOperator) -> Decoded:

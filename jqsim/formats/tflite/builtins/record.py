@@ -161,7 +161,9 @@ class Builtin:
             options = node.activation_options() if node.op.fuses_activation else {}
             options |= {option: getattr(node.op, field) for option, field in self.fields.items()}
             encoded = Encoded(node.inputs, options)
-        return encoded._replace(version=max(encoded.version, self.versions.get(node.operands[0].dtype, 1)))
+        # The converter makes a 16x8 model from an int8 one, so int16 has at least the version of int8.
+        versions = {"int16": self.versions.get("int8", 1), **self.versions}
+        return encoded._replace(version=max(encoded.version, versions.get(node.operands[0].dtype, 1)))
 
 
 # The two commonest histories of a builtin's versions.
