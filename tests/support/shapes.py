@@ -1,9 +1,10 @@
 """The cases with random shapes and options. Each draw needs a compilation of its own."""
 
 import functools
+import os
 
 import numpy as np
-from cases import elementwise, layout, products, stateful
+from cases import control, elementwise, functions, layout, products, stateful
 from cases.trial import sliding
 
 
@@ -101,6 +102,43 @@ def _lstm(d, kind):
     return {"x": x, "power": -d.size(15, 9), "clip": d.pick(0.0, 0.3, 10.0), "time_major": d.pick(True, False)}
 
 
+def _rows(d, kind):
+    return {"builtin": kind.upper(), "x": d.shape()}
+
+
+def _summed(d, kind):
+    x = d.shape()
+    if kind == "add_n":
+        return {"builtin": "ADD_N", "x": x, "count": d.size(5, 2)}
+    flags = {"Exclusive": d.pick(True, False), "Reverse": d.pick(True, False)}
+    return {"builtin": "CUMSUM", "x": x, "axis": d.size(len(x)) - 1 - d.pick(0, len(x))} | flags
+
+
+def _blocks(d, kind):
+    block, batch, depth = [d.size(3) for _ in range(d.size(2))], d.size(2), d.size(5)
+    counts, margins = [d.size(5, 3) for _ in block], [[d.size(n, 0), d.size(n, 0)] for n in block]
+    whole = (batch, *(count * n - sum(pair) for count, n, pair in zip(counts, block, margins, strict=True)), depth)
+    parts = (batch * int(np.prod(block)), *counts, depth)
+    x, y = (whole, parts) if kind == "space_to_batch" else (parts, whole)
+    return {"builtin": f"{kind.upper()}_ND", "x": x, "y": y, "operands": (None, block, margins)}
+
+
+def _tile(d, kind):
+    x = d.shape()
+    repeats = [d.size(3) for _ in x]
+    return {"builtin": "TILE", "x": x, "y": tuple(np.multiply(x, repeats).tolist()), "operands": (None, repeats)}
+
+
+def _reverse(d, kind):
+    x = d.shape()
+    first = d.size(len(x)) - 1
+    return {"builtin": "REVERSE_V2", "x": x, "y": x, "operands": (None, [*range(first, d.size(len(x), first + 1))])}
+
+
+def _division(d, kind):
+    return {key: value for key, value in _binary(d, "mul").items() if key != "builtin"}
+
+
 FAMILIES = [
     ("conv depthwise_conv transposed_conv fully_connected", _weighted, products.weighted),
     ("add sub mul squared_difference prelu maximum", _binary, elementwise.binary),
@@ -109,7 +147,19 @@ FAMILIES = [
     ("resize_bilinear resize_nearest_neighbor", _resize, layout.resize),
     ("batch_matmul", _matmul, products.batch_matmul),
     ("lstm", _lstm, stateful.lstm),
+    ("space_to_batch", _blocks, layout.move),
 ]
+if os.environ.get("JQSIM_EXHAUSTIVE"):  # No arithmetic of these depends on a shape.
+    FAMILIES += [
+        ("equal not_equal less less_equal greater greater_equal", _binary, control.compare_codes),
+        ("div", _division, functions.divide),
+        ("log_softmax l2_normalization", _rows, functions.normalized),
+        ("add_n cumsum", _summed, functions.summed),
+        ("reduce_min", _reduction, layout.reduction),
+        ("batch_to_space", _blocks, layout.move),
+        ("tile", _tile, layout.move),
+        ("reverse", _reverse, layout.move),
+    ]
 KINDS = {kind: (arguments, fill) for kinds, arguments, fill in FAMILIES for kind in kinds.split()}
 
 

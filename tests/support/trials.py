@@ -208,7 +208,7 @@ def _changes(kernel):
 def swaps(row):
     """Wrong rules for a row, by name: each field changed, and each kernel that another target has there."""
     found = {name: row.kernel.but(**change) for name, change in _changes(row.kernel).items()}
-    if isinstance(row.kernel, InOrder) and row.kind not in ("add_n", "floor_mod", "hard_swish"):
+    if isinstance(row.kernel, InOrder) and row.kind not in ("add_n", "floor_mod", "hard_swish", "sum"):
         found["kernel plain"] = Plain()  # XLA's own functions and order of summing.
     for target in RUNTIMES:
         other = targets.look_up(target, row.kind, row.types, row.traits)

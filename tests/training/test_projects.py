@@ -161,10 +161,18 @@ Transpose TransposeConv UnidirectionalSequenceLSTM Unpack VarHandle
 """
 
 
+LATER_METHODS = """
+Abs AddN ArgMin BatchToSpaceNd BroadcastArgs Ceil Cos CumSum DynamicUpdateSlice EmbeddingLookup Equal Exp Fill Floor
+FloorDiv FloorMod Greater GreaterEqual L2Normalization L2Pool2D LessEqual Log LogSoftmax LogicalAnd LogicalNot LogicalOr
+Neg NotEqual ReduceAll ReduceMin ReverseV2 Round Sin SpaceToBatchNd Square ZerosLike
+"""
+
+
 def test_the_resolver_has_each_operator_by_that_name():
     known = {f"Add{name}" for name in RESOLVER_METHODS.split()}
     # These were read from its micro_mutable_op_resolver.h.
     known |= {"AddDepthToSpace", "AddElu", "AddIf", "AddLess", "AddMirrorPad", "AddSpaceToDepth", "AddWhile"}
+    known |= {f"Add{name}" for name in LATER_METHODS.split()}
     for kind in trials.KINDS:
         for name, types in list(trials.uses(kind, [jq.target("tflm")]))[:1]:
             methods = c_header.operators(Trial(name, types, 0).bytes())
