@@ -24,7 +24,7 @@ class Plain(Kernel):
 
     def run(self, call: Call) -> Result:
         first, *others = call.op.references(*call.codes)
-        if call.op.fuses_activation:
+        if call.op.activation != "none" and not call.result.scaled:
             first = activate(first, call.op.activation)
         return Result(first, others=tuple(others), fails=call.op.fails(*call.codes))
 

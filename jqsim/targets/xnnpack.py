@@ -75,7 +75,9 @@ _OWN_ROWS = (
     *rows("log_softmax", _BYTES, FloatLogSoftmax()),
     *rows("sqrt rsqrt sin cos exp log elu", "float32", Estimate()),
     # These sum in an order, or approximate in a way, that depends on the processor.
-    *rows("sum mean average_pool hard_swish resize_bilinear tanh logistic softmax log_softmax", "float32", None),
+    *rows(
+        "sum mean average_pool l2_pool hard_swish resize_bilinear tanh logistic softmax log_softmax", "float32", None
+    ),
 )
 
 # XNNPACK declines a tensor that has one scale and names an axis for it. What runs then has not been worked out, so

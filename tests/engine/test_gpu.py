@@ -50,6 +50,7 @@ def hazards(function, *arguments):
                 found = found.union(*follow(region.blocks[0], itertools.repeat(found), marks))
             floats = any(re.search(r"[x<]b?f\d+>", str(value.type)) for value in (*op.operands, *op.results))
             extreme = name == "reduce" and re.search(r"stablehlo.m..imum", str(op))  # The same in any order.
+            extreme = extreme or (name == "scatter" and "stablehlo.add" not in str(op))  # It only moves.
             if name == "convolution" or (floats and not extreme and not EXACT.fullmatch(name)):
                 found.add(name)
             if floats and "product" in found and name in ("add", "subtract"):

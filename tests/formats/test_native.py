@@ -57,7 +57,7 @@ def test_every_case_survives(monkeypatch, only_version_2):
             data = native.write(model)
             assert contents(native.read(data, None)).graph == contents(model).graph, name
             assert native.write(native.read(data, None)) == data, name
-            found[kind] = header(data)["format_version"]
+            found[kind] = min(found.get(kind, 2), header(data)["format_version"])  # A later option needs version 2.
     if not only_version_2:
         released = {op.kind for op in (*version1.SPLITS.values(), *(stored.op for stored in version1.CLASSES.values()))}
         assert len(version1.SPLITS) + len(version1.CLASSES) == 60

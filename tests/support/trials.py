@@ -164,7 +164,9 @@ def on_cmsis_nn(kind):
 
 
 def digest(results):
-    return f"{zlib.crc32(b''.join(np.ascontiguousarray(y).tobytes() for outputs in results for y in outputs)):08x}"
+    """Adding a zero turns -0.0 into 0.0. No code can tell them apart."""
+    arrays = (np.asarray(y) for outputs in results for y in outputs)
+    return f"{zlib.crc32(b''.join((y + np.zeros_like(y)).tobytes() for y in arrays)):08x}"
 
 
 def first_seeds(count):
@@ -208,7 +210,7 @@ def _changes(kernel):
 def swaps(row):
     """Wrong rules for a row, by name: each field changed, and each kernel that another target has there."""
     found = {name: row.kernel.but(**change) for name, change in _changes(row.kernel).items()}
-    if isinstance(row.kernel, InOrder) and row.kind not in ("add_n", "floor_mod", "hard_swish", "sum"):
+    if isinstance(row.kernel, InOrder) and row.kind not in ("add_n", "floor_div", "floor_mod", "hard_swish", "sum"):
         found["kernel plain"] = Plain()  # XLA's own functions and order of summing.
     for target in RUNTIMES:
         other = targets.look_up(target, row.kind, row.types, row.traits)

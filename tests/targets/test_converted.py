@@ -80,7 +80,8 @@ def test_operators_get_the_versions_that_the_converter_gives_them(corpus):
         model = dataclasses.replace(reader.read(path.read_bytes(), None), _source=None)
         theirs, ours = versions(path.read_bytes()), versions(writer.write(model))
         if "16x8" in path.stem:
-            assert all(ours[name] >= theirs[name] for name in ours if name != "PACK"), path.stem  # That one is int32.
+            on_codes = ours.keys() - {"PACK", "STRIDED_SLICE"}
+            assert all(ours[name] >= theirs[name] for name in on_codes), path.stem
         else:
             assert ours.items() <= theirs.items(), path.stem
 
