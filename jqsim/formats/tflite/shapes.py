@@ -9,16 +9,21 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jqsim.engine.structure import check_size
 from jqsim.errors import Error
 from jqsim.formats.tflite.builtins import BUILTINS
+from jqsim.formats.tflite.builtins.control import VARIABLE_BUILTINS
 from jqsim.formats.tflite.builtins.record import Builtin, StoredOperator
 from jqsim.formats.tflite.tables import ABSENT, integers
 from jqsim.ir.op import Op, activate
 from jqsim.ir.tensor import Shape
-from jqsim.ops.unscaled import ShapeOf
+from jqsim.ops.binary import Binary
+from jqsim.ops.movement import Movement
+from jqsim.ops.reductions import Reduction
+from jqsim.ops.unscaled import BroadcastArgs, Cast, Range, ShapeOf
 
 _MOST_FOLLOWED = 64  # A computed list of lengths or axes is never longer than this.
 
@@ -31,7 +36,7 @@ def with_true_shapes(operators: Iterable[StoredOperator]) -> Iterator[StoredOper
     computed: dict[int, np.ndarray] = {}
     for operator in operators:
         stored, builtin = dataclasses.replace(operator, computed=computed), BUILTINS.get(operator.name)
-        if builtin and builtin.ops and not builtin.bodies and stored.outputs:
+        if builtin and builtin not in VARIABLE_BUILTINS and not builtin.bodies and stored.outputs:
             try:
                 _resize_outputs(builtin, stored)
                 _compute(builtin, stored, computed)
@@ -66,9 +71,11 @@ def _compute(builtin: Builtin, stored: StoredOperator, computed: dict[int, np.nd
     if isinstance(op, ShapeOf):
         computed[stored.outputs[0]] = np.array(stored.tensor(0).shape, np.int32)
         return
+    if not isinstance(op, Movement | Binary | Reduction | Cast | Range | BroadcastArgs):
+        return
     values = [stored.values(index) for index in operands]
     known = [x.astype(np.int32) for x in values if x is not None and x.dtype.kind == "i" and x.size <= _MOST_FOLLOWED]
     if len(known) == len(values) and list(_shapes(stored, op, operands)) == [y.shape for y in results]:
         with jax.core.eval_context():
-            for index, y in zip(stored.outputs, op.references(*map(jax.numpy.asarray, known)), strict=True):
+            for index, y in zip(stored.outputs, op.references(*map(jnp.asarray, known)), strict=True):
                 computed[index] = np.asarray(y if op.activation == "none" else activate(y, op.activation), np.int32)
