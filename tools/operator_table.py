@@ -85,7 +85,14 @@ def describe(row: Row, kernel: Kernel | None) -> str:
     if name != "plain" and not trials.has_no_effect(row._replace(kernel=kernel), "rounding single"):
         if rule.rounding != "double" or not words:
             words.append(rule.rounding)
-    elif name == "standard" and row.kind in ("softmax", "logistic", "tanh", "hard_swish", "resize_bilinear"):
+    elif name == "standard" and row.kind in (
+        "softmax",
+        "log_softmax",
+        "logistic",
+        "tanh",
+        "hard_swish",
+        "resize_bilinear",
+    ):
         words.append("fixed point")
     if rule.product == "float32" and rule.rounding != "float32" and name not in ("direct", "256ths"):
         words.append("f32" if rule.quotient == "float32" else "f32 product")

@@ -133,7 +133,7 @@ def _elementwise(function: Callable[..., np.ndarray]) -> Callable[..., Array]:
     return lambda op, *operands: libm.on_host(function, *operands)
 
 
-_STEPS: dict[str, Callable[..., Array]] = {
+_STEPS: dict[str, Any] = {
     "add_n": lambda op, *terms: functools.reduce(lambda total, term: rounded(total + term), terms),
     "cumsum": _cumsum,
     "sum": _sum,
