@@ -97,7 +97,7 @@ def _as_input(port: Port, value: Any) -> jax.Array:
             advice = "The model has its channels last, so use np.moveaxis(x, 1, -1)."
         raise Error(f"The input {port.name!r} has the shape ({declared}), not {x.shape}. {advice}")
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
-    if is_float and port.dtype == np.int32:
+    if is_float and port.dtype == np.int32 and not port.from_floats:
         raise Error(f"The input {port.name!r} takes integers, not {x.dtype}. Convert it with .astype('int32').")
     # Pixels that the file takes as bytes may come as floats, which is how jq.prepare gives them.
     return jnp.asarray(x, np.float32 if is_float and port.dtype.kind in "iu" else port.dtype)

@@ -28,6 +28,7 @@ class Port(NamedTuple):
     name: str
     shape: tuple[int | None, ...]
     dtype: np.dtype
+    from_floats: bool = False  # Whether the file takes these integers as floats, and casts them itself.
 
 
 class Weight(NamedTuple):

@@ -1,5 +1,7 @@
 """Read the ports, the constants and the operators of a float `.tflite`."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -18,7 +20,8 @@ from jqsim.ir.tensor import MAX_ELEMENTS
 from jqsim.text import printable
 
 BUILTINS: dict[str, Builtin] = elementwise.BUILTINS | layout.BUILTINS | windows.BUILTINS | recurrent.BUILTINS
-_OTHER_FLOATS = {"float16": np.float16, "bfloat16": jnp.bfloat16, "float64": np.float64}
+_MOST_PORTS = 1024
+_OTHER_FLOATS: dict[str, Any] = {"float16": np.float16, "bfloat16": jnp.bfloat16, "float64": np.float64}
 
 
 class FloatFile:
@@ -34,15 +37,17 @@ class FloatFile:
         self.constants: dict[str, np.ndarray] = {}
 
         main, own = self._subgraphs[0], next((x for x in self.signatures if x.subgraph == 0), None)
-        taken: list[str] = [""]
+        if len(main.inputs) + len(main.outputs) > _MOST_PORTS:
+            raise Error(f"The model has over {_MOST_PORTS:,} inputs and outputs, which is the limit. Give it fewer.")
+        taken = {"": None}  # Every port gets a name of its own, and a dict keeps them in order.
         for ids, keys in ((main.inputs, own and own.inputs), (main.outputs, own and own.outputs)):
             by_position = {position: key for key, position in (keys or {}).items()}
             for position, index in enumerate(ids):
-                taken.append(unused_name(by_position.get(position) or self._tensors[index].name, taken))
-        self.output_names = tuple(taken[1 + len(main.inputs) :])
+                taken[unused_name(by_position.get(position) or self._tensors[index].name, taken)] = None
+        self.output_names = tuple(taken)[1 + len(main.inputs) :]
         self._output_keys = dict(zip(main.outputs, self.output_names, strict=True))
         self._names = {ABSENT: ""} | {i: f"{tensor.name} (tensor {i})" for i, tensor in enumerate(self._tensors)}
-        self._names |= dict(zip(main.inputs, taken[1:], strict=False))
+        self._names |= dict(zip(main.inputs, tuple(taken)[1:], strict=False))
         self._shapes = {self._names[index]: tensor.shape for index, tensor in enumerate(self._tensors)}
         self._scope = names.model_scope(self._tensors[x].name for stored in self._stored for x in stored.outputs)
 
@@ -59,8 +64,15 @@ class FloatFile:
                 axis for axis, size in enumerate(integers(self._file.stored[index]["ShapeSignature"])) if size < 0
             ]
             shape = tuple(None if axis in open_axes else size for axis, size in enumerate(self._tensors[index].shape))
-            ports.append(Port(self._names[index], shape, self._dtype(index)))
+            port = Port(self._names[index], shape, self._dtype(index))
+            ports.append(port._replace(dtype=np.dtype(np.int32), from_floats=True) if self._holds_ids(index) else port)
         return tuple(ports)
+
+    def _holds_ids(self, index: int) -> bool:
+        """Whether a float input is only cast to integers, or compared for a mask. Keras's embeddings have such ones."""
+        readers = [stored for stored in self._stored if index in stored.inputs and stored.name != "NOT_EQUAL"]
+        casts = [stored.name == "CAST" and self._dtype(stored.outputs[0]) == np.int32 for stored in readers]
+        return self._dtype(index) == np.float32 and bool(casts) and all(casts)
 
     def graph(self) -> Graph:
         """The main subgraph. Reading it fills `constants`."""

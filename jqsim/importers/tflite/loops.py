@@ -53,7 +53,7 @@ class Loop:
                 in_order = static(position, "position")[0] == step and len(start[name]) == length
                 require(in_order, "it must fill each of its sequences from the start, one entry in each step")
 
-        sequences = {name: np.arange(first, first + length, dtype=np.int32) for name, first in counters.items()}
+        sequences: Values = {name: np.arange(first, first + length, dtype=np.int32) for name, first in counters.items()}
         reads = [operator for operator in body.operators if _is_read(operator, counters, fixed)]
         for read in reads:
             sequence, counter = read.inputs

@@ -55,7 +55,7 @@ def _lstm(options: Table, x: Any, *operands: Any) -> Any:
         return (hidden, cell), hidden
 
     steps = x if options["TimeMajor"] else x.swapaxes(0, 1)
-    start = tuple(jnp.zeros((steps.shape[1], size)) for size in (recurrent.shape[1], len(kernel) // len(gates)))
+    start: Any = tuple(jnp.zeros((steps.shape[1], size)) for size in (recurrent.shape[1], len(kernel) // len(gates)))
     _, outputs = lax.scan(step, start, steps)
     return outputs if options["TimeMajor"] else outputs.swapaxes(0, 1)
 

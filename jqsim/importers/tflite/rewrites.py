@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from jqsim.formats.tflite.flatbuffer import Table, defaults
+from jqsim.formats.tflite.flatbuffer import Table
 from jqsim.formats.tflite.schema import enum_name, enum_value
 from jqsim.importers.tflite.graph import Graph, Operator
 from jqsim.ir.tensor import Shape
@@ -20,15 +21,12 @@ def rewrite(graph: Graph, shapes: Shapes, constants: Constants) -> Graph:
     """Each function gives the operators that replace one, or nothing. What is then unused is dropped."""
     operators: list[Operator] = []
     for operator in graph.operators:
-        try:
-            found = (
-                _dilated_convolution(graph, operator, shapes)
-                or _plain_variance(graph, operator, constants)
-                or _centred_first(graph, operator)
-            )
-        except ValueError:  # An operator has the wrong number of operands, which is reported when it runs.
-            found = []
-        operators += found or [operator]
+        operators += (
+            _dilated_convolution(graph, operator, shapes)
+            or _plain_variance(graph, operator, constants)
+            or _centred_first(graph, operator)
+            or [operator]
+        )
     return Graph(operators, graph.inputs, graph.outputs).giving(graph.outputs)
 
 
@@ -78,7 +76,7 @@ def _plain_variance(graph: Graph, last: Operator, constants: Constants) -> list[
     mean = graph.made_by(variance, "MEAN")
     if not (outer and centred and inner and mean) or inner.inputs[0] != centred.inputs[0]:
         return []
-    axes = [constants.get(operator.inputs[-1]) for operator in (inner, outer, mean)]
+    axes: list[Any] = [constants.get(operator.inputs[-1]) for operator in (inner, outer, mean)]
     keeps_axes = all(operator.options["KeepDims"] for operator in (inner, outer, mean))
     if not keeps_axes or any(x is None or not np.array_equal(x, axes[0]) for x in axes):
         return []
@@ -93,26 +91,20 @@ def _centred_first(graph: Graph, last: Operator) -> list[Operator]:
     """Write a norm's `x * factor + (offset - mean * factor)` as `(x - mean) * factor + offset`."""
     if last.kind not in ("ADD", "SUB"):
         return []
-    for first, second in [last.inputs] if last.kind == "SUB" else [last.inputs, last.inputs[::-1]]:
-        for x, factor in _factors(graph, first):
-            for mean, offset in _subtracted(graph, second, factor, is_negative=last.kind == "SUB"):
-                if not _follows_from_root(graph, factor):
-                    continue
-                centred, scaled = (f"{last.outputs[0]}\0{part}" for part in ("centred", "scaled"))
-                activation = {"FusedActivationFunction": last.options["FusedActivationFunction"]}
-                operators = [
-                    Operator("SUB", last.layer, (x, mean), (centred,), defaults("SubOptions")),
-                    Operator("MUL", last.layer, (centred, factor), (scaled,), defaults("MulOptions")),
-                ]
-                if offset:
-                    return [
-                        *operators,
-                        Operator("ADD", last.layer, (scaled, offset), last.outputs, Table("", **activation)),
-                    ]
-                return [
-                    operators[0],
-                    Operator("MUL", last.layer, (centred, factor), last.outputs, Table("", **activation)),
-                ]
+    matches = (
+        (x, factor, mean, offset)
+        for first, second in ([last.inputs] if last.kind == "SUB" else [last.inputs, last.inputs[::-1]])
+        for x, factor in _factors(graph, first)
+        if _follows_from_root(graph, factor)
+        for mean, offset in _subtracted(graph, second, factor, is_negative=last.kind == "SUB")
+    )
+    for x, factor, mean, offset in matches:
+        centred, scaled = (f"{last.outputs[0]}, {part}" for part in ("centred", "scaled"))
+        difference = Operator("SUB", last.layer, (x, mean), (centred,))
+        if not offset:
+            return [difference, dataclasses.replace(last, kind="MUL", inputs=(centred, factor))]
+        product = Operator("MUL", last.layer, (centred, factor), (scaled,))
+        return [difference, product, dataclasses.replace(last, kind="ADD", inputs=(scaled, offset))]
     return []
 
 
