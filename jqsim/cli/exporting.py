@@ -19,7 +19,7 @@ from jqsim.formats import c_header
 from jqsim.formats.port_types import with_port_types
 from jqsim.formats.tflite.flatbuffer import FILE_IDENTIFIER, unpack
 from jqsim.formats.tflite.outline import Outline, Unrunnable
-from jqsim.formats.tflite.tables import names_target
+from jqsim.formats.tflite.tables import integers, names_target
 from jqsim.text import printable
 
 
@@ -83,12 +83,21 @@ def _export_header(path: Path, loaded: IntegerModel, model: IntegerModel, out: P
             "Add --target tflm or --target cmsis-nn, if the device is to run it so."
         )
     data = formats.serialise(model, out.with_suffix(".tflite"))  # This also makes the checks that precede a save.
-    data = _tflite_bytes(path, model) or data  # The header holds the very file that the user has tested, if it can.
+    # The header holds the very file that the user has tested, unless saving had to mend its shapes.
+    if (own := _tflite_bytes(path, model)) and _same_shapes(own, data):
+        data = own
 
     feeds = _check_inputs(loaded, model, inputs) if inputs else _sample(model, c_header.random_inputs(model))
     formats.write_atomically(out, c_header.write(out.stem, model, data, feeds, _preprocessing(path, loaded)).encode())
     rows = len(next(iter(feeds.values())))
     say(f"Wrote {out}: a model of {len(data):,} bytes, and {rows} check(s) for {model.target.name}.")
+
+
+def _same_shapes(old: bytes, new: bytes) -> bool:
+    """Whether a saved file declares the shapes that its source did. It may have more tensors."""
+    subgraphs = zip(unpack(old)["Subgraphs"], unpack(new)["Subgraphs"], strict=True)
+    pairs = (pair for a, b in subgraphs for pair in zip(a["Tensors"] or (), b["Tensors"] or (), strict=False))
+    return all(integers(a["Shape"]) == integers(b["Shape"]) for a, b in pairs)
 
 
 def _export_compiled(path: Path, outline: Outline, out: Path, unchanged: bool) -> None:

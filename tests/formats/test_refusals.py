@@ -8,14 +8,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import runtimes
+import trials
 from cases import Trial
 from cases.custom import add_buffer, add_custom, add_detection
 from files import File, classifier
 
 import jqsim as jq
+from jqsim.engine.model import contents
 from jqsim.formats import c_header
 from jqsim.formats.tflite import tables
 from jqsim.formats.tflite.flatbuffer import Table
+from jqsim.formats.tflite.obstacles import missing_kernel
 from jqsim.formats.tflite.schema import enum_value
 
 
@@ -75,6 +78,20 @@ def test_an_operator_that_jqsim_has_for_another_runtime(jqsim):
     report, message = inspected(jqsim, classifier("uint8").bytes())
     assert "Layer 'hidden' (and 1 more) is uint8 fully_connected, which the runtime itself lacks" in message
     assert (report["macs"], report["findings"][0]["lacked_by"]) == (81, "runtime")
+
+
+def test_tflite_micro_refuses_each_type_that_it_is_said_to_lack(runtimes_installed):
+    blamed = 0
+    for kind in trials.KINDS:
+        for name, types in trials.uses(kind):
+            if name == kind and trials.row_of(jq.target(), name, types) is None:
+                trial, data, model = trials.built(name, types, 0)
+                program = contents(model).program
+                if "only for other types" in missing_kernel(program, program.unsupported[0]).message:
+                    blamed += 1
+                    with pytest.raises(runtimes.Rejected):
+                        runtimes.run("tflm", data, trial.calls[:1])
+    assert blamed > 40
 
 
 def test_an_option_that_jqsim_lacks_and_a_layer_inside_a_branch(jqsim):
@@ -195,12 +212,54 @@ def test_a_header_needs_operators_that_tflite_micro_has():
 
 
 def with_custom_operators():
-    file, quant = File(), (0.5, 0)
+    file, quant = File(), (0.004, 0)
     x = add_buffer(file, file.input(np.zeros((1, 1, 1, 2, 4)), "int8", quant), (1, 3, 2, 4), quant, cycles_max=2)
     file.add("RESHAPE", [x, file.constant([1, 6, 4])], flat := file.tensor((1, 6, 4), "int8", quant))
     file.add("DEQUANTIZE", [flat], real := file.tensor((1, 6, 4), "float32"))
     add_detection(file, [real, real, file.constant(np.ones((6, 4)), "float32")])
     return file
+
+
+# It replays the runtime's answers, in which the entries after the count of detections are then spoilt.
+REPLAYING = """
+#include "answers.h"
+struct Tensor { struct { char raw[64]; } data; };
+struct Interpreter {
+  Tensor in, out[4];
+  int row, calls;
+  Tensor* input(int) { return &in; }
+  Tensor* output(int i) { return &out[i]; }
+  int Reset() { return ++row, calls = 0; }
+  int Invoke() {
+    if (memcmp(in.data.raw, net_check_input0[row], 8) || ++calls != 2) return 15;
+    for (int i = 0; i < 4; ++i) memcpy(out[i].data.raw, answers[row][i], 64);
+    return 0;
+  }
+};
+int main() {
+  Interpreter right{}, wrong{};
+  if (!net_self_check(right)) return 1;
+  answers[2][2][0] += 1;
+  return net_self_check(wrong);
+}
+"""
+
+
+def test_a_header_checks_a_strided_detector_on_what_the_runtime_writes(jqsim, runtimes_installed):
+    file, x = with_custom_operators(), np.random.default_rng(0).integers(0, 128, (3, 1, 1, 2, 4), np.int8)
+    np.save("x.npy", x[:, 0])
+    with pytest.warns(UserWarning, match="every 2 calls"):
+        assert jqsim("export", file.save(Path("m.tflite")), "net.h", "x.npy")[0] == 0
+    answers = np.full((3, 4, 16), 7.0)
+    for row, codes in zip(answers, x, strict=True):
+        *lists, count = (y[-1].ravel() for y in runtimes.run("tflm", file.bytes(), [[codes]] * 2, sequence=True))
+        assert 0 < count[0] < 4
+        for spoilt, y, size in zip(row, (*lists, count), np.int32([4 * count[0], *count, *count, 1]), strict=True):
+            spoilt[:size] = y[:size]
+    braced = str(answers.tolist()).replace("[", "{").replace("]", "}")
+    Path("answers.h").write_text(f"float answers[3][4][16] = {braced};")
+    compiled(REPLAYING)
+    assert "AddCircularBuffer, AddDequantize, AddDetectionPostprocess" in Path("net.h").read_text()
 
 
 def with_unknown_operator():

@@ -154,9 +154,10 @@ def detector(**options):
     """An int8 detector in the converter's form, whose heads are dequantized for the post-processing."""
     file, random, heads = File(), np.random.default_rng(0), []
     x = file.input(random.integers(-99, 99, (8, 1, 6)), "int8", (0.02, 0))
-    for _ in range(2):
-        file.add("DEQUANTIZE", [dense(file, x, (1, 9, 4), random)], real := file.tensor((1, 9, 4), "float32"))
-        heads.append(real)
+    for name in ("head0", "head1"):
+        codes = dense(file, x, (1, 9, 4), random)
+        heads.append(file.tensor((1, 9, 4), "float32", name=name))
+        file.add("DEQUANTIZE", [codes], heads[-1])
     add_detection(file, [*heads, file.constant(random.uniform(0.2, 0.8, (9, 4)), "float32")], **options)
     return file
 
@@ -176,32 +177,38 @@ def test_what_tflite_micro_would_write_past_is_refused_there_and_saving_gives_th
 
 
 def train(qat, loss, steps=20):
-    """The first and the last loss."""
+    """`loss` gives its terms, each of which must halve, and some outputs. Returns the frozen model and those."""
     optimizer = nnx.Optimizer(qat, optax.adam(0.01), wrt=nnx.Param)
+
+    def total(qat):
+        terms, outputs = loss(qat)
+        return sum(terms), (terms, outputs)
 
     @nnx.jit
     def step(qat, optimizer):
-        (value, outputs), gradients = nnx.value_and_grad(loss, has_aux=True)(qat)
+        gradients, found = nnx.grad(total, has_aux=True)(qat)
         optimizer.update(qat, gradients)
-        return value, outputs
+        return found
 
     first = step(qat, optimizer)[0]
     for _ in range(steps):
         step(qat, optimizer)
     frozen = qat.freeze()
     last, outputs = step(qat, optimizer)
-    assert last < first / 2
+    assert (np.array(last) < np.array(first) / 2).all()
     return frozen, outputs
 
 
-def test_a_detector_trains_through_the_boxes_and_scores_that_it_chose():
+def test_a_detector_trains_through_its_heads_and_the_scores_that_it_chose():
     file = detector(use_regular_nms=True)
+    model = load(file)
+    names = ["head0", *(port.name for port in model.outputs)]
 
     def loss(qat):
-        boxes, _, scores, _ = outputs = qat(file.rows[0][:, 0] * 0.02)
-        return ((scores - 1) ** 2).mean() + ((boxes[..., 2] - boxes[..., 0] - 0.4) ** 2).mean(), outputs
+        encoded, *outputs = qat.tensors(file.rows[0][:, 0] * 0.02, names=names).values()
+        return (((outputs[2] - 1) ** 2).mean(), (encoded**2).mean()), outputs
 
-    frozen, outputs = train(jq.prepare(load(file)), loss)
+    frozen, outputs = train(jq.prepare(model), loss)
     assert_same_bits(outputs, runtimes.run("tflm", writer.write(frozen), file.calls))
 
 
@@ -235,7 +242,7 @@ def test_a_model_with_buffers_trains_across_calls():
 
     def loss(qat):
         y = qat.sequence(file.rows[0][:, 0] * 0.02)[0][1::2]
-        return (y**2).mean(), y
+        return [(y**2).mean()], y
 
     frozen, y = train(jq.prepare(load(file)), loss)
     (expected,) = runtimes.run("tflm", writer.write(frozen), file.calls, sequence=True)

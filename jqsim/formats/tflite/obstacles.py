@@ -12,6 +12,8 @@ from jqsim.ir.graph import Node
 from jqsim.targets import Target
 
 _MOST_SENTENCES = 12
+# On these types jqsim has all that TFLite Micro runs, apart from layers that are wholly float.
+_COVERED_TYPES = {"int4", "int8", "uint8", "int16", "int32", "float32"}
 
 
 class Obstacle(NamedTuple):
@@ -62,13 +64,14 @@ def missing_kernel(program: Program, node: Node) -> Obstacle:
         return Obstacle("unsupported", layer, f"is {use}, of which {target.name} has no exact form.")
     if all(runtime_lacks(name, target) for name in names):
         return missing_operator(names[0], layer, target)
-    tensors = [program.graph.tensors[index] for index in (*node.op.data(node.inputs), node.output)]
-    if target.name.startswith(("tflm", "cmsis-nn")) and all(tensor.dtype == "uint8" for tensor in tensors):
-        message = f"is {use}, which the runtime itself lacks: TFLite Micro does not compute on uint8."
-        return Obstacle("unsupported", layer, message, "runtime")
-    if all(tensor.dtype == "float32" for tensor in tensors) and not program.rows[node.output]:
-        return Obstacle("unsupported", layer, f"is {use}, which jqsim lacks, though {runtime} has {spoken(names[0])}.")
-    message = f"is {use}, of which jqsim has no exact form. {runtime} has {spoken(names[0])}, but may not run it so."
+    dtypes = {program.graph.tensors[index].dtype for index in (*node.op.data(node.inputs), node.output)}
+    builtin, is_ruled_out = spoken(names[0]), program.rows[node.output] is not None
+    if dtypes == {"float32"} and not is_ruled_out:
+        return Obstacle("unsupported", layer, f"is {use}, which jqsim lacks, though {runtime} has {builtin}.")
+    if target.name.startswith(("tflm", "cmsis-nn")) and dtypes <= _COVERED_TYPES:
+        how = "gets it wrong or stops on it" if is_ruled_out else f"has {builtin} only for other types"
+        return Obstacle("unsupported", layer, f"is {use}, which the runtime itself lacks: {runtime} {how}.", "runtime")
+    message = f"is {use}, of which jqsim has no exact form. {runtime} has {builtin}, though perhaps not in that form."
     return Obstacle("unsupported", layer, message)
 
 

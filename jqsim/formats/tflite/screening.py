@@ -32,7 +32,9 @@ def compiled_by_vela(operators: Sequence[StoredOperator]) -> Iterator[Obstacle]:
 def float_model(file: FileTensors, operators: Sequence[StoredOperator], ports: Sequence[int]) -> Obstacle | None:
     """A model with no quantized activation is float if all its ports are, or if a layer with weights gives floats."""
     tensors = file.tensors
-    if any(tensors[index].scaled for stored in operators for index in stored.outputs):
+    # A dynamic-range model may look up the codes of an embedding.
+    results = [index for stored in operators if stored.name != "GATHER" for index in stored.outputs]
+    if any(tensors[index].scaled for index in (*ports, *results)):
         return None
     if [stored.name for stored in operators] == [custom.DETECTION.name]:  # This has nothing to quantize.
         return None
