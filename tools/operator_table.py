@@ -47,7 +47,7 @@ and names a quantized dimension other than 0.
 | irregular | computes its size, has SAME padding and a stride beyond its kernel, or transposes no convolution |
 | may shift | has `pot_scale_int16` set |
 | moved input, repeated output | has a subgraph on which LiteRT has a [silent fault](runtimes.md#silent-faults) |
-| several classes for a box, outputs without shapes | is [one that TFLite Micro gets wrong](reference.md#detectors) |
+| several classes for a box | is [one that TFLite Micro gets wrong](reference.md#detectors) |
 | padded | pads its input |
 | rescaled | has another scale for its output |
 | sum overflows | has rows of 4,096 or more, or for int16 of 65,536 or more |

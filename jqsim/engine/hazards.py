@@ -20,10 +20,10 @@ from jqsim.kernels.plain import Plain, UnsetPadding
 from jqsim.kernels.reductions import ShiftedSum
 from jqsim.kernels.softmax import FixedPointSoftmax
 from jqsim.numerics.multiplier import Multiplier
-from jqsim.ops import activations, blocks, control, movement, weighted
+from jqsim.ops import activations, blocks, control, detection, movement, weighted
 from jqsim.ops.logic import Predicate
 
-MENDED_ON_SAVE = ("no_bias", "declared_batch")  # These are the faults that the writer repairs.
+MENDED_ON_SAVE = ("no_bias", "declared_batch", "declared_shapes")  # These are the faults that the writer repairs.
 NOT_REPRODUCED = ("cmsis_nn", "vela_multiplier")  # These are bugs in Arm's tools, which the targets do not copy.
 
 _Hazard = tuple[str, str, str]  # It has a finding's level, code and message.
@@ -111,6 +111,9 @@ def _faults(site: Site) -> Iterator[tuple[str, str]]:
     if isinstance(op, blocks.SpaceToBatch) and op.misdeclared:
         message = "declares too small a batch, so TFLite Micro skips part of it and later reads stale memory."
         yield "declared_batch", f"{message} jqsim computes all of it, and jq.save writes the true shapes."
+    if isinstance(op, detection.Detect) and not op.declared and len(site.result.shape) == 3:  # Its boxes stand for all.
+        message = "is a detection post-processing whose outputs have no shapes, so TFLite Micro writes past them."
+        yield "declared_shapes", f"{message} jqsim computes all of it, and jq.save writes the true shapes."
 
 
 def _overflows(site: Site, setup: Setup, sums: Sums | None) -> Iterator[_Hazard]:

@@ -20,7 +20,7 @@ _CUBIC = [*map(float.fromhex, ("0x1.62e42ff0c52d6p-1", "0x1.ebfce50fac4f3p-3", "
 _POWERS = np.array([divmod(int(2 ** (j / 32) * 2**63), 2**32)[::-1] for j in range(32)], np.uint32).T  # They are Q1.63.
 
 
-def _times(a: Words, b: Words) -> Words:
+def high_product(a: Words, b: Words) -> Words:
     """The high 64 bits of the product of two unsigned 64-bit numbers."""
     zero = jnp.uint32(0)
     return words.add(words.multiply([*a, zero, zero], b[0]), words.multiply([zero, *a, zero], b[1]))[2:]
@@ -39,12 +39,12 @@ def exp_of_negative(x: Array) -> Array:
 
     def next_term(coefficient: int, total: Words) -> Words:
         """coefficient + (k - t) * total."""
-        start, part = words.constant(coefficient, 2), _times(distance, total)
+        start, part = words.constant(coefficient, 2), high_product(distance, total)
         return words.select(rounds_up, words.add(start, part), words.subtract(start, part))
 
     first, second, third = (int(c * 2**63) >> (5 * power) for power, c in enumerate(_CUBIC, 1))
     cubic = next_term(2**63, next_term(first, next_term(second, words.constant(third, 2))))
-    low, high = _times(cubic, [jnp.asarray(word)[-k & 31] for word in _POWERS])  # The product is Q2.62.
+    low, high = high_product(cubic, [jnp.asarray(word)[-k & 31] for word in _POWERS])  # The product is Q2.62.
     one = softfloat.unpack(np.ones((), np.float32))
     result = softfloat.multiply(softfloat.from_integer(low, words.signed(high)), one, softfloat.PRECISION["float32"])
     mantissa = words.signed(result.high >> 8).astype(jnp.float32) * 2.0**-24

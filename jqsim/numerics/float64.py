@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jqsim.numerics import softfloat, words
-from jqsim.numerics.exponential import _times
+from jqsim.numerics.exponential import high_product
 from jqsim.numerics.softfloat import Real
 from jqsim.numerics.words import Words
 
@@ -32,7 +32,7 @@ def widen(x: Array) -> Float64:
 
 
 def _rounded(size: Real, precision: int) -> Real:
-    return softfloat._round([size.low, size.high], jnp.bool(False), size.exponent, precision)
+    return softfloat.round_mantissa([size.low, size.high], jnp.bool(False), size.exponent, precision)
 
 
 def narrow(x: Float64) -> Array:
@@ -89,7 +89,7 @@ def exp(x: Float64) -> Float64:
     *fraction, whole = _negated_where(x.negative, fixed)
 
     def next_term(total: Words, coefficient: Array) -> tuple[Words, None]:
-        return words.add(_times(total, fraction), [coefficient[0], coefficient[1]]), None
+        return words.add(high_product(total, fraction), [coefficient[0], coefficient[1]]), None
 
     (low_word, high_word), _ = lax.scan(next_term, [zero, zero], jnp.asarray(_SERIES))
     return Float64(jnp.zeros_like(x.negative), _rounded(Real(low_word, high_word, words.signed(whole) + 1), _BITS))

@@ -53,7 +53,7 @@ def from_integer(low: Array, high: Array) -> Real:
     return Real(low, high, jnp.where(short, 32, 64) - signed(zeros))
 
 
-def _round(mantissa: Words, inexact: Array, exponent: Array, precision: int) -> Real:
+def round_mantissa(mantissa: Words, inexact: Array, exponent: Array, precision: int) -> Real:
     """Normalise a 64-bit mantissa by at most one bit, then round it to nearest, ties to even."""
     short = mantissa[1] < _TOP_BIT
     low, high = words.shift_left(mantissa, unsigned(short))
@@ -72,7 +72,7 @@ def multiply(a: Real, b: Real, precision: int) -> Real:
         words.multiply([a.low, a.high, zero, zero], b.low),
         words.multiply([zero, a.low, a.high, zero], b.high),
     )
-    return _round(product[2:], (product[0] | product[1]) != 0, a.exponent + b.exponent, precision)
+    return round_mantissa(product[2:], (product[0] | product[1]) != 0, a.exponent + b.exponent, precision)
 
 
 def divide(a: Real, b: Real, precision: int) -> Real:
@@ -91,7 +91,7 @@ def divide(a: Real, b: Real, precision: int) -> Real:
 
     remainder, quotient = lax.fori_loop(0, 56, step, (remainder, [zero, zero]))
     inexact = (remainder[0] | remainder[1]) != 0
-    return _round(words.shift_left(quotient, 8), inexact, a.exponent - b.exponent + 1, precision)
+    return round_mantissa(words.shift_left(quotient, 8), inexact, a.exponent - b.exponent + 1, precision)
 
 
 def square_root(a: Real, precision: int) -> Real:
@@ -110,7 +110,9 @@ def square_root(a: Real, precision: int) -> Real:
         return shifted[:2], words.select(fits, difference, shifted[2:]), [low | unsigned(fits), high]
 
     _, remainder, root = lax.fori_loop(0, 56, step, (radicand, [zero, zero], [zero, zero]))
-    return _round(words.shift_left(root, 8), (remainder[0] | remainder[1]) != 0, (a.exponent + odd) >> 1, precision)
+    return round_mantissa(
+        words.shift_left(root, 8), (remainder[0] | remainder[1]) != 0, (a.exponent + odd) >> 1, precision
+    )
 
 
 def nearest_integer(x: Real) -> Array:

@@ -64,8 +64,7 @@ class Detect(Op):
             require(tensor.scaled or tensor.dtype == "float32", f"{tensor.name!r} has no scale")
 
     def traits(self, operands: Sequence[Tensor], result: Tensor) -> Mapping[str, bool]:
-        several = not self.regular and self.classes_per_box > 1
-        return {"several classes for a box": several, "outputs without shapes": not self.declared}
+        return {"several classes for a box": not self.regular and self.classes_per_box > 1}
 
     def references(self, *inputs: Array) -> tuple[Array, ...]:
         encoded, anchors = inputs[0][0, :, :4] / jnp.float32(self.divisors), lax.stop_gradient(inputs[2])

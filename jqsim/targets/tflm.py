@@ -39,8 +39,7 @@ ROWS = (
     *rows("svdf", "int8 int8*int16", StandardSvdf()),
     *rows("circular_buffer", "int8", Plain()),
     *rows("detect", "float32", Float64Boxes()),
-    *rows("detect", "float32", None, "several classes for a box"),  # It writes past the end of its outputs,
-    *rows("detect", "float32", None, "outputs without shapes"),  # as it does here.
+    *rows("detect", "float32", None, "several classes for a box"),  # It writes past the end of its outputs.
     *rows("add sub", "int8 int16", StandardAdd()),
     *rows("mul", "int8 int16", Multiplication()),
     *rows("squared_difference", "int8 int16", SquareOfDifference()),

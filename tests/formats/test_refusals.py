@@ -1,6 +1,7 @@
 """Sound files that jqsim cannot run: what `jq.load` says, what `inspect` still shows, and what `export` embeds."""
 
 import json
+import re
 import subprocess
 import warnings
 from pathlib import Path
@@ -216,7 +217,7 @@ def with_custom_operators():
     x = add_buffer(file, file.input(np.zeros((1, 1, 1, 2, 4)), "int8", quant), (1, 3, 2, 4), quant, cycles_max=2)
     file.add("RESHAPE", [x, file.constant([1, 6, 4])], flat := file.tensor((1, 6, 4), "int8", quant))
     file.add("DEQUANTIZE", [flat], real := file.tensor((1, 6, 4), "float32"))
-    add_detection(file, [real, real, file.constant(np.ones((6, 4)), "float32")])
+    add_detection(file, [real, real, file.constant(np.ones((6, 4)), "float32")], declared=False)
     return file
 
 
@@ -248,11 +249,12 @@ int main() {
 def test_a_header_checks_a_strided_detector_on_what_the_runtime_writes(jqsim, runtimes_installed):
     file, x = with_custom_operators(), np.random.default_rng(0).integers(0, 128, (3, 1, 1, 2, 4), np.int8)
     np.save("x.npy", x[:, 0])
-    with pytest.warns(UserWarning, match="every 2 calls"):
+    with pytest.warns(UserWarning, match="every 2 calls|have no shapes"):
         assert jqsim("export", file.save(Path("m.tflite")), "net.h", "x.npy")[0] == 0
+    data = bytes(map(int, re.search(r"net_data\[\d+\] = \{(.*?)\}", Path("net.h").read_text(), re.S)[1].split(",")))
     answers = np.full((3, 4, 16), 7.0)
     for row, codes in zip(answers, x, strict=True):
-        *lists, count = (y[-1].ravel() for y in runtimes.run("tflm", file.bytes(), [[codes]] * 2, sequence=True))
+        *lists, count = (y[-1].ravel() for y in runtimes.run("tflm", data, [[codes]] * 2, sequence=True))
         assert 0 < count[0] < 4
         for spoilt, y, size in zip(row, (*lists, count), np.int32([4 * count[0], *count, *count, 1]), strict=True):
             spoilt[:size] = y[:size]

@@ -162,18 +162,21 @@ def detector(**options):
     return file
 
 
-def test_what_tflite_micro_would_write_past_is_refused_there_and_saving_gives_the_shapes(tmp_path):
+def test_tflite_micro_is_refused_several_classes_for_a_box(tmp_path):
     with pytest.raises(jq.Error, match=r"several classes for a box.*litert-ref"):
         jq.load(detector(max_classes_per_detection=2).save(tmp_path / "m.tflite"))
+
+
+def test_saving_gives_the_outputs_the_shapes_that_the_converter_leaves_out(tmp_path):
     file = detector(declared=False, use_regular_nms=True)
-    with pytest.raises(jq.Error, match=r"outputs without shapes.*litert-ref"):
-        jq.load(file.save(tmp_path / "m.tflite"))
+    with pytest.warns(UserWarning, match="outputs have no shapes") as warned:
+        model = jq.load(file.save(tmp_path / "m.tflite"))
     expected = runtimes.run("litert-ref", file.bytes(), file.calls)
-    for name in ("m.tflite", "m.jqsim", "m.tflite"):
-        jq.save(jq.load(tmp_path / "m.tflite", "litert-ref"), tmp_path / name)
-    assert [port.shape for port in jq.load(tmp_path / "m.tflite", "tflm").outputs] == [y.shape[1:] for y in expected]
-    assert_same_bits(runtimes.run("tflm", (tmp_path / "m.tflite").read_bytes(), file.calls)[3:], expected[3:])
-    assert jq.load(tmp_path / "m.jqsim").outputs[0].shape == (1, 4, 4)
+    assert len(warned) == 1 and [port.shape for port in model.outputs] == [y.shape[1:] for y in expected]
+    jq.save(model, tmp_path / "m.jqsim")
+    assert contents(formats.read((tmp_path / "m.jqsim").read_bytes(), None)).graph.nodes == contents(model).graph.nodes
+    jq.save(model, tmp_path / "m.tflite")
+    assert_same_bits(runtimes.run("tflm", (tmp_path / "m.tflite").read_bytes(), file.calls), expected)
 
 
 def train(qat, loss, steps=20):

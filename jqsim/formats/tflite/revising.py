@@ -93,12 +93,11 @@ def _distinct(
 
 
 def _declare_detections(stored: Mapping[int, Table], graph: Graph) -> None:
-    """Give a detector's outputs the shapes that its file left out, without which TFLite Micro cannot run it."""
+    """LiteRT sets the type of a detector's outputs itself, as it does their shapes. TFLite Micro trusts the file."""
     for node in graph.all_nodes:
         if isinstance(node.op, Detect) and not node.op.declared:
             for index in stored.keys() & node.outputs:
-                shape, dtype = tables.int32s(graph.tensors[index].shape), enum_value("TensorType", "FLOAT32")
-                stored[index].update(Shape=shape, ShapeSignature=None, HasRank=True, Type=dtype)
+                stored[index].update(ShapeSignature=None, HasRank=True, Type=enum_value("TensorType", "FLOAT32"))
 
 
 def _revise_scales(stored: Mapping[int, Table], graph: Graph, quants: Mapping[int, Quant]) -> None:
