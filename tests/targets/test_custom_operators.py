@@ -2,15 +2,15 @@
 
 import dataclasses
 import math
-import os
 
 import jax
 import numpy as np
 import optax
 import pytest
 import runtimes
+import trials
 from cases.custom import add_buffer, add_custom, add_detection
-from files import File
+from files import File, classifier
 from flax import nnx
 from oracles import assert_same
 
@@ -22,7 +22,7 @@ from jqsim.kernels.detection import decode
 
 pytestmark = pytest.mark.usefixtures("runtimes_installed")
 
-DRAWS = 40 if os.environ.get("JQSIM_EXHAUSTIVE") else 2
+DRAWS = 40 if trials.EXHAUSTIVE else 2
 
 
 def load(file, target="tflm"):
@@ -213,6 +213,24 @@ def test_a_detector_trains_through_its_heads_and_the_scores_that_it_chose():
 
     frozen, outputs = train(jq.prepare(model), loss)
     assert_same_bits(outputs, runtimes.run("tflm", writer.write(frozen), file.calls))
+
+
+# By default, `test_fine_tuning.py` takes the operator forward and backward, which compiles in less time.
+test_a_detector_trains_through_its_heads_and_the_scores_that_it_chose.__test__ = trials.EXHAUSTIVE
+
+
+def test_inner_layers_of_a_trainable_model_are_the_frozen_ones_with_gradients():
+    model, x = load(classifier()), np.float32(np.random.default_rng(0).normal(size=(8, 6)))
+
+    def total(qat):
+        head = qat.tensors(x, names="hidden")["hidden"]
+        return head.sum(), head
+
+    gradients, head = nnx.jit(nnx.grad(total, has_aux=True))(jq.prepare(model))
+    codes = model.tensors(model.inputs[0].quantize(x), names="hidden")["hidden"]
+    assert_same(head, jq.dequantize(codes, np.float32(0.02), -128))
+    reached = [bool(np.any(gradient)) for gradient in jax.tree.leaves(gradients["weights"])]
+    assert sum(reached) == 2 < len(reached)  # These are the weights and the bias of that layer.
 
 
 def streaming(*buffers, calls=36):

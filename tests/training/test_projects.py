@@ -172,6 +172,7 @@ def test_the_resolver_has_each_operator_by_that_name():
     known = {f"Add{name}" for name in RESOLVER_METHODS.split()}
     # These were read from its micro_mutable_op_resolver.h.
     known |= {"AddDepthToSpace", "AddElu", "AddIf", "AddLess", "AddMirrorPad", "AddSpaceToDepth", "AddWhile"}
+    known |= {"AddCircularBuffer", "AddDetectionPostprocess"}
     known |= {f"Add{name}" for name in LATER_METHODS.split()}
     for kind in trials.KINDS:
         for name, types in list(trials.uses(kind, [jq.target("tflm")]))[:1]:
