@@ -17,7 +17,7 @@ from jqsim.ir.tensor import Quant, same_quant
 from jqsim.ops.detection import Detect
 from jqsim.ops.weighted import Weighted
 
-_MEMORY_PLAN = b"OfflineMemoryAllocation"  # This metadata has an entry for each tensor, so a new tensor voids it.
+MEMORY_PLAN = b"OfflineMemoryAllocation"  # This metadata has an entry for each tensor, so a new tensor voids it.
 
 
 def revise(source: bytes, graph: Graph, quants: Mapping[int, Quant], constants: Mapping[int, Any]) -> Table:
@@ -50,7 +50,7 @@ def revise(source: bytes, graph: Graph, quants: Mapping[int, Quant], constants: 
 
 
 def drop_memory_plan(root: Table) -> None:
-    root["Metadata"] = [entry for entry in root["Metadata"] or () if entry["Name"] != _MEMORY_PLAN]
+    root["Metadata"] = [entry for entry in root["Metadata"] or () if entry["Name"] != MEMORY_PLAN]
 
 
 def self_contained(source: bytes) -> Table:
