@@ -52,6 +52,8 @@ def read_inputs(model: IntegerModel, paths: Sequence[Path], units: Units | None 
 def read_calibration(ports: Sequence[steps.Port], paths: Sequence[Path]) -> tuple[list[np.ndarray], list[str]]:
     """Read the inputs of a float model from such files. Return each as rows in the type that it takes, and notes."""
     arrays, notes = [], list[str]()
+    if sorted(path.stem for path in paths) == sorted(port.name for port in ports):  # A shell sorts *.npy by name.
+        paths = [next(path for path in paths if path.stem == port.name) for port in ports]
     for port, (path, x) in zip(ports, _arrays(paths, [[port.name] for port in ports]), strict=True):
         try:
             row = _row_shape(port, x)

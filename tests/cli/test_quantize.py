@@ -39,12 +39,13 @@ def test_a_float_file_becomes_a_checked_one(jqsim, tokens, monkeypatch):
     assert nearness > 30 and f"{nearness:.1f} dB" in out and f"{nearness:.1f} dB" in page
     assert ">words<" in page and "<b>[red]" not in page and "\x1b" not in page + out and "<b>[red]" in out
 
-    # An outlier draws a warning, and a file that fails its check replaces nothing.
-    np.save("words.npy", tokens[0])
-    np.save("levels.npy", tokens[1] * np.where(np.arange(64) == 5, 1e4, 1)[:, None])
+    # Files go to the inputs that they are named after. An outlier draws a warning.
+    # A file that fails its check replaces nothing.
+    np.save("word.npy", tokens[0])
+    np.save("level.npy", tokens[1] * np.where(np.arange(64) == 5, 1e4, 1)[:, None])
     differing = {"name": "TFLite Micro", "version": "0", "differing": 2, "outputs": 9}
     monkeypatch.setattr("jqsim.training.run.export.check_on_runtime", lambda *_: differing)
-    status, out, _ = jqsim("quantize", "net.tflite", "words.npy", "levels.npy", "--output", "out.tflite")
+    status, out, _ = jqsim("quantize", "net.tflite", "level.npy", "word.npy", "--output", "out.tflite")
     assert (status, "row 5 of the calibration data" in out, "qat." in out) == (1, True, False)
     assert Path("out.tflite").read_bytes() == good != Path("out.failed.tflite").read_bytes()
     assert "row 5" in Path("out.failed.report.html").read_text(encoding="utf-8")

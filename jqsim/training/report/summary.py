@@ -26,7 +26,7 @@ def quantizing_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append((f"Signal to error of {output['name']!r}", f"{output['sqnr_db']:.1f} dB"))
         if output["same_largest"] is not None:
             rows.append((f"Rows of {output['name']!r} with float's largest value", f"{output['same_largest']:.1%}"))
-    return [*rows, *_size_rows(metrics), ("Size of the float file", f"{metrics['float_file_bytes']:,} bytes")]
+    return [*rows, *_size_rows(metrics), ("Weights in float32", f"{metrics['float_bytes']:,} bytes")]
 
 
 def _size_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:

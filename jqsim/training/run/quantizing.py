@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from flax import nnx
 from rich.progress import Progress
 
 from jqsim import formats
@@ -72,7 +74,7 @@ def quantize(
     with stage(progress, "Checking"):
         metrics = {
             **_check(model, file, measured),
-            "float_file_bytes": path.stat().st_size,
+            "float_bytes": sum(weight.nbytes for weight in jax.tree.leaves(nnx.state(net))),
             "measured_rows": len(measured.output_codes[0]),
             "outputs": list(_nearness(model, measured)),
             "layers": measured.layers,
