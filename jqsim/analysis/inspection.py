@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from jqsim.analysis.memory import arena_bytes
 from jqsim.engine.hazards import ExaminedLayer, examine, width
 from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.setup import Setup
+from jqsim.errors import Error
 from jqsim.formats.tflite.obstacles import Obstacle, missing_kernel
 from jqsim.formats.tflite.outline import Outline, OutlinedLayer
 from jqsim.formats.tflite.signatures import Signature
 from jqsim.formats.tflite.tables import packed_bytes
+from jqsim.formats.tflite.writer import beyond_tflite
 from jqsim.ir.graph import Graph, Node
 from jqsim.ir.tensor import Quant, Tensor
 from jqsim.kernels.base import lanes_of
@@ -42,6 +45,7 @@ def inspect(model: IntegerModel, signatures: Sequence[Signature] = ()) -> dict[s
         "macs": sum(layer["macs"] for layer in described),
         "weight_bytes": sum(packed_bytes(graph.tensors[i]) for i in weights),
         "state_bytes": sum(graph.tensors[i].bytes for i, _ in graph.states),
+        "arena_bytes": _arena_bytes(model),
         "findings": [
             _refusal(lacking[finding.layer]._replace(layer=finding.layer))
             if finding.code == "unsupported"
@@ -84,8 +88,18 @@ def inspect_outline(outline: Outline, signatures: Sequence[Signature] = ()) -> d
         "macs": sum(layer.macs for layer in layers),
         "weight_bytes": sum(sizes.values()),
         "state_bytes": sum(packed_bytes(file.tensors[index]) for index in states),
+        "arena_bytes": None,
         "findings": [_refusal(obstacle) for obstacle in outline.obstacles],
     }
+
+
+def _arena_bytes(model: IntegerModel) -> int | None:
+    """None if no `.tflite` can hold the model, or if TFLite Micro lacks one of its operators."""
+    parts = contents(model)
+    try:
+        return None if beyond_tflite(model) else arena_bytes(parts.graph, parts.source)
+    except Error:
+        return None
 
 
 def _heading(target: Target, signatures: Sequence[Signature]) -> dict[str, Any]:

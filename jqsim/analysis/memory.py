@@ -59,13 +59,15 @@ def arena_bytes(graph: Graph, source: bytes | None = None) -> int:
     as other signatures. An Error is raised if TFLite Micro lacks one of the operators.
     """
     quants, constants = _stand_ins(graph)
-    with warnings.catch_warnings(action="ignore"):  # Nothing is saved, so nothing of the source is lost.
-        root = build(graph, quants, constants) if source is None else revise(source, graph, quants, constants)
+    if source is None:
+        return _File(pack(build(graph, quants, constants))).arena_bytes()
     try:
+        with warnings.catch_warnings(action="ignore"):  # Nothing is saved, so nothing of the source is lost.
+            root = revise(source, graph, quants, constants)
         return _File(pack(root)).arena_bytes()
     except Error:
         raise
-    except (LookupError, ValueError, TypeError):  # Loading checks only the subgraphs that run.
+    except (LookupError, ValueError, TypeError, ArithmeticError):  # Loading checks only the subgraphs that run.
         raise Error("The file is damaged. Copy or export it again.") from None
 
 

@@ -52,6 +52,8 @@ def inspect(path: Path, target: str | None, signature: str | None, as_json: bool
         f"\n{len(report['layers'])} layers, {report['macs']:,} MACs, "
         f"{report['weight_bytes']:,} bytes of weights{state}."
     )
+    if report["arena_bytes"]:
+        print(f"TFLite Micro needs an arena of {report['arena_bytes']:,} bytes, with its reference kernels.")
     if any("inside" in layer for layer in report["layers"]):
         print("Indented layers are inside a loop or a branch. Each is counted once, however often it runs.")
     for finding in report["findings"]:
