@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
+from jqsim.errors import require
 from jqsim.ir.op import Site
 from jqsim.kernels.base import Call, Kernel, MinimumScale, Ratio, Result
 from jqsim.kernels.tables import ByteTable, all_centred_codes
@@ -41,8 +42,11 @@ class TruncatedSqrt(Kernel):
     def run(self, call: Call) -> Result:
         x = call.centred()
         steps = softfloat.quotient32(ieee.sqrt(x.astype(jnp.float32) * call.inputs[0].scale), call.output.scale)
-        codes = jnp.where(steps < 2.0**31, steps, -(2.0**31)).astype(jnp.int32)
-        return Result(codes + call.output.zero_point, fails=(x < 0).any())
+        return Result(steps.astype(jnp.int32) + call.output.zero_point, fails=(x < 0).any())
+
+    def check(self, site: Site) -> None:
+        largest = math.sqrt(site.span()[1] * float(site.inputs[0].scale)) / float(site.output.scale)
+        require(largest < 2.0**30, "its output scale is so small that the runtime overflows an int32")
 
 
 def _in_float32(site: Site, x: np.ndarray) -> np.ndarray:
@@ -58,15 +62,14 @@ def _in_float32(site: Site, x: np.ndarray) -> np.ndarray:
 
 
 class Float32Table(ByteTable):
-    """A result beyond int32 becomes the lowest code, as on x86-64."""
+    """LiteRT's table for 8-bit codes, which it fills in float32."""
 
     name = "float_table"
     computes = (Exp, Gelu, Log)
 
     def entries(self, site: Site) -> np.ndarray:
         y = _in_float32(site, site.inputs[0].scale * all_centred_codes(site).astype(_F32))
-        codes = round_float(y * (_F32(1) / site.output.scale), self.arithmetic.ties) + _F32(site.output.zero_point)
-        return np.where(codes < 2.0**31, codes, -(2.0**31))
+        return round_float(y * (_F32(1) / site.output.scale), self.arithmetic.ties) + _F32(site.output.zero_point)
 
 
 class Float32Knots(Kernel):

@@ -22,7 +22,17 @@ from jqsim.ops.weighted import Convolution, TransposedConv, Weighted, slide
 from jqsim.vectors.case import Case
 from jqsim.vectors.text import identifier
 
-_INTERNAL = ("biased", "declares_int32", "declares_int64", "computed_size", "general", "detach", "may_shift")
+_INTERNAL = (
+    "biased",
+    "declares_int32",
+    "declares_int64",
+    "computed_size",
+    "general",
+    "detach",
+    "may_shift",
+    "computed_shape",
+    "misdeclared",
+)
 _GATES = ("input", "forget", "cell", "output")
 _LSTM = [
     *(f"{gate}_gate_{part}" for part in ("weights", "recurrent_weights", "bias") for gate in _GATES),

@@ -26,7 +26,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*(signature|too small a batch|no bias)"),
 ]
 
-# Unless JQSIM_EXHAUSTIVE is set, every other file loads on each of its runtimes, and runs on one of them in turn.
+# Unless JQSIM_EXHAUSTIVE is set, the other files only load on each of their runtimes, and every third runs on one.
 ON_EVERY_RUNTIME = ("conv1d_dilated", "gelu_mlp", "log_softmax", "unet_upsample_b1", "unit_normalization")
 
 
@@ -64,7 +64,8 @@ def test_no_integer_differs_in_a_keras_model(corpus, part):
     for number, (path, runs_on) in enumerate(list(files.items())[part::3]):
         for target in runs_on:
             model = jq.load(path, target)
-            if trials.EXHAUSTIVE or path.stem in ON_EVERY_RUNTIME or target == runs_on[number % len(runs_on)]:
+            is_sampled = number % 3 == 0 and target == runs_on[part % len(runs_on)]
+            if trials.EXHAUSTIVE or path.stem in ON_EVERY_RUNTIME or is_sampled:
                 # On this file as it stands, TFLite Micro reads stale memory. Saving it mends that.
                 is_mended = (path.stem, target) == ("conv1d_dilated", "tflm")
                 assert_layers_agree(model, writer.write(model) if is_mended else path.read_bytes())

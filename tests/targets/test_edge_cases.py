@@ -93,3 +93,18 @@ def test_an_add_that_the_runtimes_abort_on(target, tmp_path):
         jq.load(file.save(tmp_path / "m.tflite"), target)
     with pytest.raises(runtimes.Rejected):
         runtimes.run(target, file.bytes(), file.calls)
+
+
+@pytest.mark.parametrize(
+    ("target", "file"),
+    [
+        ("litert-ref", one("EXP", [[range(-128, 128)]], [(1, 0), (0.01, -128)], (1, 256))),
+        ("tflm", one("L2_NORMALIZATION", [[[127, 99] * 5000]], [(1, -128), (2**-7, 0)], (1, 10000))),
+        ("tflm", one("L2_NORMALIZATION", [[[5, 5], [5, 6], [4, 5], [6, 6]]], [(1, 5), (2**-7, 0)], (4, 2))),
+        ("tflm", one("DIV", [[[0, 1, -1, 127]], [[127]]], [(1e-6, 0), (1, -128), (1000, 0)], (1, 4))),
+    ],
+    ids=["exp beyond float32", "a sum of squares beyond 2**29", "a length of 0 or 1", "a shift beyond 63 bits"],
+)
+def test_extremes(target, file, tmp_path):
+    found = jq.load(file.save(tmp_path / "m.tflite"), target)(*file.calls[0])
+    assert found.ravel().tolist() == runtimes.run(target, file.bytes(), file.calls)[0].ravel().tolist()
