@@ -24,7 +24,7 @@ from jqsim.quantization import module
 
 # What IEEE 754 defines to the last bit, and a GPU does so: no division, no function, no sum in a free order.
 EXACT = re.compile(
-    "abs|add|subtract|multiply|negate|m..imum|clamp|compare|select|.*convert|floor|ceil|sign|round_.*|is_finite|"
+    "abs|square|add|subtract|multiply|negate|m..imum|clamp|compare|select|.*convert|floor|ceil|sign|round_.*|is_finite|"
     "constant|optimization_barrier|while|case|reshape|broadcast_in_dim|transpose|reverse|.*slice|concatenate|gather|pad"
 )
 MOVES = {"reshape", "broadcast_in_dim", "transpose", "reverse", "slice", "negate", "select"}
@@ -49,13 +49,13 @@ def hazards(function, *arguments):
             for region in op.regions:
                 found = found.union(*follow(region.blocks[0], itertools.repeat(found), marks))
             floats = any(re.search(r"[x<]b?f\d+>", str(value.type)) for value in (*op.operands, *op.results))
-            extreme = name == "reduce" and re.search(r"stablehlo.m..imum", str(op))  # The same in any order.
+            extreme = name.startswith("reduce") and re.search(r"stablehlo.m..imum", str(op))  # The same in any order.
             extreme = extreme or (name == "scatter" and "stablehlo.add" not in str(op))  # It only moves.
             if name == "convolution" or (floats and not extreme and not EXACT.fullmatch(name)):
                 found.add(name)
             if floats and "product" in found and name in ("add", "subtract"):
                 found.add("multiply-add")
-            product = floats and (name == "multiply" or ("product" in found and name in MOVES))
+            product = floats and (name in ("multiply", "square") or ("product" in found and name in MOVES))
             marks |= dict.fromkeys(op.results, found | {"product"} if product else found - {"product"})
 
     return set().union(*follow(bodies["main"], itertools.repeat(set()), {})) - {"product"}
