@@ -89,6 +89,11 @@ def _weight_pin(rules: Sequence[Rule], name: str) -> float | None:
     return float(asked["scale"]) if "scale" in asked else None
 
 
+def nonzero_mask(plan: Plan, index: int) -> Path:
+    """The variable that holds the mask of these weights, if they keep their zeros."""
+    return "nonzero", plan.graph.tensors[index].name
+
+
 def _keep_zeros(model: Controlled, weights: Collection[int]) -> Controlled:
     """Multiply each of these weights by a mask. The masks are variables, so a checkpoint holds them."""
     if not weights:
@@ -99,7 +104,7 @@ def _keep_zeros(model: Controlled, weights: Collection[int]) -> Controlled:
         tensor = plan.graph.tensors[index]
         if tensor.int_type.odd:
             raise Error(f"{tensor.name!r} is binary, so it has no zero to keep. Make it ternary, or drop keep_zeros.")
-        path = ("nonzero", tensor.name)
+        path = nonzero_mask(plan, index)
         variables[path] = (reals[index] != 0).astype(np.float32)
         constants[index] = apply(operator.mul, constants[index], variable(path, tensor.shape))
     return Controlled(dataclasses.replace(plan, constants=constants), variables, model.trainable)

@@ -1,0 +1,58 @@
+"""The float model that a quantized one should be near to, and the distance between the two."""
+
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from jqsim.engine.execution import Request, chunk_rows, execute
+from jqsim.engine.model import contents, numbers
+from jqsim.engine.ports import pad_rows
+from jqsim.quantization.noise import in_float
+from jqsim.quantization.plan import Plan
+from jqsim.quantization.quantizer import as_trained
+from jqsim.quantization.state import QuantizerState
+
+Rows = Sequence[np.ndarray]  # One array for each input, as [rows, *the file's shape].
+Chunks = Iterator[tuple[int, dict[int, np.ndarray]]]  # The number of each chunk's first row, and its tensors.
+_FEWEST_IN_CHUNK = 8
+
+
+def _chunks(plan: Plan, rows: Rows) -> Iterator[tuple[int, int, list[np.ndarray]]]:
+    """Each chunk's first row, its count of rows, and its arrays. Those have one size, so that they share code."""
+    size = np.clip(chunk_rows(plan.graph), _FEWEST_IN_CHUNK, 64).item()
+    for start in range(0, len(rows[0]), size):
+        yield start, min(size, len(rows[0]) - start), [pad_rows(x[start : start + size], size) for x in rows]
+
+
+def float_values(plan: Plan, state: QuantizerState, rows: Rows, wanted: tuple[int, ...]) -> Chunks:
+    for start, count, chunk in _chunks(plan, rows):
+        found = jax.device_get(in_float(plan, state, chunk, wanted))
+        yield start, {index: y[:count] for index, y in zip(wanted, found, strict=True)}
+
+
+def exact_values(plan: Plan, state: QuantizerState, rows: Rows, wanted: tuple[int, ...], used: Sequence[int]) -> Chunks:
+    """The device's integers in real units. The program gives all of `wanted`, and only those `used` are converted."""
+    model = as_trained(plan, state)
+    graph, quants = contents(model).graph, jax.device_get(contents(model).quants)
+    for start, count, chunk in _chunks(plan, rows):
+        feeds = {
+            index: port.quantize(x) if graph.tensors[index].scaled else x
+            for index, port, x in zip(graph.inputs, model.inputs, chunk, strict=True)
+        }
+        codes = dict(zip(wanted, execute(Request(graph, wanted), numbers(model), feeds)[0], strict=True))
+        reals = {index: np.asarray(codes[index][:count], np.float32) for index in used}
+        for index in filter(lambda index: graph.tensors[index].scaled, reals):
+            reals[index] = (reals[index] - np.float32(quants[index].zero_point)) * quants[index].scale
+        yield start, reals
+
+
+def outputs_of(plan: Plan, chunks: Chunks) -> list[np.ndarray]:
+    parts = [[found[index] for index in plan.graph.outputs] for _, found in chunks]
+    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+def relative_error(expected: Sequence[np.ndarray], found: Sequence[np.ndarray]) -> float:
+    """The error's power over the signal's, as a mean over the outputs."""
+    pairs = [(np.ravel(a).astype(np.float64), np.ravel(b)) for a, b in zip(expected, found, strict=True)]
+    return float(np.mean([np.square(b - a).sum() / (np.square(a).sum() or 1) for a, b in pairs]))

@@ -1,0 +1,43 @@
+"""What `jq.refine` adds to a model's weights and biases.
+
+A layer's weights are an expression of the model's variables, such as a kernel times a BatchNorm's gain, so new values
+cannot be written back into those. They are kept as offsets beside them, which do not train. So the float model stays
+whole, and training goes on in its own variables.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Collection, Mapping
+
+import jax
+import numpy as np
+
+from jqsim.ir.expressions import Path, apply, variable
+from jqsim.quantization.plan import Plan
+from jqsim.quantization.state import QuantizerState
+
+_KEY = "jqsim_offsets"
+
+
+def path(plan: Plan, index: int) -> Path:
+    return _KEY, plan.graph.tensors[index].name
+
+
+def added(plan: Plan, state: QuantizerState, indices: Collection[int]) -> tuple[Plan, QuantizerState]:
+    """The same model, in which these constants have offsets of zero."""
+    constants, shapes = dict(plan.constants), {index: plan.graph.tensors[index].shape for index in indices}
+    for index in indices:
+        if path(plan, index) not in state.variables:
+            constants[index] = apply(operator.add, constants[index], variable(path(plan, index), shapes[index]))
+    zeros = {index: np.zeros(shape, np.float32) for index, shape in shapes.items()}
+    return dataclasses.replace(plan, constants=constants), replaced(plan, state, zeros)
+
+
+def replaced(plan: Plan, state: QuantizerState, values: Mapping[int, np.ndarray]) -> QuantizerState:
+    new = {path(plan, index): jax.device_put(np.asarray(x, np.float32)) for index, x in values.items()}
+    return state._replace(variables={**state.variables, **new})
+
+
+def cleared(state: QuantizerState) -> QuantizerState:
+    """The state of the float model."""
+    return state._replace(variables={path: x * 0 if path[0] == _KEY else x for path, x in state.variables.items()})
