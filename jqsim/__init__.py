@@ -8,6 +8,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jqsim.analysis.budget import choose_rules
+    from jqsim.analysis.sensitivity import sensitivity
     from jqsim.engine.model import IntegerModel
     from jqsim.errors import Error
     from jqsim.formats import load, save
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from jqsim.numerics.scales import FixedScale, effective_scale, quantize_scale
     from jqsim.numerics.wide import wide
     from jqsim.pipeline import prepare
+    from jqsim.ptq.refining import refine
     from jqsim.quantization.health import QuantizationWarning
     from jqsim.quantization.module import TrainableModel
     from jqsim.targets import Target, target
@@ -39,6 +42,7 @@ __all__ = [
     "bitserial_dense",
     "bitunpack",
     "cast",
+    "choose_rules",
     "dequantize",
     "effective_scale",
     "load",
@@ -46,9 +50,11 @@ __all__ = [
     "prepare",
     "quantize",
     "quantize_scale",
+    "refine",
     "rescale",
     "saturate",
     "save",
+    "sensitivity",
     "target",
     "wide",
 ]
@@ -66,6 +72,9 @@ _MODULES = {
     "numerics.wide": ["wide"],
     "quantization.health": ["QuantizationWarning"],
     "quantization.module": ["TrainableModel"],
+    "ptq.refining": ["refine"],
+    "analysis.sensitivity": ["sensitivity"],
+    "analysis.budget": ["choose_rules"],
     "pipeline": ["prepare"],
     "lowering.rules": ["Rule"],
     "targets": ["Target", "target"],

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from jqsim import targets
 from jqsim.capture import capture
 from jqsim.capture.closures import warn_of_hidden_weights
@@ -24,10 +26,14 @@ from jqsim.quantization.controls import Controlled, apply_controls
 from jqsim.quantization.imported import reopen
 from jqsim.quantization.keywords import remembered
 from jqsim.quantization.module import TrainableModel
+from jqsim.quantization.narrowing import with_weight_types
+from jqsim.quantization.originals import Originals
 from jqsim.quantization.plan import make_plan
 from jqsim.quantization.quantizer import bound_accumulators, freeze, init
 from jqsim.quantization.ranges import METHODS
+from jqsim.quantization.spreading import spread_inside_cells
 
+_CONTROLS = ("frozen", "keep_zeros")
 _SAMPLE_ROWS = 512  # BatchNorm's statistics are re-estimated on this many calibration rows.
 
 
@@ -53,7 +59,7 @@ def prepare(
     Args:
         model: An NNX module; or, with `variables`, a Linen `apply` or any `fn(variables, x)`; or any
             `fn(x)`, whose weights then stay fixed. It is not changed. An `IntegerModel` needs no calibration:
-            training starts from its own integers and scales.
+            training starts from its own integers and scales, or from narrower weights if rules ask for those.
         calibration: Typical input, as an array of rows or an iterable of batches. For a model with
             several inputs, each batch is a tuple. For one that takes a dict, it is a dict.
         target: A name or a `Target`. The default is an `IntegerModel`'s own, or else `tflm`.
@@ -80,7 +86,7 @@ def prepare(
                 "An IntegerModel holds its own numbers. Call jq.prepare(model) outside jit, without `variables` or "
                 "`kwargs`."
             )
-        if calibration is not None:
+        if calibration is not None and sets_only(rules, _CONTROLS):
             warnings.warn("An IntegerModel keeps its own scales, so the calibration data is not used.", stacklevel=2)
         return _reopen(model, model.target if target is None else chosen, rules, bool(learn_scales), avoid_overflow)
     if calibration is None:
@@ -104,9 +110,11 @@ def prepare(
         warnings.warn(problem, health.QuantizationWarning, stacklevel=2)
     if avoid_overflow:
         plan = bound_accumulators(plan, state)
+    before = state.variables
     if sample:
         plan, state = statistics.reestimate(plan, state, sample)
-    return TrainableModel(plan, state, trainable, source.variables, remembered(kwargs or {}))
+    originals = Originals(before, state.variables)
+    return TrainableModel(plan, state, trainable, source.variables, remembered(kwargs or {}), originals)
 
 
 def plan_for(
@@ -129,16 +137,19 @@ def plan_for(
 def _reopen(
     model: IntegerModel, target: targets.Target, rules: Sequence[Rule], learn_scales: bool, avoid_overflow: bool
 ) -> TrainableModel:
-    if not sets_only(rules, ("frozen", "keep_zeros")):
+    if not sets_only(rules, (*_CONTROLS, "weights", "per_channel")):
         raise Error(
-            "An IntegerModel keeps its own types and scales, so its rules may set only frozen and keep_zeros. Leave "
-            "the others out, or prepare the float model."
+            "An IntegerModel keeps its activations' types and scales, so its rules may set only weights, per_channel, "
+            "frozen and keep_zeros. Leave the others out, or prepare the float model."
         )
-    plan, state = reopen(model, target, learn_scales)
+    narrowed, reals = with_weight_types(model, rules, target)
+    plan, state = reopen(narrowed, target, learn_scales)
     names = {index: [plan.graph.tensors[index].name] for index in plan.graph.activations}
-    plan, floats, trainable = apply_controls(Controlled(plan, state.variables, state.variables), rules, names)
-    state = state._replace(variables=floats)
-    return TrainableModel(bound_accumulators(plan, state) if avoid_overflow else plan, state, trainable, floats)
+    variables = {path: jax.device_put(reals.get(path, x)) for path, x in state.variables.items()}
+    plan, floats, trainable = apply_controls(Controlled(plan, variables, variables), rules, names)
+    state = state._replace(variables=spread_inside_cells(plan, floats, but=reals))
+    plan = bound_accumulators(plan, state) if avoid_overflow else plan
+    return TrainableModel(plan, state, trainable, floats, originals=Originals(floats, state.variables))
 
 
 def _sampled(batches: Iterable[Batch], sample: list[Batch], rows: int) -> Iterator[Batch]:

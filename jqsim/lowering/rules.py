@@ -67,6 +67,10 @@ class Rule:
         if not _settings(self):
             raise Error(f"The rule for {self.pattern!r} sets nothing. Give it weights, activations or another field.")
 
+    def __repr__(self) -> str:
+        fields = (f"{key}={value!r}" for key, value in _settings(self).items())
+        return f"jq.Rule({self.pattern!r}, {', '.join(fields)})"
+
 
 def _is_number(x: Any, kind: type) -> bool:
     return isinstance(x, kind) and not isinstance(x, bool)

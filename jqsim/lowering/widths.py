@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jqsim import targets
 from jqsim.engine.program import find_row
@@ -137,7 +138,10 @@ class _Assignment:
                 index = self._converted(index, result.dtype, node)
             operands.append(index)
         if Role.WEIGHT in node.op.roles:
-            self._choose_weights(node, operands, result)
+            tensors, asked = [self.tensors[index] for index in operands], self.asked[node.output]
+            self.tensors[operands[1]], self.tensors[operands[2]] = weights_form(
+                node.op, tensors, result, asked, self.target
+            )
         return tuple(operands)
 
     def _converted(self, index: int, dtype: str, reader: Node) -> int:
@@ -158,33 +162,6 @@ class _Assignment:
         self.origins[index] = self.origins[like]
         self.scale_setters.add(index)
         return index
-
-    def _choose_weights(self, node: Node, operands: Sequence[int], result: Tensor) -> None:
-        """Take the smallest container that the target runs, and in it a scale for each channel if it runs that."""
-        (x, weights, bias), asked = operands, self.asked[node.output]
-        name = asked.get("weights", "int8")
-        name = "binary" if name == "int1" else name
-        containers = ["int8"]
-        wide_depthwise = isinstance(node.op, DepthwiseConv) and result.dtype == "int16"
-        if name != "int8" and NARROW_TYPES[name].bits <= 4 and not wide_depthwise:
-            containers.insert(0, "int4")
-        granularities = [asked["per_channel"]] if "per_channel" in asked else [True, False]
-        if "per_channel" not in asked and "activations" not in asked and self._needs_one_scale(node, result):
-            granularities = [False]
-        for dtype, per_channel in itertools.product(containers, granularities):
-            self.tensors[weights] = dataclasses.replace(
-                self.tensors[weights], dtype=dtype, narrow="" if name == dtype else name, per_channel=per_channel
-            )
-            self.tensors[bias] = dataclasses.replace(self.tensors[bias], per_channel=per_channel)
-            if _runs(node.op, [self.tensors[i] for i in (x, weights, bias)], result, self.target):
-                return
-
-    def _needs_one_scale(self, node: Node, result: Tensor) -> bool:
-        """CMSIS-NN's 16x8 fully connected takes no scale for each channel."""
-        if not isinstance(node.op, FullyConnected) or result.dtype != "int16":
-            return False
-        row = targets.look_up(self.target, node.op.kind, "int16*int8", ())
-        return row is not None and row.kernel is not None and row.kernel.arithmetic.library == "cmsis-nn"
 
     def _append(self, node: Node) -> None:
         if not _runs(node.op, [self.tensors[i] for i in node.inputs], self.tensors[node.output], self.target):
@@ -230,6 +207,38 @@ class _Assignment:
         return dataclasses.replace(
             self.model, graph=graph, origins=self.origins, bounds=self.bounds, powers_of_two=powers
         )
+
+
+def weights_form(
+    op: Op, operands: Sequence[Tensor], result: Tensor, asked: Mapping[str, Any], target: Target
+) -> tuple[Tensor, Tensor]:
+    """A layer's weights and bias in the smallest container that the target runs, by channel if it runs that."""
+    x, weights, bias = operands
+    name = asked.get("weights", "int8")
+    name = "binary" if name == "int1" else name
+    containers = ["int8"]
+    wide_depthwise = isinstance(op, DepthwiseConv) and result.dtype == "int16"
+    if name != "int8" and NARROW_TYPES[name].bits <= 4 and not wide_depthwise:
+        containers.insert(0, "int4")
+    granularities = [asked["per_channel"]] if "per_channel" in asked else [True, False]
+    if "per_channel" not in asked and "activations" not in asked and _needs_one_scale(op, result, target):
+        granularities = [False]
+    for dtype, per_channel in itertools.product(containers, granularities):
+        weights = dataclasses.replace(
+            weights, dtype=dtype, narrow="" if name == dtype else name, per_channel=per_channel
+        )
+        bias = dataclasses.replace(bias, per_channel=per_channel)
+        if _runs(op, [x, weights, bias], result, target):
+            break
+    return weights, bias
+
+
+def _needs_one_scale(op: Op, result: Tensor, target: Target) -> bool:
+    """CMSIS-NN's 16x8 fully connected takes no scale for each channel."""
+    if not isinstance(op, FullyConnected) or result.dtype != "int16":
+        return False
+    row = targets.look_up(target, op.kind, "int16*int8", ())
+    return row is not None and row.kernel is not None and row.kernel.arithmetic.library == "cmsis-nn"
 
 
 def _with_type(tensor: Tensor, name: str) -> Tensor:

@@ -31,6 +31,10 @@ class IntType:
         magnitude_bits = self.bits - 1 if self.signed else self.bits
         return (1 << magnitude_bits) - 1
 
+    def nearest(self, values: np.ndarray) -> np.ndarray:
+        """The nearest of this type's numbers, as floats."""
+        return (2 * np.floor(values / 2) + 1 if self.odd else np.rint(values)).clip(self.min, self.max)
+
     def holds(self, values: Any) -> bool:
         values = np.asarray(values)
         valid = (values >= self.min) & (values <= self.max)

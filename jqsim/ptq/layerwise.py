@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from jqsim.ir.graph import Node
-from jqsim.ops.weighted import Weighted
 from jqsim.ptq import rounding
 from jqsim.ptq.patches import Patches
 from jqsim.ptq.teacher import Chunks, Rows, exact_values, float_values
 from jqsim.quantization import offsets
 from jqsim.quantization.controls import nonzero_mask
 from jqsim.quantization.layout import layout_of
+from jqsim.quantization.narrowing import has_own_weights
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.quantizer import snapshot
 from jqsim.quantization.state import QuantizerState, real_constants
@@ -28,10 +28,9 @@ def fitted_layers(plan: Plan) -> list[Node]:
     return [
         node
         for node in plan.graph.nodes
-        if isinstance(node.op, Weighted)
+        if has_own_weights(plan.graph, node)
         and node.inputs[1] in plan.channel_axes.keys() - plan.frozen_weights
         and readers[node.inputs[1]] == 1
-        and not node.op.has_weight_offset(plan.graph.site(node, dict.fromkeys((*node.inputs, node.output))))
     ]
 
 
@@ -88,7 +87,7 @@ def _rounded(
     ratios, errors = rounding.round_in_turn(fit, candidates, dtype, allowed)
     best = errors.argmin(0) if per_channel else np.full(current.shape, errors.sum((1, 2)).argmin())
     ratios = np.take_along_axis(ratios, best[None, ..., None], 0)[0]
-    return ratios, rounding.nearest(ratios, dtype), np.take_along_axis(candidates, best[None], 0)[0]
+    return ratios, dtype.nearest(ratios), np.take_along_axis(candidates, best[None], 0)[0]
 
 
 def _with_scales(plan: Plan, state: QuantizerState, scales: dict[int, np.ndarray]) -> QuantizerState:

@@ -48,11 +48,9 @@ def clipped_scales(weights: np.ndarray, dtype: IntType, per_channel: bool) -> np
     # A step of this many deviations is finer than the best one for normal weights.
     least = np.minimum(np.sqrt(np.square(weights).mean(axes, keepdims=True)) * 3 / 2**dtype.bits, largest)
     bounds = (np.maximum(scale[..., 0], np.finfo(np.float32).tiny) for scale in (largest, least))
-    return np.geomspace(*bounds, _CLIPPINGS if dtype.bits < 8 else 1, dtype=np.float32) * np.ones(weights.shape[:2], "f4")
-
-
-def nearest(ratios: np.ndarray, dtype: IntType) -> np.ndarray:
-    return np.where(ratios < 0, -1, 1).astype(np.float32) if dtype.odd else np.rint(ratios).clip(dtype.min, dtype.max)
+    return np.geomspace(*bounds, _CLIPPINGS if dtype.bits < 8 else 1, dtype=np.float32) * np.ones(
+        weights.shape[:2], "f4"
+    )
 
 
 def round_in_turn(fit: Fit, scales: np.ndarray, dtype: IntType, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -79,7 +77,7 @@ def round_in_turn(fit: Fit, scales: np.ndarray, dtype: IntType, allowed: np.ndar
         end = min(start + _BLOCK, depth)
         for i in range(start, end):
             ratios[:, i] -= (shares[:, None, start:i, i] @ errors[:, start:i])[:, 0]
-            errors[:, i] = ratios[:, i] - nearest(ratios[:, i], dtype) * kept[:, i]
+            errors[:, i] = ratios[:, i] - dtype.nearest(ratios[:, i]) * kept[:, i]
         ratios[:, end:] -= shares[:, start:end, end:].mT @ errors[:, start:end]
     costs = np.einsum("gi,gic->gc", (pivots**-2).astype(np.float32), np.square(errors))
     found = (ratios * kept)[:, np.argsort(order)].reshape(groups, depth, len(scales), -1).transpose(2, 0, 3, 1)

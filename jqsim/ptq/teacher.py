@@ -7,7 +7,7 @@ import numpy as np
 
 from jqsim.engine.execution import Request, chunk_rows, execute
 from jqsim.engine.model import contents, numbers
-from jqsim.engine.ports import pad_rows
+from jqsim.engine.ports import as_rows, pad_rows
 from jqsim.quantization.noise import in_float
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.quantizer import as_trained
@@ -18,7 +18,13 @@ Chunks = Iterator[tuple[int, dict[int, np.ndarray]]]  # The number of each chunk
 _FEWEST_IN_CHUNK = 8
 
 
-def _chunks(plan: Plan, rows: Rows) -> Iterator[tuple[int, int, list[np.ndarray]]]:
+def as_graph_rows(plan: Plan, batch: Sequence[np.ndarray]) -> Rows:
+    tensors = [plan.graph.tensors[index] for index in plan.graph.inputs]
+    rows = zip(as_rows(plan.graph, batch)[0], tensors, strict=True)
+    return [np.asarray(x, np.float32 if tensor.scaled else tensor.storage) for x, tensor in rows]
+
+
+def in_chunks(plan: Plan, rows: Rows) -> Iterator[tuple[int, int, list[np.ndarray]]]:
     """Each chunk's first row, its count of rows, and its arrays. Those have one size, so that they share code."""
     size = np.clip(chunk_rows(plan.graph), _FEWEST_IN_CHUNK, 64).item()
     for start in range(0, len(rows[0]), size):
@@ -26,7 +32,7 @@ def _chunks(plan: Plan, rows: Rows) -> Iterator[tuple[int, int, list[np.ndarray]
 
 
 def float_values(plan: Plan, state: QuantizerState, rows: Rows, wanted: tuple[int, ...]) -> Chunks:
-    for start, count, chunk in _chunks(plan, rows):
+    for start, count, chunk in in_chunks(plan, rows):
         found = jax.device_get(in_float(plan, state, chunk, wanted))
         yield start, {index: y[:count] for index, y in zip(wanted, found, strict=True)}
 
@@ -35,7 +41,7 @@ def exact_values(plan: Plan, state: QuantizerState, rows: Rows, wanted: tuple[in
     """The device's integers in real units. The program gives all of `wanted`, and only those `used` are converted."""
     model = as_trained(plan, state)
     graph, quants = contents(model).graph, jax.device_get(contents(model).quants)
-    for start, count, chunk in _chunks(plan, rows):
+    for start, count, chunk in in_chunks(plan, rows):
         feeds = {
             index: port.quantize(x) if graph.tensors[index].scaled else x
             for index, port, x in zip(graph.inputs, model.inputs, chunk, strict=True)

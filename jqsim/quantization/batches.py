@@ -48,6 +48,24 @@ def read_batches(calibration: Any) -> tuple[Inputs, Iterator[Batch]]:
     return inputs, itertools.starmap(checked, itertools.chain([first], batches))
 
 
+def read_rows(calibration: Any, most: int) -> tuple[Inputs, Batch]:
+    """The model's inputs, and the first `most` rows, for work that needs them more than once."""
+    (inputs, batches), kept, count = read_batches(calibration), [], 0
+    for batch in batches:
+        kept.append([x[: most - count].copy() for x in batch])
+        count += len(kept[-1][0])
+        if count == most:
+            break
+    rows = [np.concatenate(parts) for parts in zip(*kept, strict=True)]
+    _check_finite(rows)
+    return inputs, rows
+
+
+def _check_finite(batch: Batch) -> None:
+    if not all(np.isfinite(x).all() for x in batch):
+        raise Error("The calibration data contains NaN or infinity. Replace or drop those rows.")
+
+
 def _as_batch(batch: Any) -> tuple[Inputs, Batch]:
     keys, leaves, structure = flatten_arguments(batch if isinstance(batch, tuple) else (batch,))
     if is_traced(leaves):
@@ -87,8 +105,7 @@ def chunks(graph: Graph, batches: Iterable[Batch]) -> Iterator[tuple[Batch, int]
         for start in range(0, len(batch[0]), size):
             count = min(size, len(batch[0]) - start)
             chunk = as_inputs(graph, [x[start + np.arange(size) % count] for x in batch])
-            if not all(np.isfinite(x).all() for x in chunk):
-                raise Error("The calibration data contains NaN or infinity. Replace or drop those rows.")
+            _check_finite(chunk)
             if count == 1:  # Rows must differ, or a model that mixes them could pass the check.
                 for x in chunk:
                     x[1] = x[1] * 0.5

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -15,8 +16,9 @@ from jqsim.errors import Error
 from jqsim.ir.expressions import Path
 from jqsim.numerics.arrays import is_traced
 from jqsim.ops.loops import loops_of
-from jqsim.quantization import noise, quantizer
+from jqsim.quantization import noise, offsets, quantizer
 from jqsim.quantization.keywords import Keywords, check_keywords
+from jqsim.quantization.originals import Originals
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.state import QuantizerState
 from jqsim.quantization.variables import OWN_KEY, places, read
@@ -44,10 +46,12 @@ class TrainableModel(nnx.Module):
         trainable: Collection[Path],
         source_paths: Collection[Path] = (),
         keywords: Keywords = (),
+        originals: Originals | None = None,
     ) -> None:
         variables = {path: nnx.Param(x) if path in trainable else Fixed(x) for path, x in state.variables.items()}
         factors = nnx.Param if plan.learn_scales else Fixed
         self._plan, self._source_paths, self._keywords = plan, frozenset(source_paths), keywords
+        self._originals = originals or Originals({}, {})
         self._places = tuple(places(variables, trainable).items())
         self.weights = nnx.data(unflatten_dict(variables))
         self.activation_scales = Fixed(state.activation_bases)
@@ -118,7 +122,7 @@ class TrainableModel(nnx.Module):
         """For each layer on these float inputs: its error against float, its clipping and its worst channel."""
         if is_traced((self._state(), inputs)):
             raise Error("qat.noise measures actual values. Call it outside jit.")
-        return noise.measure(self._plan, self._state(), inputs)
+        return noise.measure(self._plan, self._state(), float_state(self), inputs)
 
     def freeze(self, *, streaming: bool = False) -> IntegerModel:
         """The integers and scales that this model computes with now.
@@ -163,3 +167,16 @@ class TrainableModel(nnx.Module):
 def run(model: TrainableModel, inputs: Sequence[Any], wanted: tuple[int, ...]) -> list[Value]:
     """The tensors `wanted`, as the training forward pass computes them."""
     return quantizer.apply(model._plan, model._state(), inputs, wanted)
+
+
+def float_state(model: TrainableModel) -> QuantizerState:
+    """The state in which the plan's float graph is the model that was prepared, with whatever training has changed."""
+    state = offsets.cleared(model._state())
+    return state._replace(variables=model._originals.restored(state.variables))
+
+
+def rebuilt(model: TrainableModel, plan: Plan, state: QuantizerState) -> TrainableModel:
+    """A model like this one, with a copy of that state. Variables that are new in it do not train."""
+    trainable = [path for path, variable in flatten_dict(model.weights).items() if isinstance(variable, nnx.Param)]
+    state = jax.device_put(state, may_alias=False)
+    return TrainableModel(plan, state, trainable, model._source_paths, model._keywords, model._originals)

@@ -79,7 +79,7 @@ def in_float(plan: Plan, state: QuantizerState, rows: Sequence[Array], wanted: t
         return evaluate_float(plan.graph, float_constants(plan, state.variables), rows, wanted)
 
 
-def measure(plan: Plan, state: QuantizerState, inputs: Sequence[Any]) -> Noise:
+def measure(plan: Plan, state: QuantizerState, floats: QuantizerState, inputs: Sequence[Any]) -> Noise:
     """Run the frozen model and the float graph on these inputs, a chunk at a time."""
     graph, model = plan.graph, as_trained(plan, state)
     rows, quants = [np.asarray(x) for x in as_rows(graph, inputs)[0]], jax.device_get(contents(model).quants)
@@ -93,7 +93,7 @@ def measure(plan: Plan, state: QuantizerState, inputs: Sequence[Any]) -> Noise:
         count, chunk = min(size, len(rows[0]) - start), [pad_rows(x[start : start + size], size) for x in rows]
         feeds = {i: port.quantize(x) for i, port, x in zip(graph.inputs, model.inputs, chunk, strict=True)}
         all_codes, _ = execute(Request(contents(model).graph, wanted), numbers(model), feeds)
-        all_reals = in_float(plan, state, [x.astype(dtype) for x, dtype in zip(chunk, types, strict=True)], wanted)
+        all_reals = in_float(plan, floats, [x.astype(dtype) for x, dtype in zip(chunk, types, strict=True)], wanted)
         for total, codes, reals in zip(totals, all_codes, jax.device_get(all_reals), strict=True):
             total.add(codes[:count], reals[:count])
     return Noise({graph.tensors[index].name: total.result() for index, total in zip(wanted, totals, strict=True)})

@@ -24,12 +24,12 @@ def path(plan: Plan, index: int) -> Path:
 
 
 def added(plan: Plan, state: QuantizerState, indices: Collection[int]) -> tuple[Plan, QuantizerState]:
-    """The same model, in which these constants have offsets of zero."""
-    constants, shapes = dict(plan.constants), {index: plan.graph.tensors[index].shape for index in indices}
+    """The same model, in which these constants have offsets. Those that are new are zero."""
+    constants, zeros = dict(plan.constants), {}
     for index in indices:
         if path(plan, index) not in state.variables:
-            constants[index] = apply(operator.add, constants[index], variable(path(plan, index), shapes[index]))
-    zeros = {index: np.zeros(shape, np.float32) for index, shape in shapes.items()}
+            zeros[index] = np.zeros(plan.graph.tensors[index].shape, np.float32)
+            constants[index] = apply(operator.add, constants[index], variable(path(plan, index), zeros[index].shape))
     return dataclasses.replace(plan, constants=constants), replaced(plan, state, zeros)
 
 
@@ -40,4 +40,5 @@ def replaced(plan: Plan, state: QuantizerState, values: Mapping[int, np.ndarray]
 
 def cleared(state: QuantizerState) -> QuantizerState:
     """The state of the float model."""
-    return state._replace(variables={path: x * 0 if path[0] == _KEY else x for path, x in state.variables.items()})
+    zeros = {path: np.zeros(x.shape, np.float32) for path, x in state.variables.items() if path[0] == _KEY}
+    return state._replace(variables={**state.variables, **jax.device_put(zeros)})

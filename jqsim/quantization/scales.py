@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jqsim.ir.expressions import Path
 from jqsim.ir.graph import Node
+from jqsim.numerics.dtypes import IntType
 from jqsim.numerics.packing import raise_at, split, take
 from jqsim.quantization.bounding import bounded_scale
 from jqsim.quantization.layout import flat, layout_of
@@ -29,6 +30,15 @@ _BEST_STEPS = {
 }
 _INT16_MARGIN = 32  # Kernels for int16 take multipliers up to this many times smaller than those for int8.
 _MAX_LOG_FACTOR = 12.0  # How far training can take a scale from its base.
+
+
+def starting_scale(weights: np.ndarray, dtype: IntType, axis: int | None) -> np.ndarray:
+    """The scale that these weights start with, for each channel along `axis` or for all. It is 0 for zeros."""
+    others = tuple(i for i in range(weights.ndim) if i != axis)
+    scale = np.abs(weights).max(others) / np.float32(dtype.max)
+    if dtype.bits < 8:
+        scale = np.minimum(scale, np.sqrt(np.square(weights).mean(others)) * _BEST_STEPS[dtype.name])
+    return np.asarray(scale, np.float32)
 
 
 def _narrow_steps(plan: Plan, reals: Mapping[int, Array]) -> Array:

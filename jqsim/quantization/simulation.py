@@ -26,7 +26,7 @@ from jqsim.quantization.state import StartingScales, float_constants
 _ROUNDER = np.float32(1.5 * 2**23)  # Adding this to a small float32 leaves no bits for its fraction.
 
 
-class _Grid(NamedTuple):
+class Grid(NamedTuple):
     """How one tensor is rounded. The defaults change no value, and need no branch or division to compile.
 
     Attributes:
@@ -41,7 +41,7 @@ class _Grid(NamedTuple):
     rounder: Any = np.float32(0)
 
     @classmethod
-    def of(cls, scale: Any, low: Any, high: Any) -> "_Grid":
+    def of(cls, scale: Any, low: Any, high: Any) -> "Grid":
         return cls(scale, 1 / scale, np.float32(low), np.float32(high), _ROUNDER)
 
     def round(self, x: Array, axis: int | None = None) -> Array:
@@ -51,7 +51,7 @@ class _Grid(NamedTuple):
 
 @jax.jit(static_argnames=("plan", "watched"))
 def _run(
-    plan: Plan, watched: tuple[int, ...], variables: Mapping[Path, Array], grids: Mapping[int, _Grid], inputs: Batch
+    plan: Plan, watched: tuple[int, ...], variables: Mapping[Path, Array], grids: Mapping[int, Grid], inputs: Batch
 ) -> tuple[dict[int, Array], dict[int, Array]]:
     """The tensors `watched`, and each weight with its channels last, which is how the float layers read it anyway."""
 
@@ -88,10 +88,10 @@ class Simulation:
         self._watched = tuple(sorted({*indices, *(index for group in plan.groups for index in group.observed)}))
         selected = {node.output for node in graph.nodes if node.op.selects}  # These are on their operands' grid.
         calibrated = [index for group in plan.groups if group.observed for index in group.members]
-        self._no_grids = {index: _Grid() for index in calibrated if index not in selected}
+        self._no_grids = {index: Grid() for index in calibrated if index not in selected}
         for index, axis in plan.channel_axes.items():
             ones = np.ones(() if axis is None else plan.channels(index), np.float32)
-            self._no_grids[index] = _Grid(ones, ones)
+            self._no_grids[index] = Grid(ones, ones)
 
     def in_float(self, chunk: Batch) -> dict[int, np.ndarray]:
         """Each tensor that calibration watches, as [rows, *shape]. Inside a loop, an axis of steps comes second."""
@@ -101,14 +101,14 @@ class Simulation:
 
     def rounding(self, tensors: Collection[int], scales: StartingScales, chunks: Sequence[Batch]) -> list[np.ndarray]:
         """The outputs for these chunks, with `tensors` rounded and clipped as their integer types would make them."""
-        plan, grids = self._plan, dict[int, _Grid]()
+        plan, grids = self._plan, dict[int, Grid]()
         for group, scale, zero_point in zip(plan.groups, scales.activations, scales.zero_points, strict=True):
             dtype = plan.graph.tensors[group.members[0]].int_type
-            grid = _Grid.of(scale.clip(*group.bounds), dtype.min - zero_point, dtype.max - zero_point)
+            grid = Grid.of(scale.clip(*group.bounds), dtype.min - zero_point, dtype.max - zero_point)
             grids |= dict.fromkeys(group.members, grid)
         by_weight = split(scales.weights, [self._no_grids[index].scale.shape for index in plan.channel_axes])
         for index, scale in zip(plan.channel_axes, by_weight, strict=True):
-            grids[index] = _Grid.of(scale, plan.int_type(index).min, plan.int_type(index).max)
+            grids[index] = Grid.of(scale, plan.int_type(index).min, plan.int_type(index).max)
         grids = {index: grids[index] if index in tensors else none for index, none in self._no_grids.items()}
         results = [_run(plan, self._watched, self._variables, grids, chunk)[0] for chunk in chunks]
         return [np.concatenate([self._by_row(i, found[i]) for found in results]) for i in plan.graph.outputs]

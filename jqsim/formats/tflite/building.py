@@ -27,6 +27,23 @@ def build(graph: Graph, quants: Mapping[int, Quant], constants: Mapping[int, Any
     return root
 
 
+def encode_node(graph: Graph, quants: Mapping[int, Quant], node: Node) -> tuple[Builtin, Encoded]:
+    to_write = NodeToWrite(
+        node.op,
+        node.inputs,
+        [graph.tensors[i] for i in node.inputs],
+        [graph.tensors[i] for i in node.outputs],
+        [quants[i] for i in node.inputs],
+        quants[node.output],
+    )
+    try:
+        builtin = builtin_for(to_write)
+        return builtin, builtin.write(to_write)
+    except Error as error:
+        name = graph.name(node)
+        raise Error(f"Layer {name!r} cannot be written: {error}. Save the model as .jqsim.") from None
+
+
 class _EncodedNode(NamedTuple):
     node: Node
     builtin: Builtin
@@ -72,29 +89,13 @@ class _Builder:
             if isinstance(step.op, ExpectShape):
                 (computed_shape,) = step.inputs
                 continue
-            builtin, encoded = self.encode_node(step)
+            builtin, encoded = encode_node(self.graph, self.quants, step)
             if computed_shape is not None and builtin.shape_operand is not None:
                 operands = list(encoded.operands)
                 operands[builtin.shape_operand] = computed_shape
                 encoded = encoded._replace(operands=operands)
             computed_shape = None
             yield _EncodedNode(step, builtin, encoded)
-
-    def encode_node(self, node: Node) -> tuple[Builtin, Encoded]:
-        to_write = NodeToWrite(
-            node.op,
-            node.inputs,
-            [self.graph.tensors[i] for i in node.inputs],
-            [self.graph.tensors[i] for i in node.outputs],
-            [self.quants[i] for i in node.inputs],
-            self.quants[node.output],
-        )
-        try:
-            builtin = builtin_for(to_write)
-            return builtin, builtin.write(to_write)
-        except Error as error:
-            name = self.graph.name(node)
-            raise Error(f"Layer {name!r} cannot be written: {error}. Save the model as .jqsim.") from None
 
     def add_tensors(
         self, number: int, body: Graph | Subgraph, steps: Sequence[_EncodedNode | Access]

@@ -8,6 +8,7 @@ import numpy as np
 
 from jqsim.errors import Error
 from jqsim.formats.tflite import tables
+from jqsim.formats.tflite.building import encode_node
 from jqsim.formats.tflite.builtins.products import gains_a_bias
 from jqsim.formats.tflite.flatbuffer import Table, unpack_with_losses
 from jqsim.formats.tflite.schema import enum_value
@@ -25,6 +26,7 @@ def revise(source: bytes, graph: Graph, quants: Mapping[int, Quant], constants: 
     root = self_contained(source)
     subgraphs = _distinct(called_subgraphs(root), graph, quants, constants)
     stored = {subgraph.first_id + i: table for subgraph in subgraphs for i, table in enumerate(subgraph.tensors)}
+    _revise_weight_types(root, subgraphs, stored, graph, quants)
     _revise_scales(stored, graph, quants)
     _declare_detections(stored, graph)
     for index, table in stored.items():
@@ -98,6 +100,24 @@ def _declare_detections(stored: Mapping[int, Table], graph: Graph) -> None:
         if isinstance(node.op, Detect) and not node.op.declared:
             for index in stored.keys() & node.outputs:
                 stored[index].update(ShapeSignature=None, HasRank=True, Type=enum_value("TensorType", "FLOAT32"))
+
+
+def _revise_weight_types(
+    root: Table, subgraphs: list[StoredSubgraph], stored: Mapping[int, Table], graph: Graph, quants: Mapping[int, Quant]
+) -> None:
+    """Rules may have given a layer's weights another type, or another number of scales."""
+    layers = {node.output: node for node in graph.all_nodes if isinstance(node.op, Weighted)}
+    for subgraph in subgraphs:
+        for operator in subgraph.table["Operators"] or ():
+            node = layers.get(subgraph.first_id + min(tables.integers(operator["Outputs"]), default=-1))
+            if node is None or not graph.tensors[node.inputs[1]].scaled:
+                continue
+            weights, count = stored[node.inputs[1]], np.size(quants[node.inputs[1]].scale)
+            dtype = enum_value("TensorType", graph.tensors[node.inputs[1]].dtype.upper())
+            if (weights["Type"], len(weights["Quantization"]["Scale"])) != (dtype, count):
+                weights["Type"], code = dtype, root["OperatorCodes"][operator["OpcodeIndex"]]
+                weights["Quantization"]["QuantizedDimension"] = node.op.channel_axis if count > 1 else 0
+                code["Version"] = max(code["Version"], encode_node(graph, quants, node)[1].version)
 
 
 def _revise_scales(stored: Mapping[int, Table], graph: Graph, quants: Mapping[int, Quant]) -> None:

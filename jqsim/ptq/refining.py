@@ -1,0 +1,63 @@
+"""`jq.refine`: bring a quantized model nearer to its float self, from rows without labels."""
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from jqsim.errors import Error
+from jqsim.numerics.arrays import is_traced
+from jqsim.ptq import layerwise
+from jqsim.ptq.teacher import as_graph_rows, exact_values, float_values, outputs_of, relative_error
+from jqsim.quantization import offsets
+from jqsim.quantization.batches import read_rows
+from jqsim.quantization.module import TrainableModel, float_state, rebuilt
+
+MOST_ROWS = 1024
+_FEWEST_ROWS = 8
+_HELD_OUT = 8  # One row in this many judges the result, and is not fitted.
+
+
+def refine(qat: TrainableModel, calibration: Any, *, progress: bool | Progress = True) -> TrainableModel:
+    """Return a new model whose integer weights and biases are chosen to keep it near the float model.
+
+    It needs no labels. It holds some rows out, and if it gains nothing on those, the result computes what `qat` does.
+
+    Args:
+        qat: A model from `jq.prepare`, best before any training. It is not changed.
+        calibration: A few hundred typical rows, in any form that `jq.prepare` takes. The first 1,024 are used.
+        progress: Whether to show a bar in a terminal or a notebook. It may also be a `rich` Progress to add the bar to.
+    """
+    if not isinstance(qat, TrainableModel):
+        raise Error(f"jq.refine takes the result of jq.prepare, not {type(qat).__name__}. Prepare the model first.")
+    if is_traced(qat._state()):
+        raise Error("jq.refine measures actual values. Call it outside jit.")
+    if not isinstance(progress, Progress):
+        shown = progress and (sys.stderr.isatty() or Console().is_jupyter)
+        with Progress(console=Console(stderr=True), transient=True, disable=not shown) as own:
+            return refine(qat, calibration, progress=own)
+
+    plan, layers = qat._plan, layerwise.fitted_layers(qat._plan)
+    rows = as_graph_rows(plan, read_rows(calibration, MOST_ROWS)[1])
+    if len(rows[0]) < _FEWEST_ROWS:
+        raise Error(f"jq.refine needs at least {_FEWEST_ROWS} rows, and got {len(rows[0])}. Give it a few hundred.")
+    order = np.random.default_rng(0).permutation(len(rows[0]))
+    held_out, fitted = ([x[part] for x in rows] for part in np.split(order, [len(order) // _HELD_OUT]))
+
+    changed = [index for node in layers for index in node.inputs[1:] if index in plan.constants]
+    plan, start = offsets.added(plan, qat._state(), changed)
+    teacher = offsets.added(qat._plan, float_state(qat), changed)[1]
+    task = progress.add_task("Refining", total=len(layerwise.stages_of(layers)) + 1, note="")
+    refitted = layerwise.refit(plan, teacher, fitted, functools.partial(progress.advance, task))
+
+    wanted = layerwise.watched(plan)
+    expected = outputs_of(plan, float_values(plan, teacher, held_out, wanted))
+    before, after = (
+        relative_error(expected, outputs_of(plan, exact_values(plan, state, held_out, wanted, plan.graph.outputs)))
+        for state in (start, refitted)
+    )
+    progress.advance(task)
+    return rebuilt(qat, plan, refitted if after < before else start)
