@@ -5,11 +5,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
 
-from jqsim.engine.interpreter import evaluate_float
 from jqsim.engine.model import IntegerModel
 from jqsim.engine.table import as_text
 from jqsim.ir.graph import Node
@@ -18,7 +15,7 @@ from jqsim.lowering.rules import Rule, as_rules
 from jqsim.lowering.widths import weights_form
 from jqsim.pipeline import prepare
 from jqsim.ptq.refining import MOST_ROWS
-from jqsim.ptq.teacher import Rows, as_graph_rows, in_chunks, relative_error
+from jqsim.ptq.teacher import Rows, as_graph_rows, file_grids, float_values, outputs_of, relative_error
 from jqsim.quantization.batches import read_rows
 from jqsim.quantization.damage import decibels
 from jqsim.quantization.module import TrainableModel, float_state
@@ -89,8 +86,8 @@ def sensitivity(
 ) -> Sensitivity:
     """Measure what each layer costs with int4 and int8 weights, and with an int8 and an int16 output.
 
-    The arguments are those of `jq.prepare`, so the model may be a float one or an `IntegerModel`. Weights are rounded to
-    the nearest code, with the scales that the target allows for their type.
+    The arguments are those of `jq.prepare`, so the model may be a float one or an `IntegerModel`. Weights are rounded
+    to the nearest code, with the scales that the target allows for their type.
     """
     subject = Subject(model, calibration, target, rules, options)
     qat = subject.prepared()
@@ -109,18 +106,14 @@ def measure(qat: TrainableModel, rows: Rows) -> Sensitivity:
     computing = [node for node in graph.nodes if graph.tensors[node.output].scaled and not node.op.shares_quant]
     layers = [node for node in computing if plan.loaded.quants or ":" not in graph.name(node)]  # The rest are parts.
     weighted = [node for node in layers if has_own_weights(graph, node)]
-    no_grids = {node.output: Grid() for node in layers}
+    no_grids = {node.output: Grid() for node in layers} | file_grids(plan)
     no_grids |= {n.inputs[1]: Grid(*np.ones((2, graph.tensors[n.inputs[2]].size), np.float32)) for n in weighted}
 
     def outputs(grids: Mapping[int, Grid]) -> list[np.ndarray]:
-        parts = [
-            [y[:count] for y in jax.device_get(_outputs(plan, constants, no_grids | dict(grids), chunk))]
-            for _, count, chunk in in_chunks(plan, rows)
-        ]
-        return [np.concatenate(column) for column in zip(*parts, strict=True)]
+        return outputs_of(plan, float_values(plan, constants, rows, graph.outputs, no_grids | dict(grids)))
 
     def ratio(index: int, scale: Any, low: float, high: float) -> float:
-        scales = np.where(scale > 0, scale, 1).astype(np.float32) * no_grids[index].scale
+        scales = np.where(scale > 0, scale, 1).astype(np.float32) * np.ones_like(no_grids[index].scale)
         return float(decibels(1, relative_error(expected, outputs({index: Grid.of(scales, low, high)}))))
 
     expected, found = outputs({}), Sensitivity()
@@ -138,16 +131,3 @@ def measure(qat: TrainableModel, rows: Rows) -> Sensitivity:
             by_output[f"int{bits}"] = ratio(node.output, scale / finer, low, high)
         found[graph.name(node)] = LayerCost(by_weights, by_output, count)
     return found
-
-
-@jax.jit(static_argnames="plan")
-def _outputs(plan: Plan, constants: dict[int, Array], grids: dict[int, Grid], rows: Rows) -> list[Array]:
-    """The float graph, with each tensor rounded to its grid. The grids are arguments, so this compiles once."""
-    axes = {node.inputs[1]: node.op.channel_axis for node in plan.graph.nodes if has_own_weights(plan.graph, node)}
-
-    def rounded(index: int, x: Array) -> Array:
-        return grids[index].round(x, axes.get(index)) if index in grids else x
-
-    with jax.default_matmul_precision("highest"):
-        constants = {index: rounded(index, x) for index, x in constants.items()}
-        return evaluate_float(plan.graph, constants, rows, plan.graph.outputs, rounded)

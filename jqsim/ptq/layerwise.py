@@ -16,7 +16,7 @@ from jqsim.quantization.layout import layout_of
 from jqsim.quantization.narrowing import has_own_weights
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.quantizer import snapshot
-from jqsim.quantization.state import QuantizerState, real_constants
+from jqsim.quantization.state import QuantizerState, float_constants
 
 _MOST_STAGES = 24  # The whole model runs once for each stage, so a deeper one has several layers in each.
 _INSIDE_CELL = 0.45  # A weight stays this near to its code, so that no float rounding can take it to another.
@@ -48,14 +48,15 @@ def refit(plan: Plan, state: QuantizerState, rows: Rows, advance: Callable[[], N
     """A state with new offsets and weight scales. Its offsets must be zero at the start. Each stage calls `advance`."""
     layers, wanted = fitted_layers(plan), watched(plan)
     patches = {node: Patches(plan.graph, node, len(rows[0])) for node in layers}
-    floats = jax.device_get(real_constants(plan, state.variables))
+    constants = float_constants(plan, state.variables)
+    floats = jax.device_get(constants)
     weights = {node: patches[node].as_rows(floats[node.inputs[1]]) for node in layers}
 
     def sampled(nodes: Sequence[Node], chunks: Chunks, convert: Callable[..., np.ndarray]) -> list[np.ndarray]:
         parts = [[convert(n, patches[n].of(found[n.inputs[0]], start)) for n in nodes] for start, found in chunks]
         return [np.concatenate(column, axis=1) for column in zip(*parts, strict=True)]
 
-    products = sampled(layers, float_values(plan, state, rows, wanted), lambda node, x: x @ weights[node].mT)
+    products = sampled(layers, float_values(plan, constants, rows, wanted), lambda node, x: x @ weights[node].mT)
     goals, before = dict(zip(layers, products, strict=True)), snapshot(plan, state).quants
     for stage in stages_of(layers):
         chunks = exact_values(plan, state, rows, wanted, [node.inputs[0] for node in stage])

@@ -15,6 +15,7 @@ from jqsim.ptq.teacher import as_graph_rows, exact_values, float_values, outputs
 from jqsim.quantization import offsets
 from jqsim.quantization.batches import read_rows
 from jqsim.quantization.module import TrainableModel, float_state, rebuilt
+from jqsim.quantization.state import float_constants
 
 MOST_ROWS = 1024
 _FEWEST_ROWS = 8
@@ -54,7 +55,7 @@ def refine(qat: TrainableModel, calibration: Any, *, progress: bool | Progress =
     refitted = layerwise.refit(plan, teacher, fitted, functools.partial(progress.advance, task))
 
     wanted = layerwise.watched(plan)
-    expected = outputs_of(plan, float_values(plan, teacher, held_out, wanted))
+    expected = outputs_of(plan, float_values(plan, float_constants(plan, teacher.variables), held_out, wanted))
     before, after = (
         relative_error(expected, outputs_of(plan, exact_values(plan, state, held_out, wanted, plan.graph.outputs)))
         for state in (start, refitted)

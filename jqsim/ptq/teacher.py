@@ -1,16 +1,19 @@
 """The float model that a quantized one should be near to, and the distance between the two."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
+from jax import Array
 
 from jqsim.engine.execution import Request, chunk_rows, execute
+from jqsim.engine.interpreter import evaluate_float
 from jqsim.engine.model import contents, numbers
 from jqsim.engine.ports import as_rows, pad_rows
-from jqsim.quantization.noise import in_float
+from jqsim.ops.weighted import Weighted
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.quantizer import as_trained
+from jqsim.quantization.simulation import Grid
 from jqsim.quantization.state import QuantizerState
 
 Rows = Sequence[np.ndarray]  # One array for each input, as [rows, *the file's shape].
@@ -24,24 +27,58 @@ def as_graph_rows(plan: Plan, batch: Sequence[np.ndarray]) -> Rows:
     return [np.asarray(x, np.float32 if tensor.scaled else tensor.storage) for x, tensor in rows]
 
 
-def in_chunks(plan: Plan, rows: Rows) -> Iterator[tuple[int, int, list[np.ndarray]]]:
+def _in_chunks(plan: Plan, rows: Rows) -> Iterator[tuple[int, int, list[np.ndarray]]]:
     """Each chunk's first row, its count of rows, and its arrays. Those have one size, so that they share code."""
     size = np.clip(chunk_rows(plan.graph), _FEWEST_IN_CHUNK, 64).item()
     for start in range(0, len(rows[0]), size):
         yield start, min(size, len(rows[0]) - start), [pad_rows(x[start : start + size], size) for x in rows]
 
 
-def float_values(plan: Plan, state: QuantizerState, rows: Rows, wanted: tuple[int, ...]) -> Chunks:
-    for start, count, chunk in in_chunks(plan, rows):
-        found = jax.device_get(in_float(plan, state, chunk, wanted))
+def float_values(
+    plan: Plan,
+    constants: Mapping[int, Array],
+    rows: Rows,
+    wanted: tuple[int, ...],
+    grids: Mapping[int, Grid] | None = None,
+) -> Chunks:
+    """The float model's values, with the tensors in `grids` rounded. Those are arguments, so a change compiles nothing."""
+    grids = file_grids(plan) | dict(grids or {})
+    for start, count, chunk in _in_chunks(plan, rows):
+        found = jax.device_get(_in_float(plan, wanted, constants, grids, chunk))
         yield start, {index: y[:count] for index, y in zip(wanted, found, strict=True)}
+
+
+def file_grids(plan: Plan) -> dict[int, Grid]:
+    """A loaded file is its own float model, and it has rounded its inputs and clipped its activations all along."""
+    grids = {}
+    for index in plan.loaded.quants.keys() & plan.graph.activations:
+        tensor, (scale, zero_point) = plan.graph.tensors[index], plan.loaded.quants[index]
+        if tensor.scaled:
+            grid = Grid.of(
+                np.float32(scale), tensor.int_type.min - int(zero_point), tensor.int_type.max - int(zero_point)
+            )
+            grids[index] = grid if index in plan.graph.inputs else grid._replace(rounder=np.float32(0))
+    return grids
+
+
+@jax.jit(static_argnames=("plan", "wanted"))
+def _in_float(
+    plan: Plan, wanted: tuple[int, ...], constants: Mapping[int, Array], grids: Mapping[int, Grid], rows: Rows
+) -> list[Array]:
+    axes = {node.inputs[1]: node.op.channel_axis for node in plan.graph.nodes if isinstance(node.op, Weighted)}
+
+    def rounded(index: int, x: Array) -> Array:
+        return grids[index].round(x, axes.get(index)) if index in grids else x
+
+    with jax.default_matmul_precision("highest"):
+        return evaluate_float(plan.graph, {i: rounded(i, x) for i, x in constants.items()}, rows, wanted, rounded)
 
 
 def exact_values(plan: Plan, state: QuantizerState, rows: Rows, wanted: tuple[int, ...], used: Sequence[int]) -> Chunks:
     """The device's integers in real units. The program gives all of `wanted`, and only those `used` are converted."""
     model = as_trained(plan, state)
     graph, quants = contents(model).graph, jax.device_get(contents(model).quants)
-    for start, count, chunk in in_chunks(plan, rows):
+    for start, count, chunk in _in_chunks(plan, rows):
         feeds = {
             index: port.quantize(x) if graph.tensors[index].scaled else x
             for index, port, x in zip(graph.inputs, model.inputs, chunk, strict=True)

@@ -64,7 +64,7 @@ def with_weight_types(
 
 
 def _round_anew(model: Contents, tensors: list[Tensor], nodes: Sequence[Node], weights: Tensor) -> dict[Path, Any]:
-    """Change the weights that these layers read, and their biases, in `model` and `tensors`. Return their old values."""
+    """Change these layers' weights and biases in `model` and `tensors`, and return their old values."""
     (_, index, _), axis, rank = nodes[0].inputs, nodes[0].op.channel_axis, len(weights.shape)
     old = model.quants[index].scale
     real = model.constants[index] * along(old, rank, axis)
