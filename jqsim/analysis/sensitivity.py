@@ -15,7 +15,7 @@ from jqsim.lowering.rules import Rule, as_rules
 from jqsim.lowering.widths import weights_form
 from jqsim.pipeline import prepare
 from jqsim.ptq.refining import MOST_ROWS
-from jqsim.ptq.teacher import Rows, as_graph_rows, file_grids, float_values, outputs_of, relative_error
+from jqsim.ptq.teacher import Rows, as_graph_rows, file_grids, float_values, outputs_of, products_in_row, relative_error
 from jqsim.quantization.batches import read_rows
 from jqsim.quantization.damage import decibels
 from jqsim.quantization.module import TrainableModel, float_state
@@ -74,9 +74,7 @@ class Subject:
             return prepare(*self._arguments, rules=[*rules, *self.rules], **self._options)
 
     def measured_rows(self, plan: Plan) -> Rows:
-        graph = plan.graph
-        products = sum(node.op.macs(graph.site(node, dict.fromkeys(range(len(graph.tensors))))) for node in graph.nodes)  # type: ignore[arg-type]
-        count = np.clip(_MEASURED_PRODUCTS // max(products, 1), *_MEASURED_ROWS)
+        count = np.clip(_MEASURED_PRODUCTS // products_in_row(plan), *_MEASURED_ROWS)
         chosen = np.random.default_rng(0).permutation(len(self._batch[0]))[:count]
         return as_graph_rows(plan, [x[chosen] for x in self._batch])
 
@@ -100,7 +98,8 @@ def weights_as(plan: Plan, node: Node, dtype: str) -> Tensor:
     return weights_form(node.op, operands, result, {"weights": dtype}, plan.target)[0]
 
 
-def measure(qat: TrainableModel, rows: Rows) -> Sensitivity:
+def measure(qat: TrainableModel, rows: Rows, activations: bool = True) -> Sensitivity:
+    """Without `activations`, only the weights are measured."""
     plan, graph, quants = qat._plan, qat._plan.graph, snapshot(qat._plan, qat._state()).quants
     constants = float_constants(plan, float_state(qat).variables)
     computing = [node for node in graph.nodes if graph.tensors[node.output].scaled and not node.op.shares_quant]
@@ -125,7 +124,7 @@ def measure(qat: TrainableModel, rows: Rows) -> Sensitivity:
             scale = starting_scale(np.asarray(constants[node.inputs[1]]), dtype, axis)
             by_weights[name] = ratio(node.inputs[1], scale, dtype.min, dtype.max)
         dtype, (scale, zero_point) = graph.tensors[node.output].int_type, quants[node.output]
-        for bits in (8, 16):  # Either type spans the range that the output has now.
+        for bits in (8, 16) if activations else ():  # Either type spans the range that the output has now.
             finer = 2.0 ** (bits - dtype.bits)
             low, high = (np.rint((code - int(zero_point)) * finer) for code in (dtype.min, dtype.max))
             by_output[f"int{bits}"] = ratio(node.output, scale / finer, low, high)

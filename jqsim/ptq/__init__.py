@@ -1,1 +1,1 @@
-"""Post-training methods, one in each file. Each takes `(plan, state, batches)` and returns a new plan and state."""
+"""Post-training methods, one in each file, and `jq.refine`, which runs them. Each takes a plan, a state and rows."""

@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from jqsim.errors import Error
 from jqsim.numerics.arrays import is_traced
-from jqsim.ptq import layerwise
+from jqsim.ptq import distillation, layerwise
 from jqsim.ptq.teacher import as_graph_rows, exact_values, float_values, outputs_of, relative_error
 from jqsim.quantization import offsets
 from jqsim.quantization.batches import read_rows
@@ -51,14 +51,16 @@ def refine(qat: TrainableModel, calibration: Any, *, progress: bool | Progress =
     changed = [index for node in layers for index in node.inputs[1:] if index in plan.constants]
     plan, start = offsets.added(plan, qat._state(), changed)
     teacher = offsets.added(qat._plan, float_state(qat), changed)[1]
-    task = progress.add_task("Refining", total=len(layerwise.stages_of(layers)) + 1, note="")
-    refitted = layerwise.refit(plan, teacher, fitted, functools.partial(progress.advance, task))
+    constants, stages = float_constants(plan, teacher.variables), len(layerwise.stages_of(layers))
+    task, steps = progress.add_task("Refining", total=stages + 2, note=""), distillation.step_count(plan)
+    states = [start, layerwise.refit(plan, teacher, fitted, functools.partial(progress.advance, task))]
+    if steps:
+        advance = functools.partial(progress.advance, task, 1 / steps)
+        states.append(distillation.distil(plan, states[-1], constants, fitted, advance))
 
-    wanted = layerwise.watched(plan)
-    expected = outputs_of(plan, float_values(plan, float_constants(plan, teacher.variables), held_out, wanted))
-    before, after = (
-        relative_error(expected, outputs_of(plan, exact_values(plan, state, held_out, wanted, plan.graph.outputs)))
-        for state in (start, refitted)
-    )
-    progress.advance(task)
-    return rebuilt(qat, plan, refitted if after < before else start)
+    wanted, outputs = layerwise.watched(plan), plan.graph.outputs
+    expected = outputs_of(plan, float_values(plan, constants, held_out, wanted))
+    found = (outputs_of(plan, exact_values(plan, state, held_out, wanted, outputs)) for state in states)
+    best = np.argmin([relative_error(expected, outputs) for outputs in found])
+    progress.update(task, completed=stages + 2)
+    return rebuilt(qat, plan, states[best])

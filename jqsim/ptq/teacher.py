@@ -1,6 +1,7 @@
 """The float model that a quantized one should be near to, and the distance between the two."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from jqsim.engine.execution import Request, chunk_rows, execute
 from jqsim.engine.interpreter import evaluate_float
 from jqsim.engine.model import contents, numbers
 from jqsim.engine.ports import as_rows, pad_rows
+from jqsim.ops.loops import step_counts
 from jqsim.ops.weighted import Weighted
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.quantizer import as_trained
@@ -27,6 +29,13 @@ def as_graph_rows(plan: Plan, batch: Sequence[np.ndarray]) -> Rows:
     return [np.asarray(x, np.float32 if tensor.scaled else tensor.storage) for x, tensor in rows]
 
 
+def products_in_row(plan: Plan) -> int:
+    """About how much work one row is. It is at least 1."""
+    graph, steps = plan.graph, step_counts(plan.graph)
+    unknown: Any = dict.fromkeys(range(len(graph.tensors)))
+    return max(sum(node.op.macs(graph.site(node, unknown)) * steps.get(node.output, 1) for node in graph.nodes), 1)
+
+
 def _in_chunks(plan: Plan, rows: Rows) -> Iterator[tuple[int, int, list[np.ndarray]]]:
     """Each chunk's first row, its count of rows, and its arrays. Those have one size, so that they share code."""
     size = np.clip(chunk_rows(plan.graph), _FEWEST_IN_CHUNK, 64).item()
@@ -41,10 +50,10 @@ def float_values(
     wanted: tuple[int, ...],
     grids: Mapping[int, Grid] | None = None,
 ) -> Chunks:
-    """The float model's values, with the tensors in `grids` rounded. Those are arguments, so a change compiles nothing."""
+    """The float model's values, with the tensors in `grids` rounded. Other values in those compile nothing."""
     grids = file_grids(plan) | dict(grids or {})
     for start, count, chunk in _in_chunks(plan, rows):
-        found = jax.device_get(_in_float(plan, wanted, constants, grids, chunk))
+        found = jax.device_get(in_float(plan, wanted, constants, grids, chunk))
         yield start, {index: y[:count] for index, y in zip(wanted, found, strict=True)}
 
 
@@ -54,15 +63,14 @@ def file_grids(plan: Plan) -> dict[int, Grid]:
     for index in plan.loaded.quants.keys() & plan.graph.activations:
         tensor, (scale, zero_point) = plan.graph.tensors[index], plan.loaded.quants[index]
         if tensor.scaled:
-            grid = Grid.of(
-                np.float32(scale), tensor.int_type.min - int(zero_point), tensor.int_type.max - int(zero_point)
-            )
+            low, high = (code - int(zero_point) for code in (tensor.int_type.min, tensor.int_type.max))
+            grid = Grid.of(np.float32(scale), low, high)
             grids[index] = grid if index in plan.graph.inputs else grid._replace(rounder=np.float32(0))
     return grids
 
 
 @jax.jit(static_argnames=("plan", "wanted"))
-def _in_float(
+def in_float(
     plan: Plan, wanted: tuple[int, ...], constants: Mapping[int, Array], grids: Mapping[int, Grid], rows: Rows
 ) -> list[Array]:
     axes = {node.inputs[1]: node.op.channel_axis for node in plan.graph.nodes if isinstance(node.op, Weighted)}
