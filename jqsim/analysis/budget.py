@@ -155,10 +155,10 @@ class _Family:
         room = max(budget.ram, self._widest.ram)
         forms = {name: pair for name, pair in forms.items() if self._ram([pair]) <= room}
         smallest = self._measure(frozenset(forms))
-        savings = {name: now.bytes - narrow.bytes for name, (now, narrow) in forms.items()}
+        savings = {name: _stored(now) - _stored(narrow) for name, (now, narrow) in forms.items()}
         errors = {name: _power(costs[name].weights["int4"]) - _power(costs[name].weights["int8"]) for name in forms}
         spare = budget.flash - smallest.flash
-        # Padding and scales also take room, so the file may come out a little larger than planned.
+        # Padding also takes room, so the file may come out a little larger than planned.
         while spare > 0 and budget.holds(smallest.flash, smallest.ram):
             choice = self._measure(frozenset(forms) - _knapsack(savings, errors, spare))
             if choice.flash <= budget.flash:
@@ -190,6 +190,11 @@ class _Family:
                 float(decibels(1, relative_error(self._expected, found))),
             )
         return self.measured[narrow]
+
+
+def _stored(weights: Tensor) -> int:
+    """A scale and its zero point take 12 bytes, here and in the bias. Only a dense layer's count can change."""
+    return weights.bytes + 24 * (weights.shape[0] if weights.per_channel else 1)
 
 
 def _power(sqnr_db: float) -> float:
