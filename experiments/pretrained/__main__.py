@@ -12,7 +12,6 @@ import functools
 import json
 import resource
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,34 +19,15 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from files import FILES, read_weights, tokenize
 from huggingface_hub import snapshot_download
 from models import language_model, sentence_encoder
-from safetensors.numpy import load_file
 from tflite_micro import runtime
-from tokenizers import Tokenizer
 
 import jqsim as jq
 
 FAMILIES = {"bert": sentence_encoder, "gpt2": language_model}
-FILES = ["config.json", "tokenizer.json", "model.safetensors"]
 BATCH = 8
-
-
-def read_weights(path: Path) -> dict[str, dict[str, np.ndarray]]:
-    """The arrays by module, so that jqsim names each layer after its module."""
-    modules = defaultdict(dict)
-    for key, array in load_file(path).items():
-        module, name = key.removeprefix("transformer.").rsplit(".", 1)
-        if np.issubdtype(array.dtype, np.floating) and array.ndim <= 2:
-            modules[module][name] = array
-    return dict(modules)
-
-
-def tokenize(path: Path, lines: list[str], length: int, padded: bool) -> np.ndarray:
-    """An encoder gets each line with padding. A language model gets each line with those that follow it."""
-    tokenizer = Tokenizer.from_file(str(path)).compile()
-    texts = lines if padded else [" ".join((lines * 2)[i : i + length]) for i in range(len(lines))]
-    return np.int32([(list(tokenizer.encode(text).ids) + [0] * length)[:length] for text in texts])
 
 
 def distance(expected: np.ndarray, found: np.ndarray) -> str:

@@ -93,7 +93,7 @@ def search(subject: Subject, flash: int | None, ram: int | None) -> tuple[Choice
 
 
 def _limit(name: str, value: Any) -> float:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or not value > 0):
+    if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0):
         raise Error(f"{name} must be a positive number of bytes, such as 200_000, not {value!r}.")
     return math.inf if value is None else float(value)
 

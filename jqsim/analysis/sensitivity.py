@@ -121,8 +121,8 @@ def measure(qat: TrainableModel, rows: Rows, activations: bool = True) -> Sensit
         for name in ("int4", "int8") if node in weighted else ():
             form = weights_as(plan, node, name)
             axis, dtype, count = node.op.channel_axis if form.per_channel else None, form.int_type, form.size
-            scale = starting_scale(np.asarray(constants[node.inputs[1]]), dtype, axis)
-            by_weights[name] = ratio(node.inputs[1], scale, dtype.min, dtype.max)
+            scales = starting_scale(np.asarray(constants[node.inputs[1]]), dtype, axis)
+            by_weights[name] = ratio(node.inputs[1], scales, dtype.min, dtype.max)
         dtype, (scale, zero_point) = graph.tensors[node.output].int_type, quants[node.output]
         for bits in (8, 16) if activations else ():  # Either type spans the range that the output has now.
             finer = 2.0 ** (bits - dtype.bits)

@@ -42,7 +42,7 @@ class Permuted:
 
     def reshape(self, shape: Sequence[int]) -> Any:
         """If the reshape only splits axes, or joins those that are stored side by side, it moves no element."""
-        shape = jax.eval_shape(lambda x: plain(x).reshape(shape), self).shape
+        shape = tuple(jax.eval_shape(lambda x: plain(x).reshape(shape), self).shape)
         groups = _groups(self.shape, shape) if math.prod(shape) else []
         groups.sort(key=lambda group: self.order[group[0][0]])
         places = [self.order[axis] for before, _ in groups for axis in before]

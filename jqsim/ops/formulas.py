@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jqsim.ir.expressions import literal
 from jqsim.ir.op import Role
 from jqsim.ir.rewriter import Layer
 from jqsim.ir.tensor import Shape
+from jqsim.numerics.ste import with_finite_slopes
 from jqsim.ops.activations import Relu
 from jqsim.ops.binary import Add, Mul
 from jqsim.ops.builder import Builder, before_rearranging
@@ -118,18 +119,6 @@ def at_probes(formula: Formula) -> dict[float, float]:
         return dict(zip(_PROBES, np.asarray(jax.jit(formula)(np.array(_PROBES, np.float32))).tolist(), strict=True))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_finite_slope(function: Callable[[Array], Array], x: Array) -> Array:
-    """Rounding can move an input to where the function has no slope, such as 0 for a root. There the slope is 0."""
-    return function(x)
-
-
-@_with_finite_slope.defjvp
-def _finite_jvp(function: Callable[[Array], Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    y, slope = jax.jvp(function, primals, (jnp.ones_like(primals[0]),))
-    return y, jnp.where(jnp.isfinite(slope) & jnp.isfinite(y), slope, 0) * tangents[0]
-
-
 @dataclasses.dataclass(frozen=True)
 class Lookup(StandIn):
     """A function of an int8, as a table with an entry for each code. The operands are x and that table.
@@ -145,7 +134,7 @@ class Lookup(StandIn):
         return inputs[0]
 
     def reference(self, *inputs: Array) -> Array:
-        return _with_finite_slope(self.function, inputs[0])
+        return with_finite_slopes(self.function, inputs[0])
 
 
 @dataclasses.dataclass(frozen=True)

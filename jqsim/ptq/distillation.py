@@ -87,7 +87,7 @@ def _step(
     logits = {node.output: node.inputs[0] for node in graph.nodes if isinstance(node.op, Softmax)}
     ends = [logits.get(index, index) for index in graph.outputs if graph.tensors[index].scaled]
     expected = in_float(plan, (*ends, *layers), teacher, grids, batch)
-    shares = np.float32([1 / len(part) for part in (ends, layers) for _ in part])
+    shares = np.array([1 / len(part) for part in (ends, layers) for _ in part], np.float32)
 
     def loss(changes: _Changes) -> Array:
         constants = rounded | {w: rounded[w] * jnp.exp(logs) for w, logs in changes.log_gains.items()}

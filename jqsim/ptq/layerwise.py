@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -80,7 +81,7 @@ def refit(plan: Plan, state: QuantizerState, rows: Rows, advance: Callable[[], N
 
 
 def _rounded(
-    plan: Plan, index: int, fit: rounding.Fit, current: np.ndarray, allowed: np.ndarray
+    plan: Plan, index: int, fit: rounding.Fit, current: Any, allowed: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The weights in units of their scale, their codes, and that scale, which is the candidate of least error."""
     dtype, per_channel = plan.int_type(index), plan.channel_axes[index] is not None

@@ -6,7 +6,6 @@ Each array has a first axis of groups. A dense layer has one group, and a depthw
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 
 from jqsim.numerics.dtypes import IntType
 
@@ -47,10 +46,9 @@ def clipped_scales(weights: np.ndarray, dtype: IntType, per_channel: bool) -> np
     largest = np.abs(weights).max(axes, keepdims=True) / dtype.max
     # A step of this many deviations is finer than the best one for normal weights.
     least = np.minimum(np.sqrt(np.square(weights).mean(axes, keepdims=True)) * 3 / 2**dtype.bits, largest)
-    bounds = (np.maximum(scale[..., 0], np.finfo(np.float32).tiny) for scale in (largest, least))
-    return np.geomspace(*bounds, _CLIPPINGS if dtype.bits < 8 else 1, dtype=np.float32) * np.ones(
-        weights.shape[:2], "f4"
-    )
+    first, last = (np.maximum(scale[..., 0], np.finfo(np.float32).tiny) for scale in (largest, least))
+    scales = np.geomspace(first, last, _CLIPPINGS if dtype.bits < 8 else 1, dtype=np.float32)
+    return np.broadcast_to(scales, (len(scales), *weights.shape[:2]))
 
 
 def round_in_turn(fit: Fit, scales: np.ndarray, dtype: IntType, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -61,25 +59,26 @@ def round_in_turn(fit: Fit, scales: np.ndarray, dtype: IntType, allowed: np.ndar
     """
     groups, _, depth = fit.weights.shape
     order = np.argsort(-np.diagonal(fit.covariance, axis1=1, axis2=2).sum(0), kind="stable")  # The largest go first.
-    # The rows of this upper triangle say how each input's error is best handed on to the later ones.
-    reversed_factor = np.linalg.cholesky(fit.covariance[:, order[::-1]][:, :, order[::-1]])
-    factor = np.stack([scipy.linalg.lapack.dtrtri(lower, lower=1)[0] for lower in reversed_factor])[:, ::-1, ::-1]
+    # With this upper triangle, the error is the sum of the squares of (w - weights) @ factor. Term i depends only on
+    # inputs up to i, so each is made as small as it can be in its turn. That form is from QuIP (Chee et al., 2023).
+    factor = np.linalg.cholesky(fit.covariance[:, order[::-1]][:, :, order[::-1]])[:, ::-1, ::-1]
     pivots = np.diagonal(factor, axis1=1, axis2=2)
-    shares = (factor / pivots[..., None]).astype(np.float32)
+    shares = (factor / pivots[:, None]).astype(np.float32)
 
     def by_input(x: np.ndarray) -> np.ndarray:
         """[candidates, groups, outputs, inputs] as [groups, inputs in order, candidates * outputs]."""
         return np.ascontiguousarray(x[..., order].transpose(1, 3, 0, 2)).reshape(groups, depth, -1)
 
     ratios = by_input(fit.weights / scales[..., None])
-    kept, errors = by_input(np.broadcast_to(allowed, (len(scales), *fit.weights.shape))), np.empty_like(ratios)
+    kept, misses = by_input(np.broadcast_to(allowed, (len(scales), *fit.weights.shape))), ratios.copy()
     for start in range(0, depth, _BLOCK):
-        end = min(start + _BLOCK, depth)
-        for i in range(start, end):
-            ratios[:, i] -= (shares[:, None, start:i, i] @ errors[:, start:i])[:, 0]
-            errors[:, i] = ratios[:, i] - dtype.nearest(ratios[:, i]) * kept[:, i]
-        ratios[:, end:] -= shares[:, start:end, end:].mT @ errors[:, start:end]
-    costs = np.einsum("gi,gic->gc", (pivots**-2).astype(np.float32), np.square(errors))
+        block = slice(start, start + _BLOCK)
+        ratios[:, block] += shares[:, :start, block].mT @ misses[:, :start]
+        for i in range(depth)[block]:
+            ratios[:, i] += (shares[:, None, start:i, i] @ misses[:, start:i])[:, 0]
+            misses[:, i] -= dtype.nearest(ratios[:, i]) * kept[:, i]
+    terms = np.square(ratios - dtype.nearest(ratios) * kept)
+    costs = (np.square(pivots[:, None]).astype(np.float32) @ terms)[:, 0]
     found = (ratios * kept)[:, np.argsort(order)].reshape(groups, depth, len(scales), -1).transpose(2, 0, 3, 1)
     return found, costs.reshape(groups, len(scales), -1).swapaxes(0, 1) * np.square(scales)
 

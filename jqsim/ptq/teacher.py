@@ -18,7 +18,7 @@ from jqsim.quantization.quantizer import as_trained
 from jqsim.quantization.simulation import Grid
 from jqsim.quantization.state import QuantizerState
 
-Rows = Sequence[np.ndarray]  # One array for each input, as [rows, *the file's shape].
+Rows = Sequence[Any]  # One array for each input, as [rows, *the file's shape].
 Chunks = Iterator[tuple[int, dict[int, np.ndarray]]]  # The number of each chunk's first row, and its tensors.
 _FEWEST_IN_CHUNK = 8
 

@@ -68,11 +68,12 @@ def _round_anew(model: Contents, tensors: list[Tensor], nodes: Sequence[Node], w
     (_, index, _), axis, rank = nodes[0].inputs, nodes[0].op.channel_axis, len(weights.shape)
     old = model.quants[index].scale
     real = model.constants[index] * along(old, rank, axis)
-    scale = starting_scale(real, weights.int_type, axis if weights.per_channel else None)
+    scale: Any = starting_scale(real, weights.int_type, axis if weights.per_channel else None)
     scale = np.where(scale > 0, scale, old if weights.per_channel else old.max())
     codes = weights.int_type.nearest(real / along(np.where(scale > 0, scale, 1), rank, axis))
     tensors[index], model.constants[index] = weights, codes.astype(np.int8)
-    model.quants[index], reals = Quant(scale, model.quants[index].zero_point), {(weights.name,): real}
+    model.quants[index] = Quant(scale, model.quants[index].zero_point)
+    reals: dict[Path, Any] = {(weights.name,): real}
     for bias, x in {node.inputs[2]: node.inputs[0] for node in nodes}.items():
         if bias not in model.constants or any(
             bias in node.inputs for node in model.graph.all_nodes if node not in nodes

@@ -56,7 +56,7 @@ def _of_all(function: Operator) -> Operator:
 _AS_IN_NUMPY = "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Exp Expm1 Floor Greater IsNaN Less Log"
 _AS_IN_NUMPY += " Log1p Reciprocal Round Sign Sin Sinh Sqrt Tan Tanh Where"
 
-ACTIVATIONS: dict[str, Operator] = {
+ACTIVATIONS: dict[str, Any] = {
     "Celu": nn.celu,
     "Elu": nn.elu,
     "Gelu": lambda x, approximate="none": nn.gelu(x, approximate == "tanh"),

@@ -93,8 +93,8 @@ def _scatter(x: Any, index: tuple[Any, ...], updates: Any, reduction: str) -> An
     if reduction == "mean":
         counts = _scatter(jnp.ones_like(x), index, jnp.ones_like(updates), "add")
         return places.add(updates) / counts if x.dtype == np.float32 else places.add(updates) // counts
-    methods = {"none": places.set, "add": places.add, "mul": places.multiply, "max": places.max, "min": places.min}
-    return methods[reduction](updates)
+    method = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}[reduction]
+    return getattr(places, method)(updates)
 
 
 def _scatter_elements(x: Any, indices: Any, updates: Any, axis: int = 0, reduction: str = "none") -> Any:
@@ -118,7 +118,7 @@ def _pad(x: Any, pads: Any, value: Any = None, axes: Any = None, mode: str = "co
     require(mode in ("reflect", "edge", "wrap"), f"it has the unknown mode {mode!r}")
     require((widths <= 1024 * np.array(array.shape)[:, None]).all(), "it pads an axis by over 1024 times its length")
     if widths.min() < 0:
-        array = lax.pad(array, np.zeros((), array.dtype), [(*crop, 0) for crop in np.minimum(widths, 0).tolist()])
+        array = lax.pad(array, np.zeros((), array.dtype), [(low, high, 0) for low, high in np.minimum(widths, 0)])
     return permuted(jnp.pad(array, np.maximum(widths, 0), mode), order)
 
 

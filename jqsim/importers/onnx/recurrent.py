@@ -84,10 +84,12 @@ def _recurrent(
     initial = [initial_h, initial_c] if step is _lstm_step else [initial_h]
     for index, reverse in enumerate(backwards):
         biases = jnp.zeros(2 * r.shape[1]) if bias is None else bias[index]
+        input_bias, hidden_bias = map(jnp.unstack, biases.reshape(2, -1, size))
         cell = _Cell(
             jnp.unstack(w[index].reshape(-1, size, w.shape[-1])),
             jnp.unstack(r[index].reshape(-1, size, size)),
-            *map(jnp.unstack, biases.reshape(2, -1, size)),
+            input_bias,
+            hidden_bias,
             peepholes=None if peepholes is None else jnp.unstack(peepholes[index].reshape(3, size)),
             functions=[ACTIVATIONS[name] for name in names[index]],
         )

@@ -10,7 +10,7 @@ from jqsim.importers.layouts import Operator, channels_last, permuted, stored
 from jqsim.importers.onnx.tensors import numbers
 
 _LARGEST_MATRIX = 2**24
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Operator] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
