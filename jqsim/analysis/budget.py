@@ -73,8 +73,8 @@ def choose_rules(
     return search(Subject(model, calibration, target, rules, options), flash, ram)[0].rules
 
 
-def search(subject: Subject, flash: int | None, ram: int | None) -> tuple[Choice, list[Choice]]:
-    """The best choice that fits, and all those that were measured on the exact integers."""
+def search(subject: Subject, flash: int | None, ram: int | None) -> tuple[Choice, list[Choice], Sensitivity]:
+    """The best choice that fits, all those that were measured on the exact integers, and the costs of the weights."""
     budget, usual = Budget(_limit("flash", flash), _limit("ram", ram)), subject.prepared()
     rows = subject.measured_rows(usual._plan)
     costs = measure(usual, rows, activations=False)
@@ -89,7 +89,7 @@ def search(subject: Subject, flash: int | None, ram: int | None) -> tuple[Choice
     fitting = [choice for choice in tried if budget.holds(choice.flash, choice.ram)]
     if not fitting:
         raise _refusal(budget, tried)
-    return max(fitting, key=lambda choice: choice.sqnr_db), tried
+    return max(fitting, key=lambda choice: choice.sqnr_db), tried, costs
 
 
 def _limit(name: str, value: Any) -> float:
@@ -117,7 +117,8 @@ def _activation_choices(
     for label, rules in {} if subject.is_file else others.items():
         try:
             qat = subject.prepared(rules)
-        except Error:  # The target lacks one of the layers in that type.
+            subject.as_saved(qat)
+        except Error:  # The target lacks one of the layers in that type, or the file cannot have its port types.
             continue
         if qat._plan.graph != graph:
             yield label, rules, qat
@@ -133,7 +134,7 @@ class _Family:
     def __init__(self, goal: _Goal, label: str, rules: list[Rule], qat: TrainableModel) -> None:
         self._subject, self._budget, self._rows, self._expected = goal
         self._label, self._rules = label, rules
-        self._plan, self._graph = qat._plan, contents(qat.freeze()).graph
+        self._plan, self._saved = qat._plan, contents(self._subject.as_saved(qat))
         self.measured: dict[frozenset[str], Choice] = {}
         self._widest = self._measure(frozenset(), qat)
 
@@ -168,19 +169,19 @@ class _Family:
 
     def _ram(self, changes: Collection[tuple[Tensor, Tensor]]) -> int:
         narrowed = {now.name: narrow for now, narrow in changes}
-        tensors = tuple(narrowed.get(tensor.name, tensor) for tensor in self._graph.tensors)
-        return self._arena(dataclasses.replace(self._graph, tensors=tensors))
+        tensors = tuple(narrowed.get(tensor.name, tensor) for tensor in self._saved.graph.tensors)
+        return self._arena(dataclasses.replace(self._saved.graph, tensors=tensors))
 
     def _arena(self, graph: Graph) -> int:
         """Without a budget of RAM, the model need not be one that TFLite Micro runs."""
-        return 0 if math.isinf(self._budget.ram) else arena_bytes(graph, self._plan.loaded.source)
+        return 0 if math.isinf(self._budget.ram) else arena_bytes(graph, self._saved.source)
 
     def _measure(self, narrow: frozenset[str], qat: TrainableModel | None = None) -> Choice:
         if narrow not in self.measured:
             in_order = [name for name in map(self._plan.graph.name, self._plan.graph.nodes) if name in narrow]
             rules = [*self._rules, *(Rule(re.escape(name), weights="int4") for name in in_order)]
             qat = qat or self._subject.prepared(rules)
-            plan, model, outputs = qat._plan, qat.freeze(), qat._plan.graph.outputs
+            plan, model, outputs = qat._plan, self._subject.as_saved(qat), qat._plan.graph.outputs
             found = outputs_of(plan, exact_values(plan, qat._state(), self._rows, outputs, outputs))
             self.measured[narrow] = Choice(
                 f"{self._label}, {len(narrow) or 'no'} layer(s) with int4 weights",

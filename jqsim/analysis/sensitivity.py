@@ -73,6 +73,10 @@ class Subject:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             return prepare(*self._arguments, rules=[*rules, *self.rules], **self._options)
 
+    def as_saved(self, qat: TrainableModel) -> IntegerModel:
+        """The model whose file has to fit a budget."""
+        return qat.freeze()
+
     def measured_rows(self, plan: Plan) -> Rows:
         count = np.clip(_MEASURED_PRODUCTS // products_in_row(plan), *_MEASURED_ROWS)
         chosen = np.random.default_rng(0).permutation(len(self._batch[0]))[:count]

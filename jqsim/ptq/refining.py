@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
@@ -14,12 +14,22 @@ from jqsim.ptq import distillation, layerwise
 from jqsim.ptq.teacher import as_graph_rows, exact_values, float_values, outputs_of, relative_error
 from jqsim.quantization import offsets
 from jqsim.quantization.batches import read_rows
+from jqsim.quantization.damage import decibels
 from jqsim.quantization.module import TrainableModel, float_state, rebuilt
+from jqsim.quantization.plan import Plan
 from jqsim.quantization.state import float_constants
 
 MOST_ROWS = 1024
-_FEWEST_ROWS = 8
+FEWEST_ROWS = 8
 _HELD_OUT = 8  # One row in this many judges the result, and is not fitted.
+
+
+class Gain(NamedTuple):
+    """The outputs' ratio of signal to error before and after refining, on the rows that were held out."""
+
+    rows: int
+    before_db: float
+    after_db: float
 
 
 def refine(qat: TrainableModel, calibration: Any, *, progress: bool | Progress = True) -> TrainableModel:
@@ -40,15 +50,23 @@ def refine(qat: TrainableModel, calibration: Any, *, progress: bool | Progress =
         shown = progress and (sys.stderr.isatty() or Console().is_jupyter)
         with Progress(console=Console(stderr=True), transient=True, disable=not shown) as own:
             return refine(qat, calibration, progress=own)
+    return refine_and_measure(qat, calibration, progress)[0]
 
+
+def changed_constants(plan: Plan) -> list[int]:
+    """The weights and biases that get offsets."""
+    return [index for node in layerwise.fitted_layers(plan) for index in node.inputs[1:] if index in plan.constants]
+
+
+def refine_and_measure(qat: TrainableModel, calibration: Any, progress: Progress) -> tuple[TrainableModel, Gain]:
     plan, layers = qat._plan, layerwise.fitted_layers(qat._plan)
     rows = as_graph_rows(plan, read_rows(calibration, MOST_ROWS)[1])
-    if len(rows[0]) < _FEWEST_ROWS:
-        raise Error(f"jq.refine needs at least {_FEWEST_ROWS} rows, and got {len(rows[0])}. Give it a few hundred.")
+    if len(rows[0]) < FEWEST_ROWS:
+        raise Error(f"jq.refine needs at least {FEWEST_ROWS} rows, and got {len(rows[0])}. Give it a few hundred.")
     order = np.random.default_rng(0).permutation(len(rows[0]))
     held_out, fitted = ([x[part] for x in rows] for part in np.split(order, [len(order) // _HELD_OUT]))
 
-    changed = [index for node in layers for index in node.inputs[1:] if index in plan.constants]
+    changed = changed_constants(plan)
     plan, start = offsets.added(plan, qat._state(), changed)
     teacher = offsets.added(qat._plan, float_state(qat), changed)[1]
     constants, stages = float_constants(plan, teacher.variables), len(layerwise.stages_of(layers))
@@ -61,6 +79,8 @@ def refine(qat: TrainableModel, calibration: Any, *, progress: bool | Progress =
     wanted, outputs = layerwise.watched(plan), plan.graph.outputs
     expected = outputs_of(plan, float_values(plan, constants, held_out, wanted))
     found = (outputs_of(plan, exact_values(plan, state, held_out, wanted, outputs)) for state in states)
-    best = np.argmin([relative_error(expected, outputs) for outputs in found])
+    errors = [relative_error(expected, outputs) for outputs in found]
+    best = np.argmin(errors)
     progress.update(task, completed=stages + 2)
-    return rebuilt(qat, plan, states[best])
+    gain = Gain(len(held_out[0]), float(decibels(1, errors[0])), float(decibels(1, errors[best])))
+    return rebuilt(qat, plan, states[best]), gain

@@ -1,6 +1,7 @@
 """Put a model's numbers into the tables of the file that it was loaded from, and keep all else as it was."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,14 +30,19 @@ def revise(source: bytes, graph: Graph, quants: Mapping[int, Quant], constants: 
     _revise_weight_types(root, subgraphs, stored, graph, quants)
     _revise_scales(stored, graph, quants)
     _declare_detections(stored, graph)
+    users = Counter(table["Buffer"] for subgraph in root["Subgraphs"] for table in subgraph["Tensors"] or ())
     for index, table in stored.items():
         if index in graph.changing and tuple(tables.integers(table["Shape"])) != graph.tensors[index].shape:
             table["Shape"] = tables.int32s(graph.tensors[index].shape)  # See `shapes.py`.
             drop_memory_plan(root)
         if index in constants and not table["IsVariable"]:
             data = tables.encode_values(constants[index], graph.tensors[index].dtype)
-            if not np.array_equal(data, root["Buffers"][table["Buffer"]]["Data"]):
-                table["Buffer"] = tables.add_buffer(root, data)  # Other tensors may share the old buffer.
+            if np.array_equal(data, root["Buffers"][table["Buffer"]]["Data"]):
+                continue
+            if table["Buffer"] and users[table["Buffer"]] == 1:  # So other values leave the file's size as it is.
+                root["Buffers"][table["Buffer"]]["Data"] = data
+            else:
+                table["Buffer"] = tables.add_buffer(root, data)
     biases = {
         node.output: node.inputs[2] for node in graph.all_nodes if gains_a_bias(node.op, graph.tensors[node.output])
     }
