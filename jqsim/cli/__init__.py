@@ -130,7 +130,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, with every
 
 @app.command()
 def quantize(
-    model: Annotated[Path, _path_argument("MODEL", "A float or dynamic-range .tflite, or an ONNX file.")],
+    model: Annotated[Path, _path_argument("MODEL", "An ONNX file, or a float or quantized .tflite.")],
     inputs: Annotated[
         list[Path],
         _path_argument("INPUT...", "Typical rows to calibrate on: a .npy or .npz for each input, or one .npz."),
@@ -146,12 +146,23 @@ def quantize(
         str | None,
         typer.Option(metavar="A", help="int8 or int16 for all layers. By default int8, and int16 where it is needed."),
     ] = None,
+    flash: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Choose widths so that the file has at most N bytes, such as 200k or 64KiB."),
+    ] = None,
+    ram: Annotated[str | None, typer.Option(metavar="N", help="The same for TFLite Micro's tensor arena.")] = None,
+    refine: Annotated[
+        bool | None,
+        typer.Option(
+            "--refine/--no-refine", help="Fit the integers to the float model. By default, given 8 rows or more."
+        ),
+    ] = None,
 ) -> None:
-    """Quantize a float model, check the file on its runtime, and write a report."""
+    """Quantize a model or narrow a quantized one, check the file on its runtime, and write a report."""
     from jqsim.cli.quantizing import quantize
 
     use_compilation_cache()
-    raise typer.Exit(quantize(model, inputs, output, target, weights, activations))
+    raise typer.Exit(quantize(model, inputs, output, target, weights, activations, flash, ram, refine))
 
 
 @app.command()

@@ -1,21 +1,30 @@
-"""`jqsim quantize`: turn a float file into a checked `.tflite` and a report."""
+"""`jqsim quantize`: turn a float or quantized file into a smaller, checked `.tflite` and a report."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from jqsim import formats, targets
+from jqsim import formats
 from jqsim.cli.display import say
 from jqsim.cli.stages import print_results, progress_bars
 from jqsim.errors import Error, choose
 from jqsim.lowering.rules import Rule
 from jqsim.text import printable
-from jqsim.training.report.summary import check_failed, quantizing_rows
+from jqsim.training.config.schema import as_bytes
+from jqsim.training.report.summary import check_failed, quantizing_rows, rules_in_python
 from jqsim.training.run import quantizing
 
 
 def quantize(
-    path: Path, files: Sequence[Path], output: Path, target: str | None, weights: str | None, activations: str | None
+    path: Path,
+    files: Sequence[Path],
+    output: Path,
+    target: str | None,
+    weights: str | None,
+    activations: str | None,
+    flash: str | None,
+    ram: str | None,
+    refine: bool | None,
 ) -> int:
     """Quantize, write and print the results, and return the exit status."""
     if output.suffix.lower() != ".tflite":
@@ -30,20 +39,29 @@ def quantize(
     if activations is not None:
         choose("type of activations for a .tflite", activations, ("int8", "int16"))
     rules = [] if weights is None and activations is None else [Rule(weights=weights, activations=activations)]
-    chosen = targets.target(target)
+    options = quantizing.Options(target, rules, _bytes("--flash", flash), _bytes("--ram", ram), refine)
 
     with progress_bars() as progress:
-        result = quantizing.quantize(path, files, output.name, chosen, rules, progress)
+        result = quantizing.quantize(path, files, output.name, options, progress)
     has_failed = check_failed(result.metrics["runtime"])
     written = failed if has_failed else output
     formats.write_atomically(written, result.file)
     formats.write_atomically(_report(written), result.report)
 
+    if result.metrics["budget"]:
+        say("These rules for jq.prepare give the chosen widths:", *rules_in_python(result.rules))
     print_results(quantizing_rows(result.metrics), result.metrics)
     say(f"Wrote {written} and {_report(written)}.")
     if has_failed:
         say(f"The file failed its check, so {output} was not written.")
     return 1 if has_failed else 0
+
+
+def _bytes(option: str, text: str | None) -> int | None:
+    try:
+        return None if text is None else as_bytes(text)
+    except ValueError as error:
+        raise Error(f"{option}: {error}.") from None
 
 
 def _report(model: Path) -> Path:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jqsim.cli.display import print_table
+from jqsim.cli.display import print_table, say
 from jqsim.cli.stages import print_results, progress_bars
 from jqsim.errors import Error
 from jqsim.text import printable
 from jqsim.training.cluster import Cluster, is_leader, joined
 from jqsim.training.config.reading import read_keys, set_key, validate
-from jqsim.training.report.summary import check_failed, summary_rows
+from jqsim.training.report.summary import check_failed, rules_in_toml, summary_rows
 from jqsim.training.run import stages
 from jqsim.training.run.folder import Mode, RunFolder, default_path
 from jqsim.training.sweep.grid import GridCell, expand
@@ -56,6 +56,8 @@ def train(path: Path, out: Path | None, settings: Sequence[str], mode: Mode, fla
 
 
 def _print_results(metrics: dict[str, Any], folder: RunFolder) -> None:
+    if metrics["budget"]:
+        say("These rules were chosen. They go before any of your own:", *rules_in_toml(metrics["budget"]["rules"]))
     print_results(summary_rows(metrics), metrics)
     print(f"Wrote {', '.join(map(printable, folder.models))} and {printable(folder.report)}.")
 

@@ -14,6 +14,8 @@ from jqsim.quantization.causes import likely_cause
 from jqsim.quantization.damage import damage
 from jqsim.quantization.plan import Plan
 
+RUINED = "Quantization has ruined this model"  # This starts the one warning that comes from measuring the outputs.
+
 
 class QuantizationWarning(UserWarning):
     """Quantization has left the model far from its float self, although its integers match the device's."""
@@ -86,6 +88,6 @@ def _far_off(plan: Plan, calibration: Calibration) -> str:
         return ""
     culprit = suspects[bisect.bisect(range(1, len(suspects)), False, key=lambda count: bool(damage_from_first(count)))]
     return (
-        f"Quantization has ruined this model: on the calibration data, {clause}. "
+        f"{RUINED}: on the calibration data, {clause}. "
         f"{likely_cause(plan, calibration, culprit)} qat.noise(x) shows the error of each layer."
     )

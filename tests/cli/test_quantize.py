@@ -1,17 +1,20 @@
 """`jqsim quantize`, and `jqsim train` on a float file."""
 
 import json
+import re
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
+from files import classifier
 from float_files import Subgraph, decibels, on_litert
 from onnx_files import Graph
 from oracles import tflm
 from PIL import Image
 
 import jqsim as jq
-from jqsim.training.run import loop
+from jqsim.training.run import budgeting, loop, post_training
 
 pytestmark = pytest.mark.usefixtures("compiled_once", "runtimes_installed")
 HOSTILE = "<b>[red]\x1b[2J"
@@ -61,6 +64,9 @@ def test_refusals_leave_every_file_as_it_was(jqsim, tokens):
         ({}, ["--output", "nowhere/old.tflite"], "Make its folder"),
         ({}, ["--activations", "int4"], "int8, int16"),
         ({}, ["--weights", "int9"], "Unknown type of weights"),
+        ({}, ["--flash", "200,000"], "--flash: give a positive number of bytes"),
+        ({}, ["--ram", "0k"], "--ram: give a positive number of bytes"),
+        ({"word": words[:7], "level": levels[:7]}, ["--refine"], "at least 8 rows"),
         ({"word": words + 0.5}, [], "Row 0 has the value"),
         ({"word": words.astype(np.int64) + 2**40}, [], "takes int32"),
         ({"level": np.where(np.arange(64)[:, None] == 7, np.nan, levels)}, [], "Row 7 has the value nan"),
@@ -72,6 +78,65 @@ def test_refusals_leave_every_file_as_it_was(jqsim, tokens):
         status, _, error = jqsim("quantize", "net.tflite", "bad.npz", "--output", "old.tflite", *arguments)
         assert (status, cause in error) == (2, True), error
         assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def figures(label, text):
+    return [float(figure.replace(",", "")) for figure in re.findall(rf"{label}.*?  +([0-9.,]+)", text)]
+
+
+def test_a_budget_gets_rules_and_a_refined_file_that_fits(jqsim):
+    g = Subgraph()
+    hidden = g.FULLY_CONNECTED(g.input(1, 64), g.weight(16, 64), g.weight(16), name=f"net/{HOSTILE}/BiasAdd")
+    g.save(Path("net.tflite"), g.FULLY_CONNECTED(hidden, g.weight(64, 16), g.weight(64)))
+    random = np.random.default_rng(0)
+    x, unseen = np.float32(random.normal(size=(2, 128, 4)) @ random.normal(size=(4, 64)))
+    np.save("x.npy", x)
+    command = "quantize", "net.tflite", "x.npy", "--output=out.tflite", "--activations=int8"
+    status, _, error = jqsim(*command, "--flash=0.5KiB")
+    assert (status, "the budget has 512" in error, Path("out.tflite").exists()) == (2, True, False), error
+    least = int(re.search(r"at least ([\d,]+) bytes", error)[1].replace(",", ""))
+
+    status, out, error = jqsim(*command, f"--flash={least}", "--ram=20k")
+    assert (status, "0 of 8,192 outputs differ" in out, "of 20,000 bytes" in out) == (0, True, True), out + error
+    assert Path("out.tflite").stat().st_size == least
+    exec(re.search(r"^rules = .*?^]", out, re.DOTALL | re.MULTILINE)[0], pasted := {"jq": jq})
+    assert [rule.weights or rule.activations for rule in pasted["rules"]] == ["int4", "int4", "int8"]
+    # The figure for the held-out rows must hold for new ones, and against the float file itself.
+    model, (before, after) = jq.load("out.tflite"), figures("refining,", out)
+    found = model.outputs[0].dequantize(model(model.inputs[0].quantize(unseen)))
+    assert (
+        before + 6
+        < after
+        == pytest.approx(decibels(on_litert(Path("net.tflite").read_bytes(), unseen)[0], found), abs=4)
+    )
+    page = Path("out.report.html").read_text(encoding="utf-8")
+    assert all(part in page for part in ("<svg", "budget of flash", "refined, on held-out rows", "<h2>Sensitivity"))
+    assert "<b>[red]" not in page and "\x1b" not in page + out
+
+
+def test_a_quantized_file_gets_narrower_weights_from_the_command_and_from_a_config(jqsim):
+    classifier().save(Path("m.tflite"))
+    old, random = jq.load("m.tflite"), np.random.default_rng(0)
+    codes = np.int8(random.normal(size=(256, 6)) * 30)
+    np.savez("d.npz", x=codes, y=(np.argmax(old(codes), 1) + 1) % 3)
+    command = "quantize", "m.tflite", "d.npz", "--output=out.tflite"
+    assert "give --weights int4" in jqsim(*command)[2]
+    assert "Leave out --activations" in jqsim(*command, "--activations=int16")[2]
+    status, out, error = jqsim(*command, "--weights=int4", "--no-refine")
+    assert (status, "0 of 768 outputs differ" in out, "refining" in out) == (0, True, False), out + error
+    new = jq.load("out.tflite")
+    assert new.inputs == old.inputs and "int4" in str(new)
+    measured = decibels(*(model.outputs[0].dequantize(model(codes)) for model in (old, new)))
+    assert figures("Signal to error", out) == [pytest.approx(measured, abs=2)]  # The old file rounds its layers too.
+
+    # Every label is wrong, so only a model that learns from the file alone goes on agreeing with it.
+    rules = '[quantization]\nrules = [{ weights = "int4" }]\n[train]\nqat_learning_rate = 0.01\nqat_epochs = 20'
+    Path("c.toml").write_text(f'[model]\nfile = "m.tflite"\n[data]\ntrain = "d.npz"\ntest = 0.25\n{rules}')
+    status, out, error = jqsim("train", "c.toml", "--set=train.distillation=1")
+    metrics, new = json.loads(Path("runs/c/metrics.json").read_text()), jq.load("runs/c/model.tflite")
+    assert (status, "int4" in str(new)) == (0, True), out + error
+    assert (np.argmax(new(codes), 1) == np.argmax(old(codes), 1)).mean() > 0.9
+    assert 0 < metrics["losses"]["qat"][-1] < metrics["losses"]["qat"][0] < 0.1
 
 
 @pytest.fixture
@@ -89,7 +154,13 @@ def pictures(jqsim):
 
 
 def test_training_starts_from_a_float_file_and_resumes(jqsim, pictures, monkeypatch):
-    batches = loop._batches
+    more = "distillation = 0.25\n[export]\ninput_type = 'uint8'\n[quantization]\nrefine = true\nflash = "
+    plain, batches = Path("c.toml").read_text(), loop._batches
+    Path("c.toml").write_text(f"{plain}\n{more}100")
+    error = jqsim("train", "c.toml")[2]
+    least = int(re.search(r"at least ([\d,]+) bytes.*--resume goes on", error)[1].replace(",", ""))
+    Path("c.toml").write_text(f"{plain}\n{more}{least}")
+    assert jqsim("train", "c.toml", "--out=whole")[0] == 0
 
     def interrupted(data, config, phase, *rest):
         for count, batch in enumerate(batches(data, config, phase, *rest)):
@@ -99,12 +170,20 @@ def test_training_starts_from_a_float_file_and_resumes(jqsim, pictures, monkeypa
 
     with monkeypatch.context() as patch:
         patch.setattr(loop, "_batches", interrupted)
-        assert jqsim("train", "c.toml")[0] == 130
+        assert jqsim("train", "c.toml", "--resume")[0] == 130
+    monkeypatch.delattr(budgeting, "search")  # Their results are stored, so neither may run again.
+    monkeypatch.delattr(post_training, "refine_and_measure")
+    assert f"flash = {least}" in jqsim("train", "c.toml", "--resume", "--set=quantization.flash=1MB")[2]
     assert "train.float_epochs = 10" in jqsim("train", "c.toml", "--resume", "--set=train.float_epochs=3")[2]
     status, out, error = jqsim("train", "c.toml", "--resume")
     assert (status, "0 of 20 outputs differ" in out, "channels first" in out) == (0, True, True), error
     metrics = json.loads(Path("runs/c/metrics.json").read_text())
     assert [layer["operator"] for layer in metrics["layers"] if layer["operator"] != "reshape"] == ["conv", "softmax"]
+    file, whole = Path("runs/c/model.tflite").read_bytes(), json.loads(Path("whole/metrics.json").read_text())
+    assert file == Path("whole/model.tflite").read_bytes() and len(file) == least
+    assert all(metrics[key] == whole[key] and whole[key] for key in ("losses", "budget", "refining"))
+    (rule,) = tomllib.loads(re.search(r"^rules = .*?^]", out, re.DOTALL | re.MULTILINE)[0])["rules"]
+    assert rule["weights"] == "int4" and "Size against error" in Path("runs/c/report.html").read_text(encoding="utf-8")
     # If two probabilities were taken for logits, the loss could not fall below 0.31.
     assert metrics["qat_accuracy"] == 1 and max(losses[-1] for losses in metrics["losses"].values()) < 0.1
     assert jq.load("runs/c/model.tflite").inputs[0].shape == (1, 4, 5, 3)

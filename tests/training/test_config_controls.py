@@ -12,6 +12,8 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import jqsim as jq
+from jqsim.ptq.refining import Gain
+from jqsim.quantization.health import RUINED
 from jqsim.training.config.reading import read_config, read_keys, validate
 from jqsim.training.data import load_data
 from jqsim.training.data.byte_grid import byte_grid
@@ -193,6 +195,12 @@ def test_a_trained_model_that_clips_inside_or_is_far_from_float(log):
     assert warnings({}, healthy) == []
     assert "far from its own graph run in float" in warnings({}, ruined)[0]
     assert "clips: after training" in warnings({plan.graph.outputs[0]: noise}, ruined)[0]
+
+    # A warning from before refining is dropped only if refining changed the model, and it now measures well.
+    early, gain = [f"{RUINED}.", "The calibration data is constant."], Gain(8, 3, 30)
+    assert findings.after_refining(early, qat, gain, [x]) == early[1:]
+    assert findings.after_refining(early, qat, Gain(8, 3, 3), [x]) == early
+    assert "Refining did not mend that" in findings.after_refining(early, qat, gain, [8 * x])[0]
 
 
 def test_a_stored_run_or_sweep_keeps_its_version_of_lowering(jqsim):

@@ -1,6 +1,7 @@
 """The keys of a config. docs/config.md is generated from their descriptions."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,9 +10,11 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     PlainValidator,
+    TypeAdapter,
     ValidationInfo,
     model_validator,
 )
@@ -49,6 +52,16 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def as_bytes(size: Any) -> int:
+    """A size such as 200000, "200k", "200kB" or "64KiB", in bytes."""
+    text, count = str(size).lower().replace("_", "").removesuffix("b"), 0
+    if re.fullmatch(r"[0-9]{1,12}|[0-9]{1,9}(\.[0-9]+)? ?[km]i?", text):
+        count = int(TypeAdapter(ByteSize).validate_python(f"{text}b"))
+    if not count:
+        raise ValueError(f'give a positive number of bytes, or a size such as "200kB" or "64KiB", not {size!r:.80}')
+    return count
+
+
 def _key(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
 
@@ -56,6 +69,7 @@ def _key(default: Any, description: str, **limits: Any) -> Any:
 File = Annotated[str, AfterValidator(_beside_config)]
 HeldOut = Annotated[Any, PlainValidator(_held_out)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+Bytes = Annotated[int, BeforeValidator(as_bytes)]
 PortType = Literal["int8", "uint8", "int16", "float32"]
 Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
 
@@ -213,7 +227,9 @@ class QuantizationSection(Section):
     percentile: float = _key(
         99.99, "For the `percentile` method, the percentile that is the top of the range.", gt=50, le=100
     )
-    calibration_rows: Count = _key(1024, "How many training rows, drawn at random, calibration sees.")
+    calibration_rows: Count = _key(
+        1024, "How many training rows, drawn at random, calibration sees. A budget and refining use up to 1,024."
+    )
     learn_scales: bool = _key(True, "Whether scales train.")
     avoid_overflow: bool = _key(False, "Whether to bound the weights to the accumulator.")
     reestimate: bool | None = _key(
@@ -226,6 +242,15 @@ class QuantizationSection(Section):
     rules: list[RuleSection] | None = _key(
         None, 'Tables with the fields of a [rule](narrow.md#rules), such as `[{ pattern = "head", weights = "int4" }]`.'
     )
+    flash: Bytes | None = _key(
+        None,
+        'The most bytes that `model.tflite` may have, as a number or such as `"200kB"` or `"64KiB"`. The run then '
+        "[chooses the widths](training.md#budgets-refining-and-distillation) that `rules` leave open.",
+    )
+    ram: Bytes | None = _key(None, "The same for TFLite Micro's tensor arena.")
+    refine: bool = _key(
+        False, "Whether to fit the integers to the float model with `jq.refine`, before exact training."
+    )
     lowering: Literal[1, 2] = _key(
         2,
         "The version of the steps from a float model to integer layers. With 1, an input of bytes gets no pinned "
@@ -236,6 +261,9 @@ class QuantizationSection(Section):
     def _is_a_target(self) -> Self:
         self.chosen_target()
         return self
+
+    def has_budget(self) -> bool:
+        return bool(self.flash or self.ram)
 
     def chosen_target(self) -> targets.Target:
         changes = self.model_dump(include={"rounding", "multiplier_bits", "accumulator_bits", "overflow"})
@@ -265,6 +293,12 @@ class TrainSection(Section):
     float_learning_rate: float = _key(3e-3, "The peak learning rate in float.", gt=0)
     qat_learning_rate: float = _key(1e-4, "The peak learning rate on the exact integers.", gt=0)
     weight_decay: float = _key(0.01, "The weight decay. It applies to kernels only.", ge=0)
+    distillation: float = _key(
+        0.0,
+        "In exact training, the share of the loss that is taken against the float model, and not against the labels.",
+        ge=0,
+        le=1,
+    )
     checkpoint_seconds: float = _key(15.0, "The time between checkpoints.", ge=0)
 
 

@@ -3,19 +3,22 @@
 import contextlib
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from jqsim.engine.ports import Port
 from jqsim.formats.arrays import blocks
 from jqsim.ops.softmax import Softmax
-from jqsim.quantization.health import QuantizationWarning, output_damage
-from jqsim.quantization.module import TrainableModel
+from jqsim.ptq import layerwise, teacher
+from jqsim.ptq.refining import Gain
+from jqsim.quantization.health import RUINED, QuantizationWarning, output_damage
+from jqsim.quantization.module import TrainableModel, float_state
 from jqsim.quantization.plan import Plan
+from jqsim.quantization.state import float_constants
 from jqsim.targets import is_custom
 from jqsim.training.data.rows import Dataset, Rows
-from jqsim.training.report.measures import Measures
+from jqsim.training.report.measures import MAX_MEASURED_ROWS, Measures
 
 _MOST_CLIPPED = 0.02  # A range may clip this fraction of the values without a warning.
 _FEWEST_CLIPPED = 3  # In a small test set, fewer values than this may be chance.
@@ -75,6 +78,20 @@ def in_config_terms(text: str, data: Dataset, rows: np.ndarray) -> str:
     return re.sub(
         r"row (\d+) of the calibration data", lambda row: data.place(data.train.x.index[rows[int(row[1])]]), text
     )
+
+
+def after_refining(problems: list[str], qat: TrainableModel, gain: Gain, inputs: Sequence[np.ndarray]) -> list[str]:
+    """Those of calibration's warnings that still hold for the refined model. A fault of the data always does."""
+    others = [text for text in problems if not text.startswith(RUINED)]
+    if others == problems or gain.after_db <= gain.before_db:
+        return problems
+    plan, step = qat._plan, -(-len(inputs[0]) // MAX_MEASURED_ROWS)
+    rows, wanted = teacher.as_graph_rows(plan, [x[::step] for x in inputs]), layerwise.watched(plan)
+    expected = teacher.float_values(plan, float_constants(plan, float_state(qat).variables), rows, wanted)
+    found = teacher.exact_values(plan, qat._state(), rows, wanted, plan.graph.outputs)
+    if not output_damage(plan, teacher.outputs_of(plan, expected), teacher.outputs_of(plan, found)):
+        return others
+    return [text if text in others else f"{text} Refining did not mend that." for text in problems]
 
 
 def after_training(

@@ -1,6 +1,6 @@
 """Measure each layer of a trained model: its noise against float, its saturation and its accumulator's headroom."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +12,13 @@ from jqsim.engine.hazards import width
 from jqsim.engine.model import contents, find_accumulators, numbers
 from jqsim.kernels.base import Sums
 from jqsim.ops.loops import LoopPart, step_counts
-from jqsim.quantization.module import TrainableModel
-from jqsim.quantization.noise import LayerNoise, Totals, in_float
+from jqsim.ptq.refining import Gain
+from jqsim.ptq.teacher import as_graph_rows, in_float
+from jqsim.quantization.module import TrainableModel, float_state
+from jqsim.quantization.noise import LayerNoise, Totals
 from jqsim.quantization.quantizer import as_trained
+from jqsim.quantization.simulation import Grid
+from jqsim.quantization.state import float_constants
 from jqsim.training.data.rows import Rows
 
 MAX_MEASURED_ROWS = 256
@@ -31,25 +35,38 @@ class Measures(NamedTuple):
     integer_outputs: list[np.ndarray]  # These are the codes, dequantized.
 
 
-def _decibels(value: float) -> float | None:
+def finite_decibels(value: float) -> float | None:
+    """JSON has no infinity, so a ratio without any error is None."""
     return round(value, 2) if np.isfinite(value) else None
+
+
+def gain_metrics(gain: Gain | None) -> dict[str, Any] | None:
+    if gain is None:
+        return None
+    return {"rows": gain.rows, "before_db": finite_decibels(gain.before_db), "after_db": finite_decibels(gain.after_db)}
 
 
 def _noise_keys(noise: LayerNoise | None) -> dict[str, Any]:
     return {
-        "sqnr_db": noise and _decibels(noise.sqnr_db),
+        "sqnr_db": noise and finite_decibels(noise.sqnr_db),
         "saturated": noise and noise.clipped,
         "worst_channel": noise and noise.worst_channel,
-        "worst_channel_db": noise and _decibels(noise.worst_channel_db),
+        "worst_channel_db": noise and finite_decibels(noise.worst_channel_db),
     }
 
 
 def measure_layers(
-    qat: TrainableModel, inputs: Sequence[Rows | np.ndarray], most_rows: int = MAX_MEASURED_ROWS
+    qat: TrainableModel,
+    inputs: Sequence[Rows | np.ndarray],
+    most_rows: int = MAX_MEASURED_ROWS,
+    grids: Mapping[int, Grid] | None = None,
 ) -> Measures:
-    """Measure on an evenly spread sample of the rows. A layer's noise includes all that has built up before it."""
-    plan, state = qat._plan, qat._state()
-    model = as_trained(plan, state)  # In the file, the layers inside a loop cannot be read.
+    """Measure on an evenly spread sample of the rows. A layer's noise includes all that has built up before it.
+
+    The float model rounds or clips the tensors that are in `grids`.
+    """
+    plan, constants = qat._plan, float_constants(qat._plan, float_state(qat).variables)
+    model = as_trained(plan, qat._state())  # In the file, the layers inside a loop cannot be read.
     graph, quants = contents(model).graph, jax.device_get(contents(model).quants)
     markers, steps = {node.output for node in graph.nodes if isinstance(node.op, LoopPart)}, step_counts(graph)
     outputs, accumulating = [i for i in graph.layers if i not in markers], find_accumulators(graph, None)
@@ -62,15 +79,12 @@ def measure_layers(
     input_codes, output_codes, float_outputs = [], [], []
     bits_seen = dict.fromkeys(accumulating, 0)
     for batch in sample.reshape(batch_size, -1).T:
-        rows = [
-            x[batch][:, None].astype(np.float32 if port.scale else port.dtype)
-            for port, x in zip(model.inputs, inputs, strict=True)
-        ]
+        rows = as_graph_rows(plan, [x[batch] for x in inputs])
         input_codes.append([np.asarray(port.quantize(x)) for port, x in zip(model.inputs, rows, strict=True)])
         feeds = dict(zip(graph.inputs, input_codes[-1], strict=True))
         results, _ = execute(Request(graph, wanted, accumulating), numbers(model), feeds)
         codes, all_sums = dict(zip(wanted, results, strict=False)), results[len(wanted) :]
-        reals = dict(zip(wanted, jax.device_get(in_float(plan, state, rows, wanted)), strict=True))
+        reals = dict(zip(wanted, jax.device_get(in_float(plan, wanted, constants, grids or {}, rows)), strict=True))
         for index, total in totals.items():
             total.add(codes[index], reals[index])
         float_outputs.append([reals[index] for index in graph.outputs])

@@ -1,17 +1,18 @@
 """A report, as one HTML page that needs no network. The layouts are in the `.jinja` files."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jinja2
 import numpy as np
 
 from jqsim.engine.model import IntegerModel
+from jqsim.lowering.rules import Rule
 from jqsim.text import printable
 from jqsim.training.data.rows import Dataset, Rows
 from jqsim.training.data.scores import predictions
-from jqsim.training.report import plots
+from jqsim.training.report import plots, summary
 from jqsim.training.report.measures import MAX_MEASURED_ROWS
-from jqsim.training.report.summary import check_failed, quantizing_rows, summary_rows, verdict
 
 _MAX_MATRIX_CLASSES = 40  # With more classes, the page lists the commonest mistakes in place of a matrix.
 _MAX_LISTED_MISTAKES = 30
@@ -59,8 +60,10 @@ def _page(template: str, name: str, metrics: dict[str, Any], **values: Any) -> b
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"format_as": format, "printable": printable}
-    check = {"verdict": verdict(metrics["runtime"]), "check_failed": check_failed(metrics["runtime"])}
+    environment.filters |= {"format_as": format, "printable": printable, "in_decibels": summary.in_decibels}
+    check = {"verdict": summary.verdict(metrics["runtime"]), "check_failed": summary.check_failed(metrics["runtime"])}
+    if metrics["budget"]:
+        values["sizes_svg"] = plots.size_against_error(metrics["budget"], metrics["refining"])
     html = environment.get_template(template).render(name=name, metrics=metrics, **check, **values)
     return html.encode(errors="replace")
 
@@ -77,21 +80,25 @@ def render(name: str, metrics: dict[str, Any], data: Dataset, outputs: np.ndarra
         metrics,
         data=data,
         config=config,
-        summary=summary_rows(metrics),
+        summary=summary.summary_rows(metrics),
+        rules=summary.rules_in_toml(metrics["budget"]["rules"]) if metrics["budget"] else [],
         curves_svg=_training_curves(metrics),
         measured_rows=f"up to {MAX_MEASURED_ROWS} test rows",
         **errors,
     )
 
 
-def render_quantized(name: str, metrics: dict[str, Any], model: IntegerModel, facts: list[tuple[str, str]]) -> bytes:
+def render_quantized(
+    name: str, metrics: dict[str, Any], model: IntegerModel, facts: list[tuple[str, str]], rules: Sequence[Rule]
+) -> bytes:
     """The page for a file that `jqsim quantize` wrote. `facts` say how it was made, each as a label and a text."""
     return _page(
         "quantized.html.jinja",
         name,
         metrics,
         facts=facts,
-        summary=quantizing_rows(metrics),
+        summary=summary.quantizing_rows(metrics),
+        rules=summary.rules_in_python(rules),
         ports=[*(("input", port) for port in model.inputs), *(("output", port) for port in model.outputs)],
         measured_rows=f"{metrics['measured_rows']:,} of the calibration rows",
     )

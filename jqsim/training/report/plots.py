@@ -1,6 +1,7 @@
 """The report's plots, as SVG. Matplotlib is slow to import, so that waits until a plot is drawn."""
 
 import io
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,6 +43,36 @@ def curves(panels: dict[str, dict[str, Sequence[float]]]) -> str:
         axes.set(xlabel="epoch", ylabel=label, yscale="log" if logarithmic else "linear")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.legend(frameon=False)
+    return _svg(figure)
+
+
+def size_against_error(budget: dict[str, Any], gain: dict[str, Any] | None) -> str:
+    """The measured choices of widths, with a line for each choice of activations. The arguments are the metrics'."""
+    figure, families = _figure(9, 3.6), defaultdict[str, list[dict[str, Any]]](list)
+    axes, choices = figure.subplots(), sorted(budget["choices"], key=lambda choice: choice["file_bytes"])
+
+    def draw(points: Sequence[dict[str, Any]], style: str, label: str, **keywords: Any) -> None:
+        if finite := [(point["file_bytes"], point["sqnr_db"]) for point in points if point["sqnr_db"] is not None]:
+            axes.plot(*zip(*finite, strict=True), style, label=label, **keywords)
+
+    for choice in choices:
+        families[choice["label"].partition(",")[0]].append(choice)
+    for label, members in families.items():
+        draw(members, "o-", label, linewidth=1)
+    too_large = [choice for choice in choices if budget["ram"] and choice["arena_bytes"] > budget["ram"]]
+    draw(too_large, "xk", "over the budget of RAM", markersize=10)
+    (chosen,) = (choice for choice in choices if choice["chosen"])
+    draw([chosen], "ok", "chosen", markersize=13, fillstyle="none")
+    if gain:
+        ends = [chosen | {"sqnr_db": gain[key]} for key in ("before_db", "after_db")]
+        draw(ends, "*-C3", "refined, on held-out rows", markersize=13, markevery=[-1], linewidth=1)
+    # A budget far above every choice would squeeze them all into one corner.
+    if budget["flash"] and budget["flash"] < 3 * choices[-1]["file_bytes"]:
+        axes.axvline(budget["flash"], color="0.4", linestyle="--", linewidth=1, label="budget of flash")
+    axes.set(xlabel="file size in bytes", ylabel="signal to error in dB (higher is better)")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.margins(0.08)
+    figure.legend(loc="outside right upper", frameon=False)
     return _svg(figure)
 
 

@@ -1,13 +1,17 @@
 """The main results of a run in words, for both the terminal and the HTML page."""
 
+import json
 import platform
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
 import jqsim
+from jqsim.lowering.rules import Rule
 from jqsim.text import printable
 
 _STAGES = {"float": "Float", "ptq": "Post-training integer", "qat": "Trained integer"}
+_SOURCE_SIZES = {"float_bytes": "Weights in float32", "source_bytes": "Size of the original file"}
 
 
 def summary_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
@@ -16,7 +20,7 @@ def summary_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
         rows = [(f"{label} accuracy", f"{metrics[f'{stage}_accuracy']:.2%}") for stage, label in _STAGES.items()]
     else:
         rows = [(f"{label} RMS error", f"{metrics[f'{stage}_rmse']:.4g}") for stage, label in _STAGES.items()]
-    return rows + _size_rows(metrics)
+    return rows + _refining_rows(metrics) + _size_rows(metrics)
 
 
 def quantizing_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
@@ -26,16 +30,47 @@ def quantizing_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append((f"Signal to error of {output['name']!r}", f"{output['sqnr_db']:.1f} dB"))
         if output["same_largest"] is not None:
             rows.append((f"Rows of {output['name']!r} with float's largest value", f"{output['same_largest']:.1%}"))
-    return [*rows, *_size_rows(metrics), ("Weights in float32", f"{metrics['float_bytes']:,} bytes")]
+    sources = [(label, f"{metrics[key]:,} bytes") for key, label in _SOURCE_SIZES.items() if key in metrics]
+    return rows + _refining_rows(metrics) + _size_rows(metrics) + sources
+
+
+def in_decibels(ratio: float | None) -> str:
+    return "no error" if ratio is None else f"{ratio:.1f} dB"
+
+
+def _refining_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+    if not (gain := metrics["refining"]):
+        return []
+    return [
+        (f"Signal to error {when} refining, on {gain['rows']:,} held-out row(s)", in_decibels(gain[f"{when}_db"]))
+        for when in ("before", "after")
+    ]
 
 
 def _size_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
     rows = [("Weights", f"{metrics['weights']:,}")]
     rows.append(("MACs for one row", f"{sum(layer['macs'] for layer in metrics['layers']):,}"))
-    rows.append(("File size", f"{metrics['file_bytes']:,} bytes"))
+    for label, key, limit in ("File size", "file_bytes", "flash"), ("Arena on TFLite Micro", "arena_bytes", "ram"):
+        allowed = (metrics["budget"] or {}).get(limit)
+        if metrics[key] is not None:
+            rows.append((label, f"{metrics[key]:,} of {allowed:,} bytes" if allowed else f"{metrics[key]:,} bytes"))
     if "overflows" in metrics:
         rows.append(("Sums that overflow", f"{sum(metrics['overflows'].values()):,}"))
     return rows
+
+
+def rules_in_python(rules: Sequence[Rule]) -> list[str]:
+    return _as_list([repr(rule) for rule in rules])
+
+
+def rules_in_toml(rules: Sequence[dict[str, Any]]) -> list[str]:
+    pairs = ((f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in rule.items()) for rule in rules)
+    return _as_list([f"{{ {', '.join(fields)} }}" for fields in pairs])
+
+
+def _as_list(rules: Sequence[str]) -> list[str]:
+    """The lines of a list, which Python and TOML write alike."""
+    return ["rules = [", *(f"    {rule}," for rule in rules), "]"] if rules else ["rules = []"]
 
 
 def versions() -> dict[str, str]:

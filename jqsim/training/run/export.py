@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jqsim import formats
+from jqsim.analysis.inspection import inspect
 from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.ports import Port
 from jqsim.errors import Error
@@ -100,6 +101,7 @@ def check_file(model: IntegerModel, path: Path, test: Path) -> dict[str, Any]:
     return {
         "weights": sum(graph.tensors[index].size for index in constants),
         "file_bytes": path.stat().st_size,
+        "arena_bytes": inspect(model)["arena_bytes"],
         "target": model.target.name,
         "runtime": check_on_runtime(model.target.name, path, test, arena, bool(graph.states)),
     }

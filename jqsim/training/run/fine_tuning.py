@@ -65,12 +65,15 @@ def final_softmax(graph: Graph) -> Node | None:
     return node if node and isinstance(node.op, Softmax) else None
 
 
+def place_of_logits(graph: Graph) -> tuple[int, float]:
+    """The tensor that holds the scores, which is before any final softmax, and the factor that makes them logits."""
+    node = final_softmax(graph)
+    return (node.inputs[0], node.op.beta) if node and isinstance(node.op, Softmax) else (graph.outputs[0], 1.0)
+
+
 def logits(qat: module.TrainableModel, x: jax.Array) -> jax.Array:
     """The model's scores, from before its softmax if it ends in one."""
-    graph, factor = qat._plan.graph, 1.0
-    (index,), node = graph.outputs, final_softmax(graph)
-    if node and isinstance(node.op, Softmax):
-        index, factor = node.inputs[0], node.op.beta
+    index, factor = place_of_logits(qat._plan.graph)
     (value,) = module.run(qat, [x], (index,))
     assert value.real is not None
     return factor * value.real.reshape(len(x), -1)

@@ -31,7 +31,7 @@ def _variables(net: nnx.Module) -> dict[str, nnx.Variable]:
 
 def file_for(folder: Path, config: Config, data: Dataset, held: Held) -> Path:
     """The file's name is a hash of everything that float training depends on."""
-    train = config.train.model_dump(exclude={"qat_epochs", "qat_learning_rate", "checkpoint_seconds"})
+    train = config.train.model_dump(exclude={"qat_epochs", "qat_learning_rate", "distillation", "checkpoint_seconds"})
     sections = [section.model_dump() for section in (config.model, config.data, config.augment)]
     source = Path(config.model.source.rpartition(":")[0]).read_bytes() if config.model.source else b""
     digest = hashlib.sha256(json.dumps([train, sections, data.digest]).encode() + source)

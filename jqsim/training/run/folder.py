@@ -13,7 +13,7 @@ import filelock
 import numpy as np
 from flax import nnx
 
-from jqsim.errors import Error, cannot_write
+from jqsim.errors import Error, cannot_read, cannot_write
 from jqsim.formats import write_atomically
 from jqsim.formats.arrays import write_npz
 from jqsim.training.cluster import from_leader, is_leader
@@ -99,6 +99,7 @@ class RunFolder:
         self.report = path / "report.html"
         self.config = path / "resolved.toml"
         self.checkpoints = path / "checkpoints"
+        self.budget = self.checkpoints / "budget-resume.json"
         self.preprocessing = path / "preprocessing.json"
         self.started = False
         self._lock: filelock.BaseFileLock | None = None
@@ -168,6 +169,10 @@ class RunFolder:
             # After a loss of NaN, the user has to lower the learning rate of the unfinished phase.
             if not self.metrics.exists() and not checkpoints.is_complete(self.resume_file(phase)):
                 keys.add(f"{phase}_learning_rate")
+        # A budget that cannot be met is refused only after float training, which need not be lost.
+        later = self.budget, self.resume_file("refine"), self.resume_file("qat"), self.metrics
+        if not any(path.exists() for path in later):
+            keys |= {"flash", "ram"}
         # A run takes these values from a quantized file, and not from the config.
         if config.model.file and not is_float_file(config.model.file):
             keys.add("float_epochs")
@@ -241,6 +246,25 @@ class RunFolder:
         path = self.checkpoints / phase
         metadata = {"format_version": checkpoints.FORMAT_VERSION, **checkpoints.scale_tensors(model)}
         self._write_as_leader(path, lambda: orbax.write_checkpoint(path, model, metadata))
+
+    def write_budget(self, budget: dict[str, Any]) -> None:
+        self.write_json(self.budget, {"budget": budget})
+
+    @one_line_errors()
+    def stored_budget(self) -> dict[str, Any] | None:
+        """What `write_budget` stored before the run was stopped, if anything. Every process gets the leader's."""
+
+        def read() -> dict[str, np.ndarray]:
+            try:
+                return {"bytes": np.frombuffer(self.budget.read_bytes(), np.uint8)} if self.budget.exists() else {}
+            except OSError as error:
+                raise cannot_read(self.budget, error) from None
+
+        stored = from_leader(read)
+        try:
+            return json.loads(stored["bytes"].tobytes())["budget"] if stored else None
+        except (ValueError, LookupError, TypeError):
+            raise Error(f"{self.budget} is damaged. Delete it, and --resume will choose the rules again.") from None
 
     def resume_file(self, phase: str) -> Path:
         return self.checkpoints / f"{phase}-resume.npz"

@@ -19,6 +19,7 @@ from jqsim.training.data.augment import augmented
 from jqsim.training.data.rows import Dataset
 from jqsim.training.data.scores import score
 from jqsim.training.run.checkpoints import PhaseSnapshot, scale_tensors
+from jqsim.training.run.distillation import Teacher
 from jqsim.training.run.evaluation import Evaluator
 from jqsim.training.run.folder import RunFolder
 from jqsim.training.run.held import Held
@@ -67,6 +68,7 @@ def fit(
     folder: RunFolder,
     progress: Progress,
     held: Held | None = None,
+    teacher: Teacher | None = None,
 ) -> History:
     """Train the evaluator's model in place, going on from the phase's resume file if there is one."""
     epochs = getattr(config.train, f"{phase}_epochs")
@@ -76,7 +78,7 @@ def fit(
     steps_per_epoch = len(data.train.x) // batch_size
     steps = epochs * steps_per_epoch
     optimizer = _optimizer(getattr(config.train, f"{phase}_learning_rate"), steps, config.train.weight_decay)
-    trainer = Trainer(evaluator.model, optimizer, batch_size, predict, held or {})
+    trainer = Trainer(evaluator.model, optimizer, batch_size, predict, held or {}, teacher, config.train.distillation)
 
     def named(state: list[Any]) -> dict[str, Any]:
         return dict(zip(trainer.names, state, strict=True))

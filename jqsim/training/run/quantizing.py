@@ -1,71 +1,88 @@
-"""The stages of `jqsim quantize`: calibrate a float file, measure the result, and check it on the runtime."""
+"""The stages of `jqsim quantize`: choose widths, calibrate, refine, measure the result, and check it on the runtime."""
 
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from flax import nnx
 from rich.progress import Progress
 
 from jqsim import formats
-from jqsim.analysis.inputs import read_calibration
 from jqsim.analysis.inspection import inspect
 from jqsim.engine.model import IntegerModel
-from jqsim.formats.arrays import blocks, to_npz
+from jqsim.errors import Error
+from jqsim.formats.arrays import to_npz
 from jqsim.formats.tosa.fitness import is_tosa
-from jqsim.importers import load_float
-from jqsim.importers.network import Network
 from jqsim.lowering.rules import Rule
-from jqsim.pipeline import prepare
+from jqsim.ptq.refining import FEWEST_ROWS, refine_and_measure
+from jqsim.ptq.teacher import file_grids
 from jqsim.quantization.damage import decibels
 from jqsim.quantization.health import output_damage
-from jqsim.targets import Target
-from jqsim.training.models.float_file import WithNamedPorts
+from jqsim.quantization.module import TrainableModel
 from jqsim.training.report import findings, page, summary
-from jqsim.training.report.measures import MAX_MEASURED_ROWS, Measures, measure_layers
+from jqsim.training.report.measures import MAX_MEASURED_ROWS, Measures, gain_metrics, measure_layers
+from jqsim.training.run import budgeting
 from jqsim.training.run.export import check_file
 from jqsim.training.run.progress import say, stage
+from jqsim.training.run.sources import open_source
 
 # A runtime's reference kernels are slow, so a large model is measured and checked on fewer rows.
 _MOST_MACS = 2**33
 _FEWEST_ROWS = 4
-_BATCH_ELEMENTS = 2**22
-_PROGRESS_STEPS = 20
+
+
+class Options(NamedTuple):
+    """What the command's options ask for. Without `refine`, the count of rows decides."""
+
+    target: str | None
+    rules: Sequence[Rule]
+    flash: int | None
+    ram: int | None
+    refine: bool | None
 
 
 class Quantized(NamedTuple):
     file: bytes
     report: bytes
     metrics: dict[str, Any]
+    rules: list[Rule]  # These are the chosen ones, and then the user's.
 
 
-def quantize(
-    path: Path, files: Sequence[Path], name: str, target: Target, rules: Sequence[Rule], progress: Progress
-) -> Quantized:
+def quantize(path: Path, files: Sequence[Path], name: str, options: Options, progress: Progress) -> Quantized:
     """Quantize the model at `path` on the rows in `files`. `name` is the title of the report."""
+    has_budget = bool(options.flash or options.ram)
     with stage(progress, "Reading"):
-        net = load_float(path)
-        inputs, notes = read_calibration(net.inputs, files)
-    described = (f"{port.name!r} {x.dtype} {x.shape[1:]}" for port, x in zip(net.inputs, inputs, strict=True))
-    say(progress, [*notes, f"Calibrating for {target.name} on {len(inputs[0]):,} row(s) of {', '.join(described)}."])
+        source = open_source(path, files, options.target, options.rules, has_budget)
+    count, notes = len(source.inputs[0]), list(source.notes)
+    if count < FEWEST_ROWS and options.refine:
+        raise Error(f"--refine needs at least {FEWEST_ROWS} rows, and got {count}. Give it a few hundred.")
+    if count < FEWEST_ROWS and options.refine is None:
+        notes.append(f"The model is not refined, since that needs at least {FEWEST_ROWS} rows.")
+    say(progress, [*notes, source.description])
 
+    budget, gain = None, None
+    if has_budget:
+        budget = budgeting.choose(source.subject(options.rules), options.flash, options.ram, progress)
+    rules = [*budgeting.chosen_rules(budget), *options.rules]
     with findings.caught_warnings() as caught:
-        qat = prepare(WithNamedPorts(net), _batches(net, inputs, progress), target, rules=rules)
+        qat = source.prepared(rules, progress)
+    if count >= FEWEST_ROWS and options.refine is not False:
+        with warnings.catch_warnings(action="ignore"):  # What cannot be saved is refused before the long step.
+            formats.serialise(qat.freeze(), Path("model.tflite"))
+        qat, gain = refine_and_measure(qat, [tuple(source.sample)], progress)
+        caught = findings.after_refining(caught, qat, gain, source.sample)
     problems = [findings.in_command_terms(text) for text in caught]
     say(progress, (f"Warning: {problem}" for problem in problems))
 
     with stage(progress, "Export"):
         model = qat.freeze()
         file = formats.serialise(model, Path("model.tflite"))
+        if excess := budgeting.excess(budget, len(file)):
+            raise Error(excess)
 
-    macs = sum(layer["macs"] for layer in inspect(model)["layers"])
-    rows = min(max(_MOST_MACS // max(macs, 1), _FEWEST_ROWS), MAX_MEASURED_ROWS, len(inputs[0]))
-    say(progress, ["Measuring each layer against float, and then checking the file."])
-    with stage(progress, "Measuring"):
-        measured = measure_layers(qat, inputs, rows)
+    measured = _measure(qat, model, source.inputs, progress)
     # Calibration's check leaves out narrow types, and the rounding inside kernels.
     if not problems and (clause := output_damage(qat._plan, measured.float_outputs, measured.integer_outputs)):
         problems.append(f"The model is far from float: {clause}. The report shows the layer at which the error grows.")
@@ -74,34 +91,35 @@ def quantize(
     with stage(progress, "Checking"):
         metrics = {
             **_check(model, file, measured),
-            "float_bytes": sum(weight.nbytes for weight in jax.tree.leaves(nnx.state(net))),
+            **source.sizes,
             "measured_rows": len(measured.output_codes[0]),
             "outputs": list(_nearness(model, measured)),
+            "budget": budget,
+            "refining": gain_metrics(gain),
             "layers": measured.layers,
             "warnings": problems,
             "versions": summary.versions(),
         }
     facts = [
-        ("Float model", str(path)),
-        ("Calibration", f"{len(inputs[0]):,} row(s) of {', '.join(map(str, files))}"),
+        ("Source", str(path)),
+        ("Rows", f"{count:,} of {', '.join(map(str, files))}"),
         *(("Note", note) for note in notes),
         *(
             (key.title(), value)
-            for rule in rules
+            for rule in options.rules
             for key in ("weights", "activations")
             if (value := getattr(rule, key))
         ),
     ]
-    return Quantized(file, page.render_quantized(name, metrics, model, facts), metrics)
+    return Quantized(file, page.render_quantized(name, metrics, model, facts, rules), metrics, rules)
 
 
-def _batches(net: Network, inputs: Sequence[np.ndarray], progress: Progress) -> Iterator[tuple[dict[str, Any], ...]]:
-    """The rows in batches that fit in memory. The bar moves as each is used."""
-    rows, row_size = len(inputs[0]), sum(x[0].size for x in inputs)
-    task = progress.add_task("Calibration", total=rows, note="")
-    for part in blocks((rows, row_size), min(_BATCH_ELEMENTS, max(rows // _PROGRESS_STEPS, 32) * row_size)):
-        yield tuple({port.name: x[part]} for port, x in zip(net.inputs, inputs, strict=True))
-        progress.advance(task, len(inputs[0][part]))
+def _measure(qat: TrainableModel, model: IntegerModel, inputs: Sequence[np.ndarray], progress: Progress) -> Measures:
+    macs = sum(layer["macs"] for layer in inspect(model)["layers"])
+    rows = min(max(_MOST_MACS // max(macs, 1), _FEWEST_ROWS), MAX_MEASURED_ROWS, len(inputs[0]))
+    say(progress, ["Measuring each layer against float, and then checking the file."])
+    with stage(progress, "Measuring"):
+        return measure_layers(qat, inputs, rows, file_grids(qat._plan))
 
 
 def _nearness(model: IntegerModel, measured: Measures) -> Iterator[dict[str, Any]]:

@@ -23,8 +23,8 @@ from jqsim.ir.float_model import FloatModel
 from jqsim.lowering.passes import lower
 from jqsim.lowering.rules import Rule
 from jqsim.pipeline import plan_for, prepare
+from jqsim.ptq.refining import MOST_ROWS
 from jqsim.quantization import module
-from jqsim.quantization.noise import in_float
 from jqsim.quantization.plan import Plan
 from jqsim.training.cluster import is_leader
 from jqsim.training.config.schema import Config, ExportSection
@@ -36,7 +36,7 @@ from jqsim.training.messages import one_line_errors
 from jqsim.training.models.building import build_model, explaining_errors, for_capture
 from jqsim.training.models.float_file import FittedToData, is_float_file
 from jqsim.training.report import findings, measures, page, summary
-from jqsim.training.run import export, fine_tuning, float_cache, loop
+from jqsim.training.run import budgeting, distillation, export, fine_tuning, float_cache, loop, post_training
 from jqsim.training.run.evaluation import Evaluator
 from jqsim.training.run.folder import RunFolder
 from jqsim.training.run.held import held_values
@@ -56,6 +56,7 @@ class _Prepared(NamedTuple):
     float_score: float
     float_history: loop.History
     warnings: list[str]  # What calibration found wrong.
+    budget: dict[str, Any] | None  # This is what the search for rules found.
 
 
 def _check_model(net: nnx.Module, data: Dataset, config: Config) -> tuple[FloatModel, Plan]:
@@ -92,10 +93,13 @@ def _byte_rules(config: Config, data: Dataset, plan: Plan) -> list[Rule]:
 
 
 def _check_export(prepared: Callable[[], module.TrainableModel], config: Config, folder: RunFolder) -> None:
-    """Refuse before any training the types of input and output that the model's file cannot have."""
-    if config.export != ExportSection():
+    """Refuse before any training the types of input and output that the model's file cannot have, or its budget."""
+    if config.export != ExportSection() or config.quantization.has_budget():
         with warnings.catch_warnings(action="ignore"):  # They would be about a model that is not trained yet.
-            export.files(folder, export.as_shipped(prepared().freeze(), config.export))
+            shipped = export.as_shipped(prepared().freeze(), config.export)
+            export.files(folder, shipped)
+        if config.quantization.has_budget():
+            post_training.check_budget(shipped)
 
 
 def _describe_data(data: Dataset, progress: Progress) -> None:
@@ -137,8 +141,7 @@ def _prepare_float_model(
         # Without weights to start from, there is nothing to keep yet.
         held = held_values(net, lowered, arguments["rules"]) if config.model.weights or config.model.file else {}
         arguments["rules"] = [*_byte_rules(config, data, plan), *arguments["rules"]]
-        rows = np.random.default_rng(config.train.seed).permutation(len(data.train.x))
-        rows = rows[: config.quantization.calibration_rows]
+        rows = post_training.calibration_rows(config, data)
 
         def calibrated() -> module.TrainableModel:
             function, variables = for_capture(net)
@@ -163,13 +166,19 @@ def _prepare_float_model(
         if cached:
             float_cache.store(cached, net, history)
 
+    folder.write_checkpoint("float", net)
+    budget = None
+    if config.quantization.has_budget():
+        (function, variables), x = for_capture(net), data.train.x[rows[:MOST_ROWS]]
+        given = arguments | {"variables": variables}
+        arguments["rules"], budget = post_training.with_chosen_rules(function, x, given, config, folder, progress)
+
     with stage(progress, "Calibration"):
-        folder.write_checkpoint("float", net)
         with findings.caught_warnings() as caught:
             qat = calibrated()
         problems = [findings.in_config_terms(text, data, rows) for text in caught]
         (outputs,) = evaluator(data.test.x)
-    return _Prepared(config, data, qat, predict, score(outputs, data.test), history, problems)
+    return _Prepared(config, data, qat, predict, score(outputs, data.test), history, problems, budget)
 
 
 def _log_of_output(net: Any, x: jax.Array) -> jax.Array:
@@ -180,18 +189,22 @@ def _prepare_file(config: Config, data: Dataset, folder: RunFolder, progress: Pr
     """Open the config's quantized file for fine-tuning. Its float score is that of its graph run in float."""
     with stage(progress, "Opening"):
         model, config, data = fine_tuning.open_file(config, data)
-        qat = prepare(model, **config.quantization.prepare_arguments())
+        arguments, rows = config.quantization.prepare_arguments(), post_training.calibration_rows(config, data)
+        qat = prepare(model, **arguments)
         export.input_codes(model, data)  # An input without a scale may refuse the data, so try that before training.
         _check_export(lambda: qat, config, folder)
         _describe_data(data, progress)
         folder.create(config.to_toml())
-        (outputs,) = Evaluator(qat, _in_float)(data.test.x)
+        in_float = distillation.teacher_of(qat)
+        (outputs,) = Evaluator(nnx.Module(), lambda _, x: [in_float(x)])(data.test.x)
+    budget = None
+    if config.quantization.has_budget():
+        x = data.train.x[rows[:MOST_ROWS]]
+        arguments["rules"], budget = post_training.with_chosen_rules(model, x, arguments, config, folder, progress)
+        qat = prepare(model, **arguments)
     predict = fine_tuning.logits if data.classes else operator.call
-    return _Prepared(config, data, qat, predict, score(outputs, data.test), {"losses": [], "validation": []}, [])
-
-
-def _in_float(qat: module.TrainableModel, x: jax.Array) -> list[Any]:
-    return in_float(qat._plan, qat._state(), [x[:, None]], qat._plan.graph.outputs)
+    history = loop.History(losses=[], validation=[])
+    return _Prepared(config, data, qat, predict, score(outputs, data.test), history, [], budget)
 
 
 def _values_and_codes(qat: module.TrainableModel, x: jax.Array) -> list[Any]:
@@ -215,11 +228,20 @@ def train(
     else:
         prepared = _prepare_float_model(config, data, folder, progress, float_cache_folder)
     config, data, qat = prepared.config, prepared.data, prepared.qat
-    say(progress, (f"Warning: {problem}" for problem in prepared.warnings))
+    gain, early_problems = None, prepared.warnings
+    if config.quantization.refine:
+        x = data.train.x[post_training.calibration_rows(config, data)[:MOST_ROWS]]
+        qat, gain = post_training.refined(qat, x, data, folder, progress)
+        early_problems = findings.after_refining(early_problems, qat, gain, [x])
+    say(progress, (f"Warning: {problem}" for problem in early_problems))
 
     evaluator = Evaluator(qat, _values_and_codes)
     scores = {"float": prepared.float_score, "ptq": score(evaluator(data.test.x)[0], data.test)}
-    qat_history = loop.fit("qat", evaluator, prepared.predict, data, config, folder, progress)
+    # The teacher is taken before `fit` restores a checkpoint, so a resumed run has the same one.
+    teacher = (
+        distillation.teacher_of(qat, prepared.predict is fine_tuning.logits) if config.train.distillation else None
+    )
+    qat_history = loop.fit("qat", evaluator, prepared.predict, data, config, folder, progress, teacher=teacher)
 
     with stage(progress, "Export"):
         values, codes = evaluator(data.test.x)  # Every process has to take part in this.
@@ -234,6 +256,8 @@ def train(
     with stage(progress, "Checking"):
         measured = measures.measure_layers(qat, [data.test.x])
         problems = findings.after_training(qat, model.outputs[0], measured, data, values)
+        if excess := budgeting.excess(prepared.budget, folder.models[0].stat().st_size):
+            problems.append(excess)
         say(progress, (f"Warning: {problem}" for problem in problems))
         metrics = {
             "task": data.task,
@@ -244,8 +268,10 @@ def train(
             **export.check(folder, shipped, inputs),
             "losses": {"float": prepared.float_history["losses"], "qat": qat_history["losses"]},
             "validation": {"float": prepared.float_history["validation"], "qat": qat_history["validation"]},
+            "budget": prepared.budget,
+            "refining": measures.gain_metrics(gain),
             "layers": measured.layers,
-            "warnings": [*prepared.warnings, *problems],
+            "warnings": [*early_problems, *problems],
             "seed": config.train.seed,
             "devices": f"{jax.device_count()} {jax.devices()[0].device_kind}",
             "seconds": round(time.perf_counter() - started, 1),

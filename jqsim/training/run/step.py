@@ -1,5 +1,6 @@
 """One step of training, compiled for all devices. The float model and the exact one use the same code."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from flax import nnx
 from jqsim.engine import devices
 from jqsim.engine.ports import pad_rows
 from jqsim.training.models.orbax import leaf_name
-from jqsim.training.run import divergence
+from jqsim.training.run import distillation, divergence
 from jqsim.training.run.evaluation import TreeLayout
 from jqsim.training.run.held import Held, use_held_statistics
 
@@ -22,11 +23,19 @@ Batch = tuple[np.ndarray, np.ndarray]  # The inputs, and their labels or targets
 class Trainer:
     """Holds the compiled `step(state, batch)`, which returns the next state and the loss.
 
-    A state is a list of arrays: the model's variables and the optimiser's. `names` has the name of each.
+    A state is a list of arrays: the model's variables and the optimiser's. `names` has the name of each. With a
+    `teacher`, that `share` of the loss is taken against its outputs.
     """
 
     def __init__(
-        self, model: nnx.Module, optimizer: Any, batch_size: int, predict: Callable[..., jax.Array], held: Held
+        self,
+        model: nnx.Module,
+        optimizer: Any,
+        batch_size: int,
+        predict: Callable[..., jax.Array],
+        held: Held,
+        teacher: distillation.Teacher | None = None,
+        share: float = 0,
     ) -> None:
         model.train()
         use_held_statistics(model, held)
@@ -41,23 +50,27 @@ class Trainer:
             None if name.startswith("optimizer/") else held.get(name.partition("/")[2]) for name in self.names
         ]
         self.initial_state = devices.to_host(TreeLayout.flatten(tree))
-        self.step = jax.jit(self._step)
+        self._teacher, self._share = teacher, share
+        self.step = functools.partial(jax.jit(self._step), devices.copied(teacher, self.mesh))
 
-    def _loss(self, params: Any, rest: Any, x: jax.Array, y: jax.Array) -> tuple[jax.Array, Any]:
+    def _loss(self, params: Any, rest: Any, x: jax.Array, y: jax.Array, teacher: Any) -> tuple[jax.Array, Any]:
         """The mean loss, and the variables that the call changed, such as BatchNorm's statistics."""
         model = nnx.merge(self._definition, params, rest, copy=True)
-        outputs = self._predict(model, x)
-        if jnp.issubdtype(y.dtype, jnp.integer):
-            losses = optax.softmax_cross_entropy_with_integer_labels(outputs, y)
+        outputs, has_classes = self._predict(model, x), jnp.issubdtype(y.dtype, jnp.integer)
+        if has_classes:
+            loss = optax.softmax_cross_entropy_with_integer_labels(outputs, y).mean()
         else:
-            losses = optax.squared_error(outputs.reshape(y.shape), y)
-        return losses.mean(), nnx.state(model, nnx.Not(nnx.Param))
+            loss = optax.squared_error(outputs.reshape(y.shape), y).mean()
+        if teacher:
+            loss = (1 - self._share) * loss + self._share * distillation.loss(outputs, teacher(x), has_classes)
+        return loss, nnx.state(model, nnx.Not(nnx.Param))
 
-    def _step(self, state: list[jax.Array], batch: Batch) -> tuple[list[jax.Array], jax.Array]:
+    def _step(self, teacher: Any, state: list[jax.Array], batch: Batch) -> tuple[list[jax.Array], jax.Array]:
         """The loss is NaN if the step made any array infinite or NaN, so the loop needs to watch only the loss."""
         tree = self._layout.unflatten(state)
         x, y = (part[: self._batch_size] for part in batch)
-        (loss, rest), gradients = jax.value_and_grad(self._loss, has_aux=True)(tree["params"], tree["rest"], x, y)
+        with_gradients = jax.value_and_grad(self._loss, has_aux=True)
+        (loss, rest), gradients = with_gradients(tree["params"], tree["rest"], x, y, teacher)
         updates, moments = self._optimizer.update(gradients, tree["optimizer"], tree["params"])
         params = optax.apply_updates(tree["params"], updates)
         next_state = TreeLayout.flatten({"params": params, "rest": rest, "optimizer": moments})
@@ -88,6 +101,7 @@ class Trainer:
 
         def loss(state: list[jax.Array]) -> jax.Array:
             tree = self._layout.unflatten(state)
-            return self._loss(tree["params"], tree["rest"], *map(jnp.asarray, batch))[0]
+            x, y = map(jnp.asarray, batch)
+            return self._loss(tree["params"], tree["rest"], x, y, self._teacher)[0]
 
         return divergence.describe(loss, self.names, devices.to_host(before), devices.to_host(after))

@@ -85,5 +85,5 @@ def _was_started_with(folder: RunFolder, config: Config) -> bool:
 def _claim(folder: RunFolder, config: Config) -> None:
     folder.claim()
     if folder.mode == "overwrite":  # Once `sweep.toml` has the new config, old resume files would pass for its.
-        folder.remove(list(folder.checkpoints.glob("*-resume.npz")))
+        folder.remove(list(folder.checkpoints.glob("*-resume.*")))
     folder.write(folder.path / "sweep.toml", config.to_toml().encode())
