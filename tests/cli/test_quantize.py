@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +31,7 @@ def tokens(jqsim):
 
 
 def test_a_float_file_becomes_a_checked_one(jqsim, tokens, monkeypatch):
-    status, out, error = jqsim("quantize", "net.tflite", "rows.npz", "--output", "out.tflite")
+    status, out, error = jqsim("quantize", "net.tflite", "rows.npz", "--output", "out.tflite", "--no-refine")
     assert (status, "0 of 768 outputs differ" in out, "Warning" in out) == (0, True, False), error
     model, good = jq.load("out.tflite"), Path("out.tflite").read_bytes()
     assert [port.name for port in (*model.inputs, *model.outputs)] == ["word", "level", "sum", HOSTILE]
@@ -48,7 +47,7 @@ def test_a_float_file_becomes_a_checked_one(jqsim, tokens, monkeypatch):
     np.save("level.npy", tokens[1] * np.where(np.arange(64) == 5, 1e4, 1)[:, None])
     differing = {"name": "TFLite Micro", "version": "0", "differing": 2, "outputs": 9}
     monkeypatch.setattr("jqsim.training.run.export.check_on_runtime", lambda *_: differing)
-    status, out, _ = jqsim("quantize", "net.tflite", "level.npy", "word.npy", "--output", "out.tflite")
+    status, out, _ = jqsim("quantize", "net.tflite", "level.npy", "word.npy", "--output", "out.tflite", "--no-refine")
     assert (status, "row 5 of the calibration data" in out, "qat." in out) == (1, True, False)
     assert Path("out.tflite").read_bytes() == good != Path("out.failed.tflite").read_bytes()
     assert "row 5" in Path("out.failed.report.html").read_text(encoding="utf-8")
@@ -154,12 +153,9 @@ def pictures(jqsim):
 
 
 def test_training_starts_from_a_float_file_and_resumes(jqsim, pictures, monkeypatch):
-    more = "distillation = 0.25\n[export]\ninput_type = 'uint8'\n[quantization]\nrefine = true\nflash = "
-    plain, batches = Path("c.toml").read_text(), loop._batches
-    Path("c.toml").write_text(f"{plain}\n{more}100")
-    error = jqsim("train", "c.toml")[2]
-    least = int(re.search(r"at least ([\d,]+) bytes.*--resume goes on", error)[1].replace(",", ""))
-    Path("c.toml").write_text(f"{plain}\n{more}{least}")
+    keys = 'refine = true\nflash = "1MB"\nrules = [{ weights = "int4" }, { activations = "int8" }]'
+    Path("c.toml").write_text(f"{Path('c.toml').read_text()}\ndistillation = 0.25\n[quantization]\n{keys}")
+    batches = loop._batches
     assert jqsim("train", "c.toml", "--out=whole")[0] == 0
 
     def interrupted(data, config, phase, *rest):
@@ -170,20 +166,19 @@ def test_training_starts_from_a_float_file_and_resumes(jqsim, pictures, monkeypa
 
     with monkeypatch.context() as patch:
         patch.setattr(loop, "_batches", interrupted)
-        assert jqsim("train", "c.toml", "--resume")[0] == 130
+        assert jqsim("train", "c.toml")[0] == 130
     monkeypatch.delattr(budgeting, "search")  # Their results are stored, so neither may run again.
     monkeypatch.delattr(post_training, "refine_and_measure")
-    assert f"flash = {least}" in jqsim("train", "c.toml", "--resume", "--set=quantization.flash=1MB")[2]
+    assert "flash = 1000000" in jqsim("train", "c.toml", "--resume", "--set=quantization.flash=2MB")[2]
     assert "train.float_epochs = 10" in jqsim("train", "c.toml", "--resume", "--set=train.float_epochs=3")[2]
     status, out, error = jqsim("train", "c.toml", "--resume")
     assert (status, "0 of 20 outputs differ" in out, "channels first" in out) == (0, True, True), error
     metrics = json.loads(Path("runs/c/metrics.json").read_text())
     assert [layer["operator"] for layer in metrics["layers"] if layer["operator"] != "reshape"] == ["conv", "softmax"]
-    file, whole = Path("runs/c/model.tflite").read_bytes(), json.loads(Path("whole/metrics.json").read_text())
-    assert file == Path("whole/model.tflite").read_bytes() and len(file) == least
+    assert Path("runs/c/model.tflite").read_bytes() == Path("whole/model.tflite").read_bytes()
+    whole = json.loads(Path("whole/metrics.json").read_text())
     assert all(metrics[key] == whole[key] and whole[key] for key in ("losses", "budget", "refining"))
-    (rule,) = tomllib.loads(re.search(r"^rules = .*?^]", out, re.DOTALL | re.MULTILINE)[0])["rules"]
-    assert rule["weights"] == "int4" and "Size against error" in Path("runs/c/report.html").read_text(encoding="utf-8")
+    assert "rules = []" in out and "Size against error" in Path("runs/c/report.html").read_text(encoding="utf-8")
     # If two probabilities were taken for logits, the loss could not fall below 0.31.
     assert metrics["qat_accuracy"] == 1 and max(losses[-1] for losses in metrics["losses"].values()) < 0.1
     assert jq.load("runs/c/model.tflite").inputs[0].shape == (1, 4, 5, 3)

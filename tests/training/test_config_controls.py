@@ -1,7 +1,9 @@
 """What a config controls, and what a run says of a ruined model."""
 
 import json
+import re
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ from jqsim.training.data.rows import Rows
 from jqsim.training.models.building import build_model
 from jqsim.training.report import findings
 from jqsim.training.report.measures import Measures
+from jqsim.training.report.summary import rules_in_toml
 from jqsim.training.run import stages
 from jqsim.training.run.folder import RunFolder
 from jqsim.training.run.held import held_values
@@ -201,6 +204,17 @@ def test_a_trained_model_that_clips_inside_or_is_far_from_float(log):
     assert findings.after_refining(early, qat, gain, [x]) == early[1:]
     assert findings.after_refining(early, qat, Gain(8, 3, 3), [x]) == early
     assert "Refining did not mend that" in findings.after_refining(early, qat, gain, [8 * x])[0]
+
+
+def test_a_budget_may_change_until_it_is_met_and_its_rules_can_be_pasted(jqsim):
+    shutil.copytree(SAVED / "run1", ".", dirs_exist_ok=True)
+    folder = RunFolder(Path("run"), "resume")
+    config = folder.fitted(read_config(Path("config.toml"), ["quantization.flash=64KiB"]))
+    assert (config.quantization.flash, folder.changed_keys(config)) == (65536, ["quantization.flash = None"])
+    folder.remove([folder.resume_file("qat"), folder.metrics])
+    assert not folder.changed_keys(config)
+    rules = [{"pattern": re.escape('a.b/"é"'), "weights": "int4"}]
+    assert tomllib.loads("\n".join(rules_in_toml(rules))) == {"rules": rules}
 
 
 def test_a_stored_run_or_sweep_keeps_its_version_of_lowering(jqsim):

@@ -71,6 +71,7 @@ def size_against_error(budget: dict[str, Any], gain: dict[str, Any] | None) -> s
         axes.axvline(budget["flash"], color="0.4", linestyle="--", linewidth=1, label="budget of flash")
     axes.set(xlabel="file size in bytes", ylabel="signal to error in dB (higher is better)")
     axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.locator_params("x", nbins=6)
     axes.margins(0.08)
     figure.legend(loc="outside right upper", frameon=False)
     return _svg(figure)

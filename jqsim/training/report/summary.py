@@ -42,7 +42,7 @@ def _refining_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
     if not (gain := metrics["refining"]):
         return []
     return [
-        (f"Signal to error {when} refining, on {gain['rows']:,} held-out row(s)", in_decibels(gain[f"{when}_db"]))
+        (f"{when.title()} refining, on {gain['rows']:,} held-out row(s)", in_decibels(gain[f"{when}_db"]))
         for when in ("before", "after")
     ]
 
