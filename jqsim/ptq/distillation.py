@@ -94,7 +94,7 @@ def _step(
         constants |= {bias: rounded[bias] + shift for bias, shift in changes.shifts.items()}
         pairs = zip(in_float(plan, (*ends, *layers), constants, grids, batch), expected, strict=True)
         errors = [jnp.square(y - goal).mean() / (jnp.square(goal).mean() + 1e-12) for y, goal in pairs]
-        return shares @ jnp.stack(errors)
+        return jnp.stack(errors) @ shares
 
     updates, moments = _ADAM.update(jax.grad(loss)(changes), moments)
     return jax.tree.map(lambda x, update, rate: x - pace * rate * update, changes, updates, rates), moments

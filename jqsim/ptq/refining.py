@@ -11,7 +11,7 @@ from rich.progress import Progress
 from jqsim.errors import Error
 from jqsim.numerics.arrays import is_traced
 from jqsim.ptq import distillation, layerwise
-from jqsim.ptq.teacher import as_graph_rows, exact_values, float_values, outputs_of, relative_error
+from jqsim.ptq.teacher import as_graph_rows, exact_values, float_values, outputs_of, products_in_row, relative_error
 from jqsim.quantization import offsets
 from jqsim.quantization.batches import read_rows
 from jqsim.quantization.damage import decibels
@@ -21,6 +21,8 @@ from jqsim.quantization.state import float_constants
 
 MOST_ROWS = 1024
 FEWEST_ROWS = 8
+_ROWS_ALWAYS_USED = 256
+_MOST_PRODUCTS = 2**37  # A large model uses only as many rows as take this much work.
 _HELD_OUT = 8  # One row in this many judges the result, and is not fitted.
 
 
@@ -39,7 +41,8 @@ def refine(qat: TrainableModel, calibration: Any, *, progress: bool | Progress =
 
     Args:
         qat: A model from `jq.prepare`, best before any training. It is not changed.
-        calibration: A few hundred typical rows, in any form that `jq.prepare` takes. The first 1,024 are used.
+        calibration: A few hundred typical rows, in any form that `jq.prepare` takes. It uses the first 1,024, or as
+            few as 256 for a large model.
         progress: Whether to show a bar in a terminal or a notebook. It may also be a `rich` Progress to add the bar to.
     """
     if not isinstance(qat, TrainableModel):
@@ -60,7 +63,8 @@ def changed_constants(plan: Plan) -> list[int]:
 
 def refine_and_measure(qat: TrainableModel, calibration: Any, progress: Progress) -> tuple[TrainableModel, Gain]:
     plan, layers = qat._plan, layerwise.fitted_layers(qat._plan)
-    rows = as_graph_rows(plan, read_rows(calibration, MOST_ROWS)[1])
+    most = min(max(_MOST_PRODUCTS // products_in_row(plan), _ROWS_ALWAYS_USED), MOST_ROWS)
+    rows = as_graph_rows(plan, read_rows(calibration, most)[1])
     if len(rows[0]) < FEWEST_ROWS:
         raise Error(f"jq.refine needs at least {FEWEST_ROWS} rows, and got {len(rows[0])}. Give it a few hundred.")
     order = np.random.default_rng(0).permutation(len(rows[0]))

@@ -147,6 +147,8 @@ class TrainableModel(nnx.Module):
     def _by_place(self) -> dict[Path, nnx.Variable]:
         """Each variable by its place in `variables`: first the source model's, and then the scales."""
         weights = flatten_dict(self.weights)
+        if offsets.KEY in self.weights and not any(path[0] == offsets.KEY for path, _ in self._places):
+            raise Error("This state is from a refined model. Restore it into jq.refine(qat, rows), and not into qat.")
         found = {place: weights[path] for path, place in self._places}
         for name in _SCALES:
             variable = getattr(self, name)

@@ -16,11 +16,11 @@ from jqsim.ir.expressions import Path, apply, variable
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.state import QuantizerState
 
-_KEY = "jqsim_offsets"
+KEY = "jqsim_offsets"
 
 
 def path(plan: Plan, index: int) -> Path:
-    return _KEY, plan.graph.tensors[index].name
+    return KEY, plan.graph.tensors[index].name
 
 
 def added(plan: Plan, state: QuantizerState, indices: Collection[int]) -> tuple[Plan, QuantizerState]:
@@ -40,5 +40,5 @@ def replaced(plan: Plan, state: QuantizerState, values: Mapping[int, np.ndarray]
 
 def cleared(state: QuantizerState) -> QuantizerState:
     """The state of the float model."""
-    zeros = {path: np.zeros(x.shape, np.float32) for path, x in state.variables.items() if path[0] == _KEY}
+    zeros = {path: np.zeros(x.shape, np.float32) for path, x in state.variables.items() if path[0] == KEY}
     return state._replace(variables={**state.variables, **jax.device_put(zeros)})

@@ -88,6 +88,9 @@ def test_refining_keeps_to_the_controls():
             jq.refine(*arguments)
     with pytest.raises(jq.Error, match=r"result of jq\.prepare"):
         jq.refine(qat.freeze(), x)
+    nnx.update(qat, nnx.state(refined))
+    with pytest.raises(jq.Error, match="from a refined model"):
+        qat.freeze()
 
 
 @pytest.mark.parametrize(

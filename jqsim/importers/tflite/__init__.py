@@ -39,8 +39,8 @@ def read(data: bytes) -> tuple[Description, dict[str, Weight]]:
     file = FloatFile(data)
     if file.is_quantized:
         raise Error(
-            "This model is quantized already. Open it with jq.load, or give it to `jqsim run`. To quantize it anew, "
-            "export it in float."
+            "This model is quantized already. Open it with jq.load, or give it to `jqsim run`. To narrow its "
+            "weights, use `jqsim quantize --weights`."
         )
     if others := [signature.name for signature in file.signatures if signature.subgraph]:
         warnings.warn(f"Only the file's first subgraph is read, and not its signatures {others}.", stacklevel=4)
