@@ -48,10 +48,10 @@ def hessians(weights: Any, ids: jax.Array) -> dict[str, jax.Array]:
     return {name: module["weight"].hessian for name, module in watched.items()}
 
 
-@functools.partial(jax.jit, static_argnames="per_channel")
+@jax.disable_jit()  # Qwix unrolls its loop over the columns, which would take very long to compile.
 def with_gptq(w: jax.Array, hessian: jax.Array, per_channel: bool) -> jax.Array:
     how = qarray.HowToQuantize(qtype=jax.numpy.int4, channelwise_axes=[0] if per_channel else [])
-    return qarray.dequantize(gptq_core.quantize_weight(w, hessian, how, blocksize=32)[0])
+    return qarray.dequantize(gptq_core.quantize_weight(jax.numpy.asarray(w), hessian, how)[0])
 
 
 def report(name: str, found: np.ndarray) -> None:

@@ -154,7 +154,7 @@ def quantize(
     refine: Annotated[
         bool | None,
         typer.Option(
-            "--refine/--no-refine", help="Fit the integers to the float model. By default, given 8 rows or more."
+            "--refine/--no-refine", help="Fit the integers to the float model. By default, unless it is large and int8."
         ),
     ] = None,
 ) -> None:

@@ -1,6 +1,6 @@
 """Refit and round the layers in running order, each on the integers that the layers before it give."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +19,6 @@ from jqsim.quantization.plan import Plan
 from jqsim.quantization.quantizer import snapshot
 from jqsim.quantization.state import QuantizerState, float_constants
 
-_MOST_STAGES = 24  # The whole model runs once for each stage, so a deeper one has several layers in each.
 _INSIDE_CELL = 0.45  # A weight stays this near to its code, so that no float rounding can take it to another.
 
 
@@ -39,9 +38,18 @@ def has_free_scale(plan: Plan, weights: int) -> bool:
     return not (weights in plan.pinned_weights or weights in plan.powers_of_two or plan.bounded)
 
 
-def stages_of(layers: Sequence[Node]) -> list[Sequence[Node]]:
-    size = -(-len(layers) // _MOST_STAGES) or 1
-    return [layers[start : start + size] for start in range(0, len(layers), size)]
+def stages_of(plan: Plan) -> list[list[Node]]:
+    """The fitted layers in stages, where each reads only what earlier stages give. The model runs once for each stage.
+
+    A layer must not be fitted before those that it reads are final, or it would make up for errors that then vanish.
+    """
+    layers, stages, depths = set(fitted_layers(plan)), defaultdict[int, list[Node]](list), dict[int, int]()
+    for node in plan.graph.nodes:
+        depth = max((depths.get(index, 0) for index in node.inputs), default=0)
+        if node in layers:
+            stages[depth].append(node)
+        depths |= dict.fromkeys(node.outputs, depth + (node in layers))
+    return [stages[depth] for depth in sorted(stages)]
 
 
 def watched(plan: Plan) -> tuple[int, ...]:
@@ -63,7 +71,7 @@ def refit(plan: Plan, state: QuantizerState, rows: Rows, advance: Callable[[], N
 
     products = sampled(layers, float_values(plan, constants, rows, wanted), lambda node, x: x @ weights[node].mT)
     goals, before = dict(zip(layers, products, strict=True)), snapshot(plan, state).quants
-    for stage in stages_of(layers):
+    for stage in stages_of(plan):
         chunks = exact_values(plan, state, rows, wanted, [node.inputs[0] for node in stage])
         changes, scales = {}, {}
         for node, inputs in zip(stage, sampled(stage, chunks, lambda _, x: x), strict=True):

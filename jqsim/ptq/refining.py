@@ -62,7 +62,7 @@ def changed_constants(plan: Plan) -> list[int]:
 
 
 def refine_and_measure(qat: TrainableModel, calibration: Any, progress: Progress) -> tuple[TrainableModel, Gain]:
-    plan, layers = qat._plan, layerwise.fitted_layers(qat._plan)
+    plan = qat._plan
     most = min(max(_MOST_PRODUCTS // products_in_row(plan), _ROWS_ALWAYS_USED), MOST_ROWS)
     rows = as_graph_rows(plan, read_rows(calibration, most)[1])
     if len(rows[0]) < FEWEST_ROWS:
@@ -73,7 +73,7 @@ def refine_and_measure(qat: TrainableModel, calibration: Any, progress: Progress
     changed = changed_constants(plan)
     plan, start = offsets.added(plan, qat._state(), changed)
     teacher = offsets.added(qat._plan, float_state(qat), changed)[1]
-    constants, stages = float_constants(plan, teacher.variables), len(layerwise.stages_of(layers))
+    constants, stages = float_constants(plan, teacher.variables), len(layerwise.stages_of(plan))
     task, steps = progress.add_task("Refining", total=stages + 2, note=""), distillation.step_count(plan)
     states = [start, layerwise.refit(plan, teacher, fitted, functools.partial(progress.advance, task))]
     if steps:

@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from float_models import decibels, numpy_init, outputs_of, rows
+from float_models import decibels, lowered, numpy_init, outputs_of, rows
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import assert_same, tflm, train_and_compare
@@ -22,6 +22,7 @@ from jqsim.ops.weighted import Conv, DepthwiseConv, FullyConnected, TransposedCo
 from jqsim.ptq import distillation, layerwise, rounding
 from jqsim.ptq.patches import Patches
 from jqsim.quantization.module import float_state
+from jqsim.quantization.plan import make_plan
 
 
 def network():
@@ -126,6 +127,15 @@ def test_rounding_in_turn_reports_its_true_error(name, groups, depth, seed):
     misses = dtype.nearest(ratios) * scales[..., None] - fit.weights
     assert dtype.holds(dtype.nearest(ratios))
     np.testing.assert_allclose(np.einsum("cgoi,gij,cgoj->cgo", misses, fit.covariance, misses), errors, 1e-2, 1e-6)
+
+
+def test_a_layer_is_fitted_after_all_that_it_reads():
+    def function(w, x):
+        return jax.nn.relu(jax.nn.relu(x @ w["a"]["w"]) @ w["b"]["w"] + x @ w["c"]["w"]) @ w["d"]["w"]
+
+    weights = {name: {"w": rows((4,), 4, seed)} for seed, name in enumerate("abcd")}
+    plan = make_plan(lowered(function, rows((4,)), variables=weights), jq.target("tflm"), True)
+    assert [sorted(map(plan.graph.name, stage)) for stage in layerwise.stages_of(plan)] == [["a", "c"], ["b"], ["d"]]
 
 
 def test_the_keyword_model_goes_to_four_bits(corpus, runtimes_installed, monkeypatch):

@@ -17,7 +17,7 @@ from jqsim.formats.arrays import to_npz
 from jqsim.formats.tosa.fitness import is_tosa
 from jqsim.lowering.rules import Rule
 from jqsim.ptq.refining import FEWEST_ROWS, refine_and_measure
-from jqsim.ptq.teacher import file_grids
+from jqsim.ptq.teacher import file_grids, products_in_row
 from jqsim.quantization.damage import decibels
 from jqsim.quantization.health import output_damage
 from jqsim.quantization.module import TrainableModel
@@ -30,11 +30,12 @@ from jqsim.training.run.sources import open_source
 
 # A runtime's reference kernels are slow, so a large model is measured and checked on fewer rows.
 _MOST_MACS = 2**33
+_LARGE_MACS = 2**25
 _FEWEST_ROWS = 4
 
 
 class Options(NamedTuple):
-    """What the command's options ask for. Without `refine`, the count of rows decides."""
+    """What the command's options ask for. Without `refine`, the count of rows and the model's size decide."""
 
     target: str | None
     rules: Sequence[Rule]
@@ -68,7 +69,10 @@ def quantize(path: Path, files: Sequence[Path], name: str, options: Options, pro
     rules = [*budgeting.chosen_rules(budget), *options.rules]
     with findings.caught_warnings() as caught:
         qat = source.prepared(rules, progress)
-    if count >= FEWEST_ROWS and options.refine is not False:
+    refines = count >= FEWEST_ROWS and options.refine is not False
+    if refines and not options.refine and _is_large_and_wide(qat):
+        say(progress, ["A large model with 8-bit weights is not refined, unless you add --refine."])
+    elif refines:
         with warnings.catch_warnings(action="ignore"):  # What cannot be saved is refused before the long step.
             formats.serialise(qat.freeze(), Path("model.tflite"))
         qat, gain = refine_and_measure(qat, [tuple(source.sample)], progress)
@@ -112,6 +116,12 @@ def quantize(path: Path, files: Sequence[Path], name: str, options: Options, pro
         ),
     ]
     return Quantized(file, page.render_quantized(name, metrics, model, facts, rules), metrics, rules)
+
+
+def _is_large_and_wide(qat: TrainableModel) -> bool:
+    """Whether refining would take minutes, and gain little."""
+    plan = qat._plan
+    return products_in_row(plan) > _LARGE_MACS and all(plan.int_type(index).bits >= 8 for index in plan.channel_axes)
 
 
 def _measure(qat: TrainableModel, model: IntegerModel, inputs: Sequence[np.ndarray], progress: Progress) -> Measures:
