@@ -1,4 +1,4 @@
-"""The studies' network: small enough that a study's runs take well under an hour on two cores."""
+"""The studies' network: small enough that all their runs take under an hour on one core."""
 
 from flax import nnx
 from jax import Array
