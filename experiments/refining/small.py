@@ -1,8 +1,8 @@
 """Refine a keyword spotter and a Fashion-MNIST network of depthwise blocks, and fit the latter to three budgets.
 
-    python experiments/refining/small.py CORPUS
+    python experiments/refining/small.py CORPUS [--parts]
 
-It also prints what each part of `jq.refine` is worth, by leaving that part out.
+With --parts, it also prints what each part of `jq.refine` is worth, by leaving that part out.
 """
 
 import contextlib
