@@ -111,5 +111,6 @@ def fashion() -> None:
         print(f"Within {flash:,} bytes: {measured(jq.choose_rules(net, x[:256], flash=flash))}", flush=True)
 
 
-keywords(Path(sys.argv[1]))
-fashion()
+if __name__ == "__main__":
+    keywords(Path(sys.argv[1]))
+    fashion()

@@ -12,9 +12,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from jqsim.ops.softmax import Softmax
 from jqsim.ptq.layerwise import fitted_layers, has_free_scale, with_weight_scales
-from jqsim.ptq.teacher import Rows, file_grids, in_float, products_in_row
+from jqsim.ptq.teacher import Rows, file_grids, in_float, judged, products_in_row
 from jqsim.quantization import offsets
 from jqsim.quantization.plan import Plan, along
 from jqsim.quantization.quantizer import snapshot
@@ -82,10 +81,9 @@ def _step(
     grids: Any,
     rates: _Changes,
 ) -> tuple[_Changes, Any]:
-    """The outputs count as much as all the layers together. A softmax is matched at its logits."""
+    """The outputs count as much as all the layers together."""
     graph, layers = plan.graph, [node.output for node in fitted_layers(plan)]
-    logits = {node.output: node.inputs[0] for node in graph.nodes if isinstance(node.op, Softmax)}
-    ends = [logits.get(index, index) for index in graph.outputs if graph.tensors[index].scaled]
+    ends = [index for index in judged(plan) if graph.tensors[index].scaled]
     expected = in_float(plan, (*ends, *layers), teacher, grids, batch)
     shares = np.array([1 / len(part) for part in (ends, layers) for _ in part], np.float32)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jqsim.ir.graph import Node
 from jqsim.ptq import rounding
 from jqsim.ptq.patches import Patches
-from jqsim.ptq.teacher import Chunks, Rows, exact_values, float_values
+from jqsim.ptq.teacher import Chunks, Rows, exact_values, float_values, judged
 from jqsim.quantization import offsets
 from jqsim.quantization.controls import nonzero_mask
 from jqsim.quantization.layout import layout_of
@@ -54,7 +54,7 @@ def stages_of(plan: Plan) -> list[list[Node]]:
 
 def watched(plan: Plan) -> tuple[int, ...]:
     """The tensors that one program gives, both for fitting and for judging."""
-    return tuple(sorted({*plan.graph.outputs, *(node.inputs[0] for node in fitted_layers(plan))}))
+    return tuple(sorted({*judged(plan), *(node.inputs[0] for node in fitted_layers(plan))}))
 
 
 def refit(plan: Plan, state: QuantizerState, rows: Rows, advance: Callable[[], None]) -> QuantizerState:

@@ -11,7 +11,15 @@ from rich.progress import Progress
 from jqsim.errors import Error
 from jqsim.numerics.arrays import is_traced
 from jqsim.ptq import distillation, layerwise
-from jqsim.ptq.teacher import as_graph_rows, exact_values, float_values, outputs_of, products_in_row, relative_error
+from jqsim.ptq.teacher import (
+    as_graph_rows,
+    exact_values,
+    float_values,
+    judged,
+    outputs_of,
+    products_in_row,
+    relative_error,
+)
 from jqsim.quantization import offsets
 from jqsim.quantization.batches import read_rows
 from jqsim.quantization.damage import decibels
@@ -27,7 +35,7 @@ _HELD_OUT = 8  # One row in this many judges the result, and is not fitted.
 
 
 class Gain(NamedTuple):
-    """The outputs' ratio of signal to error before and after refining, on the rows that were held out."""
+    """The ratio of signal to error on the held-out rows, before and after refining, ahead of any last softmax."""
 
     rows: int
     before_db: float
@@ -80,9 +88,9 @@ def refine_and_measure(qat: TrainableModel, calibration: Any, progress: Progress
         advance = functools.partial(progress.advance, task, 1 / steps)
         states.append(distillation.distil(plan, states[-1], constants, fitted, advance))
 
-    wanted, outputs = layerwise.watched(plan), plan.graph.outputs
-    expected = outputs_of(plan, float_values(plan, constants, held_out, wanted))
-    found = (outputs_of(plan, exact_values(plan, state, held_out, wanted, outputs)) for state in states)
+    wanted, ends = layerwise.watched(plan), judged(plan)
+    expected = outputs_of(plan, float_values(plan, constants, held_out, wanted), ends)
+    found = (outputs_of(plan, exact_values(plan, state, held_out, wanted, ends), ends) for state in states)
     errors = [relative_error(expected, outputs) for outputs in found]
     best = np.argmin(errors)
     progress.update(task, completed=stages + 2)

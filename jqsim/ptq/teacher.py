@@ -12,6 +12,7 @@ from jqsim.engine.interpreter import evaluate_float
 from jqsim.engine.model import contents, numbers
 from jqsim.engine.ports import as_rows, pad_rows
 from jqsim.ops.loops import step_counts
+from jqsim.ops.softmax import Softmax
 from jqsim.ops.weighted import Weighted
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.quantizer import as_trained
@@ -98,8 +99,15 @@ def exact_values(plan: Plan, state: QuantizerState, rows: Rows, wanted: tuple[in
         yield start, reals
 
 
-def outputs_of(plan: Plan, chunks: Chunks) -> list[np.ndarray]:
-    parts = [[found[index] for index in plan.graph.outputs] for _, found in chunks]
+def judged(plan: Plan) -> tuple[int, ...]:
+    """The outputs, with a softmax's logits in its place. Saturated probabilities err in too few rows to judge by."""
+    logits = {node.output: node.inputs[0] for node in plan.graph.nodes if isinstance(node.op, Softmax)}
+    return tuple(logits.get(index, index) for index in plan.graph.outputs)
+
+
+def outputs_of(plan: Plan, chunks: Chunks, indices: Sequence[int] = ()) -> list[np.ndarray]:
+    """The outputs for all the rows, or else the tensors `indices`."""
+    parts = [[found[index] for index in indices or plan.graph.outputs] for _, found in chunks]
     return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 
