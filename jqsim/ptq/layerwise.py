@@ -54,7 +54,7 @@ def stages_of(plan: Plan) -> list[list[Node]]:
 
 def watched(plan: Plan) -> tuple[int, ...]:
     """The tensors that one program gives, both for fitting and for judging."""
-    return tuple(sorted({*judged(plan), *(node.inputs[0] for node in fitted_layers(plan))}))
+    return tuple(sorted({*plan.graph.outputs, *judged(plan), *(node.inputs[0] for node in fitted_layers(plan))}))
 
 
 def refit(plan: Plan, state: QuantizerState, rows: Rows, advance: Callable[[], None]) -> QuantizerState:
