@@ -5,7 +5,6 @@
 With --parts, it also prints what each part of `jq.refine` is worth, by leaving that part out.
 """
 
-import contextlib
 import functools
 import gzip
 import sys
@@ -22,13 +21,12 @@ from flax import nnx
 from scipy import fft, signal
 
 import jqsim as jq
-from jqsim.ptq import distillation, rounding
+from jqsim.ptq import rounding
 from jqsim.training.data.builtin import FASHION_MNIST
 from jqsim.training.models.networks import DsCnn
 
 FIT, CLIP, ROUND = rounding.least_squares, rounding.clipped_scales, rounding.round_in_turn
 WITHOUT = {
-    "distillation": mock.patch.object(distillation, "step_count", lambda plan: 0),
     "refitting": mock.patch.object(
         rounding, "least_squares", lambda x, y, w, **k: FIT(x, y, w, **k)._replace(weights=w)
     ),
@@ -48,7 +46,7 @@ def compare(name: str, prepare: Any, calibration: np.ndarray, test: np.ndarray, 
     qat = prepare(reestimate=False)
     models = {"nearest": qat.freeze(), "prepare": prepare().freeze(), "refine": jq.refine(qat, calibration).freeze()}
     for part, patch in WITHOUT.items() if "--parts" in sys.argv else ():
-        with WITHOUT["distillation"] if part != "distillation" else contextlib.nullcontext(), patch:
+        with patch:
             models[f"without {part}"] = jq.refine(qat, calibration).freeze()
     ratios = (f"{label} {decibels(outputs_of(model, test), expected):.1f}" for label, model in models.items())
     print(f"{name}, dB: {', '.join(ratios)}. Refined, it has {check_on_tflm(models['refine'], test[:64])}.", flush=True)

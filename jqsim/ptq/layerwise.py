@@ -34,10 +34,6 @@ def fitted_layers(plan: Plan) -> list[Node]:
     ]
 
 
-def has_free_scale(plan: Plan, weights: int) -> bool:
-    return not (weights in plan.pinned_weights or weights in plan.powers_of_two or plan.bounded)
-
-
 def stages_of(plan: Plan) -> list[list[Node]]:
     """The fitted layers in stages, where each reads only what earlier stages give. The model runs once for each stage.
 
@@ -83,7 +79,7 @@ def refit(plan: Plan, state: QuantizerState, rows: Rows, advance: Callable[[], N
             changes[w], scales[w] = patches[node].as_stored(inside * scale[..., None]) - floats[w], scale.ravel()
             if bias in plan.constants:
                 changes[bias] = rounding.corrected_bias(fit, codes * scale[..., None]).ravel()
-        state = with_weight_scales(plan, offsets.replaced(plan, state, changes), scales)
+        state = _with_scales(plan, offsets.replaced(plan, state, changes), scales)
         advance()
     return state
 
@@ -95,7 +91,7 @@ def _rounded(
     dtype, per_channel = plan.int_type(index), plan.channel_axes[index] is not None
     current = np.broadcast_to(current, fit.weights[..., 0].size).reshape(fit.weights.shape[:2])
     candidates = np.where(current > 0, current, np.float32(1))[None]
-    if has_free_scale(plan, index):
+    if not (index in plan.pinned_weights or index in plan.powers_of_two or plan.bounded):
         clipped = rounding.clipped_scales(fit.weights, dtype, per_channel)
         candidates = np.where(clipped > 1e-4 * candidates, clipped, candidates)  # A channel may be all zeros.
     ratios, errors = rounding.round_in_turn(fit, candidates, dtype, allowed)
@@ -104,7 +100,7 @@ def _rounded(
     return ratios, dtype.nearest(ratios), np.take_along_axis(candidates, best[None], 0)[0]
 
 
-def with_weight_scales(plan: Plan, state: QuantizerState, scales: dict[int, np.ndarray]) -> QuantizerState:
+def _with_scales(plan: Plan, state: QuantizerState, scales: dict[int, np.ndarray]) -> QuantizerState:
     """Set the factors that give these weights these scales. A scale's base may have moved with its weights."""
     quants, logs = snapshot(plan, state).quants, np.array(state.weight_log_factors)
     for index, wanted in scales.items():

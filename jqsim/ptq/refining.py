@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from jqsim.errors import Error
 from jqsim.numerics.arrays import is_traced
-from jqsim.ptq import distillation, layerwise
+from jqsim.ptq import layerwise
 from jqsim.ptq.teacher import (
     as_graph_rows,
     exact_values,
@@ -81,18 +81,14 @@ def refine_and_measure(qat: TrainableModel, calibration: Any, progress: Progress
     changed = changed_constants(plan)
     plan, start = offsets.added(plan, qat._state(), changed)
     teacher = offsets.added(qat._plan, float_state(qat), changed)[1]
-    constants, stages = float_constants(plan, teacher.variables), len(layerwise.stages_of(plan))
-    task, steps = progress.add_task("Refining", total=stages + 2, note=""), distillation.step_count(plan)
-    states = [start, layerwise.refit(plan, teacher, fitted, functools.partial(progress.advance, task))]
-    if steps:
-        advance = functools.partial(progress.advance, task, 1 / steps)
-        states.append(distillation.distil(plan, states[-1], constants, fitted, advance))
+    task = progress.add_task("Refining", total=len(layerwise.stages_of(plan)) + 1, note="")
+    states = start, layerwise.refit(plan, teacher, fitted, functools.partial(progress.advance, task))
 
     wanted, ends = layerwise.watched(plan), judged(plan)
-    expected = outputs_of(plan, float_values(plan, constants, held_out, wanted), ends)
+    expected = outputs_of(plan, float_values(plan, float_constants(plan, teacher.variables), held_out, wanted), ends)
     found = (outputs_of(plan, exact_values(plan, state, held_out, wanted, ends), ends) for state in states)
     errors = [relative_error(expected, outputs) for outputs in found]
     best = np.argmin(errors)
-    progress.update(task, completed=stages + 2)
+    progress.advance(task)
     gain = Gain(len(held_out[0]), float(decibels(1, errors[0])), float(decibels(1, errors[best])))
     return rebuilt(qat, plan, states[best]), gain

@@ -9,7 +9,6 @@ from float_models import decibels, lowered, numpy_init, outputs_of, rows
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import assert_same, tflm, train_and_compare
-from trials import EXHAUSTIVE
 
 import jqsim as jq
 from jqsim.engine.model import contents
@@ -19,7 +18,7 @@ from jqsim.ir.tensor import Tensor
 from jqsim.numerics.dtypes import NARROW_TYPES
 from jqsim.ops.conv_3d import Conv3d
 from jqsim.ops.weighted import Conv, DepthwiseConv, FullyConnected, TransposedConv
-from jqsim.ptq import distillation, layerwise, rounding
+from jqsim.ptq import layerwise, rounding
 from jqsim.ptq.patches import Patches
 from jqsim.quantization.module import float_state
 from jqsim.quantization.plan import make_plan
@@ -138,9 +137,7 @@ def test_a_layer_is_fitted_after_all_that_it_reads():
     assert [sorted(map(plan.graph.name, stage)) for stage in layerwise.stages_of(plan)] == [["a", "c"], ["b"], ["d"]]
 
 
-def test_the_keyword_model_goes_to_four_bits(corpus, runtimes_installed, monkeypatch):
-    if not EXHAUSTIVE:  # The rounding alone reaches the figure, and takes a fifth of the time.
-        monkeypatch.setattr(distillation, "step_count", lambda plan: 0)
+def test_the_keyword_model_goes_to_four_bits(corpus, runtimes_installed):
     model, random = jq.load(corpus / "models" / "tiny_kws.tflite"), np.random.default_rng(0)
     sample = np.load(corpus / "models" / "inputs" / "tiny_kws.sample.npy")
     word = np.asarray(model.inputs[0].dequantize(sample)).reshape(49, 10, 1)
