@@ -61,7 +61,7 @@ def test_a_fused_lstm_and_an_svdf(kind, constants, tmp_path, monkeypatch):
     path = Trial(kind, "int8", 0).save(tmp_path / "m.tflite")
     (port,) = jq.load(path).inputs
     codes = np.random.default_rng(0).integers(-100, 100, (6, *port.shape[port.shape[0] == 1 :]))
-    gradients = tune(path, [np.asarray(port.dequantize(codes))], 1e-3)
+    gradients = tune(path, [np.asarray(port.dequantize(codes))], 1e-2)
     assert [g.any() for g in gradients.values()] == [True] * constants
 
 
