@@ -1,10 +1,9 @@
-"""Take `sentence-transformers/all-MiniLM-L6-v2` to int4 weights, beside Qwix's GPTQ.
+"""Take `sentence-transformers/all-MiniLM-L6-v2` to int4 weights.
 
-    pip install huggingface_hub "tokenizers>=1" qwix
+    pip install huggingface_hub "tokenizers>=1"
     python experiments/refining/minilm.py
 
-The sentences are those of Python's own help topics. Qwix gets the same rows and granularity, and keeps its activations
-and embeddings in float.
+The sentences are those of Python's own help topics.
 """
 
 import functools
@@ -13,45 +12,17 @@ import re
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import jax
 import numpy as np
 from common import check_on_tflm, outputs_of, refined
 from huggingface_hub import snapshot_download
-from qwix._src.core import qarray
-from qwix.contrib import gptq_core
 
 import jqsim as jq
 
 sys.path.append(str(Path(__file__).parents[1] / "pretrained"))
 from files import FILES, read_weights, tokenize
 from models import sentence_encoder
-
-
-class Watched:
-    """It stands in for a dense layer's weights in `x @ weights.T`, and keeps the Hessian of x."""
-
-    def __init__(self, weights: Any) -> None:
-        self.weights, self.T = weights, self
-
-    def __rmatmul__(self, x: jax.Array) -> jax.Array:
-        self.hessian = gptq_core.compute_hessian(x.reshape(-1, x.shape[-1]).T)
-        return x @ self.weights.T
-
-
-@jax.jit
-def hessians(weights: Any, ids: jax.Array) -> dict[str, jax.Array]:
-    dense = [name for name, module in weights.items() if name.startswith("encoder") and module["weight"].ndim == 2]
-    watched = {name: {**weights[name], "weight": Watched(weights[name]["weight"])} for name in dense}
-    encode(weights | watched, ids)
-    return {name: module["weight"].hessian for name, module in watched.items()}
-
-
-@jax.disable_jit()  # Qwix unrolls its loop over the columns, which would take very long to compile.
-def with_gptq(w: jax.Array, hessian: jax.Array, per_channel: bool) -> jax.Array:
-    how = qarray.HowToQuantize(qtype=jax.numpy.int4, channelwise_axes=[0] if per_channel else [])
-    return qarray.dequantize(gptq_core.quantize_weight(jax.numpy.asarray(w), hessian, how)[0])
 
 
 def report(name: str, found: np.ndarray) -> None:
@@ -71,11 +42,3 @@ report("Nearest rounding", outputs_of(qat.freeze(), test))
 model = refined(qat, calibration)
 report("Refined", outputs_of(model, test))
 print(check_on_tflm(model, test[:4]))
-
-by_channel = {tensor.name: tensor.per_channel for tensor in model._graph.tensors}
-rounded = {
-    name: {**weights[name], "weight": with_gptq(weights[name]["weight"], hessian, by_channel[f"{name}:weights"])}
-    for name, hessian in hessians(weights, calibration).items()
-}
-print(f"{sum(by_channel[f'{name}:weights'] for name in rounded)} of {len(rounded)} layers have scales by channel.")
-report("Qwix's GPTQ", np.asarray(jax.jit(encode)(weights | rounded, test)))
