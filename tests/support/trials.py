@@ -247,6 +247,8 @@ def has_no_effect(row, swap):
         return no_multiplier or rounds_itself or product_only or one_scale
     if field == "ties":
         return kind == "batch_matmul"  # It has no activation.
+    if kind in ("sin", "cos") and swap == "kernel plain":
+        return True  # Some versions of XLA call the same C library.
     return kernel == "estimate" or swap == "kernel estimate"  # That is taken only where it is exact.
 
 
