@@ -14,6 +14,8 @@ from jqsim import cli
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_enable_compilation_cache", False)  # Or a command would turn the user's own on.
 
+MEMORY_MAPS = Path("/proc/self/maps")
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -34,8 +36,14 @@ def optimization(request):
 
 @pytest.fixture(autouse=True)
 def short_collections():
-    """JAX's caches grow to millions of objects. Freezing them keeps the garbage collector from walking them again."""
+    """JAX's caches grow to millions of objects. Freezing them keeps the garbage collector from walking them again.
+
+    Each compiled loop also takes memory maps, of which Linux allows a process 65,530. So the caches are emptied first.
+    """
     yield
+    if MEMORY_MAPS.exists() and MEMORY_MAPS.read_bytes().count(b"\n") > 40_000:
+        gc.unfreeze()
+        jax.clear_caches()
     gc.collect()
     gc.freeze()
 
