@@ -1,8 +1,9 @@
 """Add known answers to `jqsim selftest`, from the oracles. An answer that is there already is never recorded anew.
 
-    PYTHONPATH=tests/support python tools/record_selftest.py OLDER_PYTHON GROUP...
+    PYTHONPATH=tests/support python tools/record_selftest.py OLDER_PYTHON [TARGET=PYTHON]... GROUP...
 
-OLDER_PYTHON is as for record.py. Each GROUP is a kind of operator, "primitives" or "training".
+OLDER_PYTHON is as for record.py, and each TARGET and its PYTHON are as for record_devices.py. Each GROUP is a kind of
+operator, "primitives" or "training".
 """
 
 import dataclasses
@@ -24,6 +25,7 @@ from cases import Trial, products
 import jqsim as jq
 from jqsim import targets
 from jqsim.analysis import selftest
+from jqsim.engine.hazards import NOT_REPRODUCED
 from jqsim.engine.model import contents, numbers
 from jqsim.formats import native, tosa
 from jqsim.formats.tosa.block import Block, TosaValue
@@ -35,6 +37,7 @@ INDEX = json.loads(ARRAYS.pop("index").tobytes())
 RECORDED = {(entry["group"], entry["name"]) for entry in INDEX}
 RANDOM = np.random.RandomState(0)
 REFUSED = {"unsupported", "rejected"}
+DEVICES: dict[str, str] = {}  # For a target whose runtime this Python lacks, this is a Python that has it.
 TOSA, PYTHON = "TOSA reference model", "Python's integers"
 
 
@@ -138,10 +141,7 @@ def primitives() -> None:
 def answer(target: jq.Target, use: tuple[Any, ...], older_python: str) -> tuple[str, Any] | None:
     """The oracle's name and its outputs, or None where it has none for this file."""
     (trial, data, model), name = trials.built(*use), target.name
-    if (own := trials.compute(target, *use)) is None or trials.findings(target, *use).keys() & {
-        "cmsis_nn",
-        "vela_multiplier",
-    }:
+    if (own := trials.compute(target, *use)) is None or trials.findings(target, *use).keys() & {*NOT_REPRODUCED}:
         return None
     sequence = bool(contents(model).graph.states)
     try:
@@ -154,10 +154,10 @@ def answer(target: jq.Target, use: tuple[Any, ...], older_python: str) -> tuple[
         if name.startswith("tosa"):
             raw = runtimes.run("tosa", tosa.write(dataclasses.replace(model, target=target)), trial.calls)
             return TOSA, [a.view(b.dtype) for a, b in zip(raw, own, strict=True)]
-        if name.startswith("cmsis"):  # No package runs CMSIS-NN.
+        if target not in trials.RUNTIMES and name not in DEVICES:
             return None
-        python = older_python if name in trials.OLDER else sys.executable
-        return "TFLite Micro" if "tflm" in name else "LiteRT", runtimes.run(name, data, trial.calls, sequence, python)
+        python = older_python if name in trials.OLDER else DEVICES.get(name, sys.executable)
+        return "LiteRT" if "litert" in name else "TFLite Micro", runtimes.run(name, data, trial.calls, sequence, python)
     except (runtimes.Rejected, jq.Error):
         return None
 
@@ -238,7 +238,9 @@ def training() -> None:
 def main(older_python: str, *groups: str) -> None:
     special = {"primitives": primitives, "training": training, "conv_3d": conv_3d}
     for group in groups:
-        if group in special:
+        if "=" in group:
+            DEVICES.update([group.split("=")])
+        elif group in special:
             special[group]()
         else:
             operator(group, older_python)

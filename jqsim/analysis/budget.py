@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jqsim import formats
-from jqsim.analysis.memory import arena_bytes
+from jqsim.analysis.memory import arena
 from jqsim.analysis.sensitivity import Sensitivity, Subject, measure, weights_as
 from jqsim.engine.model import contents
 from jqsim.errors import Error
@@ -174,7 +174,7 @@ class _Family:
 
     def _arena(self, graph: Graph) -> int:
         """Without a budget of RAM, the model need not be one that TFLite Micro runs."""
-        return 0 if math.isinf(self._budget.ram) else arena_bytes(graph, self._saved.source)
+        return 0 if math.isinf(self._budget.ram) else arena(graph, self._saved.source).bytes
 
     def _measure(self, narrow: frozenset[str], qat: TrainableModel | None = None) -> Choice:
         if narrow not in self.measured:

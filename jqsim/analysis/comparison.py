@@ -1,7 +1,7 @@
-"""Find where two targets disagree on a model, and which target explains a device's outputs."""
+"""Find where two targets disagree on a model."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +25,7 @@ def retarget(model: IntegerModel, target: str | targets.Target) -> IntegerModel:
     return model
 
 
-def _traces(model: IntegerModel, feeds: Feeds, sequence: bool) -> Iterator[dict[int, np.ndarray]]:
+def traces(model: IntegerModel, feeds: Feeds, sequence: bool) -> Iterator[dict[int, np.ndarray]]:
     """Yield the values of every tensor and state, for one chunk of rows at a time."""
     graph = contents(model).graph
     wanted = (*graph.activations, *(now for now, _ in graph.states))
@@ -36,7 +36,7 @@ def _traces(model: IntegerModel, feeds: Feeds, sequence: bool) -> Iterator[dict[
         yield {i: y.astype(graph.tensors[i].storage) for i, y in zip(wanted, values, strict=True)}
 
 
-class _Spot(NamedTuple):
+class Spot(NamedTuple):
     """The location of an element that differs."""
 
     tensor: int
@@ -45,13 +45,13 @@ class _Spot(NamedTuple):
     trace: Feeds  # These are all the tensors of that row.
 
     @classmethod
-    def at(cls, tensor: int, position: tuple[int, ...], trace: Feeds, first_row: int) -> "_Spot":
+    def at(cls, tensor: int, position: tuple[int, ...], trace: Feeds, first_row: int) -> "Spot":
         row = position[0]
         return cls(tensor, first_row + row, position[1:], {i: x[row : row + 1].copy() for i, x in trace.items()})
 
 
 @dataclasses.dataclass
-class _Tally:
+class Tally:
     differing: int = 0
     largest: float = 0
 
@@ -73,15 +73,15 @@ def compare(a: IntegerModel, b: IntegerModel, feeds: Feeds, sequence: bool, adva
     """
     graph, rows = contents(a).graph, 0
     outputs = graph.layers
-    total, own = ({index: _Tally() for index in outputs} for _ in range(2))
+    total, own = ({index: Tally() for index in outputs} for _ in range(2))
     inherited, spot = dict.fromkeys(outputs, 0), None
-    for first, second in zip(_traces(a, feeds, sequence), _traces(b, feeds, sequence), strict=True):
+    for first, second in zip(traces(a, feeds, sequence), traces(b, feeds, sequence), strict=True):
         alone, _ = execute(Request(graph, outputs), numbers(b), first)
         for index, y in zip(outputs, alone, strict=True):
             total[index].add(first[index], second[index])
             inherited[index] += int(((first[index] != second[index]) & (first[index] == y)).sum())
-            if (position := own[index].add(first[index], y)) and _is_earlier(outputs, index, spot):
-                spot = _Spot.at(index, position, first, rows)
+            if (position := own[index].add(first[index], y)) and is_earlier(outputs, index, spot):
+                spot = Spot.at(index, position, first, rows)
         rows += len(first[graph.inputs[0]])
         advance(len(first[graph.inputs[0]]))
     layers = [
@@ -105,15 +105,15 @@ def compare(a: IntegerModel, b: IntegerModel, feeds: Feeds, sequence: bool, adva
         "first_layer": next((layer["name"] for layer in layers if layer["differing"]), None),
         "layers": layers,
         "outputs": [by_output[index] for index in graph.outputs if index in by_output],
-        "example": spot and _worked([a, b], spot),
+        "example": spot and worked([a, b], spot),
     }
 
 
-def _is_earlier(order: Sequence[int], index: int, spot: _Spot | None) -> bool:
+def is_earlier(order: Sequence[int], index: int, spot: Spot | None) -> bool:
     return spot is None or order.index(index) < order.index(spot.tensor)
 
 
-def _worked(models: Sequence[IntegerModel], spot: _Spot) -> dict[str, Any]:
+def worked(models: Sequence[IntegerModel], spot: Spot) -> dict[str, Any]:
     """Work out one element of a layer's output under each model, from the same operands."""
     graph, quants = contents(models[0]).graph, contents(models[0]).quants
     index, row, place, trace = spot
@@ -150,45 +150,4 @@ def _worked(models: Sequence[IntegerModel], spot: _Spot) -> dict[str, Any]:
         "inputs": inputs,
         "zero_point": int(quants[index].zero_point),
         "results": results,
-    }
-
-
-def explain(
-    model: IntegerModel, feeds: Feeds, observed: Mapping[int, np.ndarray], sequence: bool, advance: Advance
-) -> dict[str, Any]:
-    """Try every target on tensors that were dumped from a device."""
-    graph, candidates, refused, departures = contents(model).graph, [], {}, {}
-    order = [index for index in dict.fromkeys((*graph.activations, *graph.outputs)) if index in observed]
-    for name in dict.fromkeys([model.target.name, *targets.TARGETS]):
-        try:
-            candidate = retarget(model, name)
-        except Error as error:
-            refused[name] = str(error)
-            advance(len(feeds[graph.inputs[0]]))
-            continue
-        tally, rows, spot = _Tally(), 0, None
-        for trace in _traces(candidate, feeds, sequence):
-            count = len(trace[graph.inputs[0]])
-            for index in (i for i in order if i in trace):
-                position = tally.add(trace[index], observed[index][rows : rows + count])
-                if position and _is_earlier(order, index, spot):
-                    spot = _Spot.at(index, position, trace, rows)
-            rows += count
-            advance(count)
-        candidates.append({"target": name, **vars(tally)})
-        departures[name] = candidate, spot
-    if not candidates:
-        raise Error(f"No target runs this model. {refused[model.target.name]}")
-    nearest = min(candidates, key=lambda candidate: candidate["differing"])["target"]
-    candidate, spot = departures[nearest]
-    example = spot and _worked([candidate], spot) | {"observed": observed[spot.tensor][spot.row][spot.place].item()}
-    return {
-        "format_version": FORMAT_VERSION,
-        "tensors": [graph.tensors[index].name for index in order],
-        "elements": sum(y.size for y in observed.values()),
-        "candidates": candidates,
-        "refused": refused,
-        "explained_by": [candidate["target"] for candidate in candidates if not candidate["differing"]],
-        "nearest": nearest,
-        "example": example,
     }

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jqsim.analysis.memory import arena_bytes
+from jqsim.analysis import memory
 from jqsim.engine.hazards import ExaminedLayer, examine, width
 from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.setup import Setup
@@ -21,6 +21,7 @@ from jqsim.kernels.base import lanes_of
 from jqsim.targets import Target
 
 FORMAT_VERSION = 1  # This is the version of the JSON that `inspect` and `diff` print.
+_NO_ARENA = {"arena_bytes": None, "arena": None}
 
 
 def inspect(model: IntegerModel, signatures: Sequence[Signature] = ()) -> dict[str, Any]:
@@ -45,7 +46,7 @@ def inspect(model: IntegerModel, signatures: Sequence[Signature] = ()) -> dict[s
         "macs": sum(layer["macs"] for layer in described),
         "weight_bytes": sum(packed_bytes(graph.tensors[i]) for i in weights),
         "state_bytes": sum(graph.tensors[i].bytes for i, _ in graph.states),
-        "arena_bytes": _arena_bytes(model),
+        **arena(model),
         "findings": [
             _refusal(lacking[finding.layer]._replace(layer=finding.layer))
             if finding.code == "unsupported"
@@ -88,18 +89,23 @@ def inspect_outline(outline: Outline, signatures: Sequence[Signature] = ()) -> d
         "macs": sum(layer.macs for layer in layers),
         "weight_bytes": sum(sizes.values()),
         "state_bytes": sum(packed_bytes(file.tensors[index]) for index in states),
-        "arena_bytes": None,
+        **_NO_ARENA,
         "findings": [_refusal(obstacle) for obstacle in outline.obstacles],
     }
 
 
-def _arena_bytes(model: IntegerModel) -> int | None:
-    """None if no `.tflite` can hold the model, or if TFLite Micro lacks one of its operators."""
-    parts = contents(model)
+def arena(model: IntegerModel) -> dict[str, Any]:
+    """The entries on TFLite Micro's arena. They are None for a model that it cannot load."""
+    if beyond_tflite(model):
+        return _NO_ARENA
     try:
-        return None if beyond_tflite(model) else arena_bytes(parts.graph, parts.source)
+        found = memory.arena(contents(model).graph, contents(model).source)
     except Error:
-        return None
+        return _NO_ARENA
+    layers = [layer._asdict() for layer in found.layers]
+    peak = max(layers, key=lambda layer: layer["activation_bytes"] + layer["scratch_bytes"], default=None)
+    parts = {"persistent_bytes": found.persistent_bytes, "layers": layers, "peak": peak}
+    return {"arena_bytes": found.bytes, "arena": parts}
 
 
 def _heading(target: Target, signatures: Sequence[Signature]) -> dict[str, Any]:

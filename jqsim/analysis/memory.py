@@ -52,7 +52,26 @@ class _Buffer(NamedTuple):
     offset: int = _NEVER  # Where the file's own memory plan puts it.
 
 
-def arena_bytes(graph: Graph, source: bytes | None = None) -> int:
+class InUse(NamedTuple):
+    """What is in the head while an operator of the main subgraph runs. It is named after its first output."""
+
+    name: str
+    activation_bytes: int
+    scratch_bytes: int
+
+
+class Arena(NamedTuple):
+    bytes: int
+    persistent_bytes: int  # This is the size of the tail.
+    layers: list[InUse]
+
+
+def of_file(data: bytes) -> Arena:
+    """The arena for a `.tflite` that jqsim has read or written."""
+    return _File(data).arena()
+
+
+def arena(graph: Graph, source: bytes | None = None) -> Arena:
     """The arena for the `.tflite` that a model is saved as, on a 64-bit machine with the reference kernels.
 
     `source` is the file that the model was loaded from, if any. Such a file can have more than its graph shows, such
@@ -60,11 +79,11 @@ def arena_bytes(graph: Graph, source: bytes | None = None) -> int:
     """
     quants, constants = _stand_ins(graph)
     if source is None:
-        return _File(pack(build(graph, quants, constants))).arena_bytes()
+        return of_file(pack(build(graph, quants, constants)))
     try:
         with warnings.catch_warnings(action="ignore"):  # Nothing is saved, so nothing of the source is lost.
             root = revise(source, graph, quants, constants)
-        return _File(pack(root)).arena_bytes()
+        return of_file(pack(root))
     except Error:
         raise
     except (LookupError, ValueError, TypeError, ArithmeticError):  # Loading checks only the subgraphs that run.
@@ -100,7 +119,7 @@ class _File:
         if lacking := sorted({operator.name for operator in self.operators} - REGISTERED["TFLite Micro"]):
             raise Error(f"TFLite Micro lacks {tables.spoken(lacking[0])}, so the model has no arena. Replace it.")
 
-    def arena_bytes(self) -> int:
+    def arena(self) -> Arena:
         """The most that the runtime holds at any stage: preparing each kernel, planning, and running."""
         tensors, main = self.file.tensors, self.subgraphs[0]
         scratch = sum(len(kernel_memory.scratch_buffers(operator)) for operator in self.operators)
@@ -115,14 +134,29 @@ class _File:
 
         tail += _POINTER * scratch
         tail += _total(tables.packed_bytes(tensors[i]) for i in range(len(tensors)) if self.is_variable(i))
-        buffers = self.buffers()
+        activations, scratch_buffers = self.buffers()
+        buffers = activations + scratch_buffers
         notes = _POINTER * len(self.subgraphs) + _LIFETIME * (len(tensors) + scratch) + _PLANNER_ENTRY * len(buffers)
         planning = tail + requests + notes
 
         for ports in (main.inputs, main.outputs):
             tail += aligned(_POINTER * len(ports))
             tail += sum(kernel_memory.description_bytes(self.file, index) for index in ports)
-        return aligned(max(preparing, planning, tail + _laid_out(buffers)) + _PADDING)
+        size = aligned(max(preparing, planning, tail + _laid_out(buffers)) + _PADDING)
+        return Arena(size, tail, self.in_use(activations, scratch_buffers))
+
+    def in_use(self, activations: list[_Buffer], scratch: list[_Buffer]) -> list[InUse]:
+        """The bytes of each kind for each operator of the main subgraph. A loop or a branch has its fullest step's."""
+        starts = self.lifetimes()[2]
+        totals = np.zeros((2, starts[-1]), np.int64)
+        for kind, buffers in enumerate((activations, scratch)):
+            for buffer in buffers:
+                totals[kind, max(buffer.first, 0) : buffer.last + 1] += buffer.size
+        found = []
+        for operator, (start, end) in zip(self.by_subgraph[0], itertools.pairwise(starts), strict=True):
+            name = self.file.tensors[operator.outputs[0]].name if operator.outputs else operator.name
+            found.append(InUse(name, *totals[:, start + totals[:, start:end].sum(0).argmax()].tolist()))
+        return found
 
     def is_variable(self, index: int) -> bool:
         return self.file.stored[index]["IsVariable"]
@@ -137,10 +171,10 @@ class _File:
                 sizes[names.get(operator.inputs[0])] = operator.tensor(1).bytes
         return _total([2 * _POINTER, _RESOURCE_VARIABLE * len(set(names.values())), *sizes.values()]) if names else 0
 
-    def buffers(self) -> list[_Buffer]:
-        """The activations and then the scratch buffers."""
-        first, last = self.lifetimes()
-        fixed, found = self.fixed_offsets(), []
+    def buffers(self) -> tuple[list[_Buffer], list[_Buffer]]:
+        """The activations and the scratch buffers."""
+        first, last, _ = self.lifetimes()
+        fixed, found, scratch = self.fixed_offsets(), [], []
         for index, tensor in enumerate(self.file.tensors):
             size, offset = tables.packed_bytes(tensor), fixed.get(index, _NEVER)
             if size and not self.file.raw(index).size and (offset != _NEVER or not self.is_variable(index)):
@@ -148,11 +182,15 @@ class _File:
         for operator in self.operators:
             for size in kernel_memory.scratch_buffers(operator):
                 step = first.get(operator.outputs[0], _NEVER)
-                found.append(_Buffer(aligned(size), step, step))
-        return found
+                scratch.append(_Buffer(aligned(size), step, step))
+        return found, scratch
 
-    def lifetimes(self) -> tuple[dict[int, int], dict[int, int]]:
-        """The first and the last step of each tensor. An operator's tensors stay in use while its bodies run."""
+    def lifetimes(self) -> tuple[dict[int, int], dict[int, int], list[int]]:
+        """The first and the last step of each tensor. An operator's tensors stay in use while its bodies run.
+
+        The list has the first step of each operator of the main subgraph, and then the count of all steps.
+        """
+        starts = []
         first: dict[int, int] = {}
         last: dict[int, int] = {}
         clock = itertools.count()
@@ -167,6 +205,8 @@ class _File:
             use(subgraph.inputs, step)
             for operator in self.by_subgraph[subgraph.index]:
                 step = next(clock)
+                if subgraph.index == 0:
+                    starts.append(step)
                 use(operator.outputs, step)
                 for body in _bodies(operator):
                     step = run(self.subgraphs[body])
@@ -175,7 +215,7 @@ class _File:
             return step
 
         run(self.subgraphs[0])
-        return first, last
+        return first, last, [*starts, next(clock)]
 
     def fixed_offsets(self) -> dict[int, int]:
         """A file can hold a plan of its own: a heading of three numbers, and then an offset for each tensor."""

@@ -117,8 +117,9 @@ TargetOption = Annotated[
     str | None,
     typer.Option(
         metavar="T",
-        help="tflm, litert-ref, litert-xnnpack, cmsis-nn, cmsis-nn-single, tosa, tosa-single, ethos-u55, ethos-u65, "
-        "ethos-u85, or an older tflm@2026-10-09 or litert-ref@2.3. By default the file's own, or tflm.",
+        help="tflm, tflm-single, cmsis-nn, cmsis-nn-single, cmsis-nn-tflm-single, esp-nn, litert-ref, litert-xnnpack, "
+        "litert-arm64, litert-cortex-a53, tosa, tosa-single, ethos-u55, ethos-u65, ethos-u85, or an older release such "
+        "as tflm@2026-10-09. By default the file's own, or tflm.",
     ),
 ]
 SignatureOption = Annotated[
@@ -235,6 +236,10 @@ def diff(
         Path | None,
         _path_option("FILE", "Outputs dumped from a device, to find the target that gives them."),
     ] = None,
+    write_inputs: Annotated[
+        Path | None,
+        _path_option("FILE", "With --observed, an .npz for inputs that tell the targets in doubt apart."),
+    ] = None,
     signature: SignatureOption = None,
     sequence: SequenceOption = False,
     as_json: JsonOption = False,
@@ -243,10 +248,12 @@ def diff(
     from jqsim.cli.diffing import against_observed, between_targets
 
     use_compilation_cache()
+    if write_inputs and not observed:
+        raise Error("--write-inputs needs --observed FILE. Give that, or leave it out.")
     if targets and not observed:
         raise typer.Exit(between_targets(model, signature, inputs, targets, sequence, as_json))
     if observed and not targets:
-        raise typer.Exit(against_observed(model, signature, inputs, observed, sequence, as_json))
+        raise typer.Exit(against_observed(model, signature, inputs, observed, write_inputs, sequence, as_json))
     raise Error("diff needs one of --targets A B and --observed FILE.")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jqsim import formats, targets
+from jqsim.analysis import memory
 from jqsim.analysis.inputs import read_inputs
 from jqsim.analysis.preprocessing import beside, read_preprocessing
 from jqsim.cli.display import say
@@ -77,7 +78,7 @@ def _load_for_tosa(path: Path, target: str | None, signature: str | None) -> Int
 
 def _export_header(path: Path, loaded: IntegerModel, model: IntegerModel, out: Path, inputs: Sequence[Path]) -> None:
     """`loaded` is the model in the file, and `model` is that with the ports that the header is to have."""
-    if not model.target.name.startswith(("tflm", "cmsis-nn")):
+    if not targets.is_tflite_micro(model.target):
         raise Error(
             f"A header is for TFLite Micro, and {printable(path)} is for {model.target.name}. "
             "Add --target tflm or --target cmsis-nn, if the device is to run it so."
@@ -88,7 +89,9 @@ def _export_header(path: Path, loaded: IntegerModel, model: IntegerModel, out: P
         data = own
 
     feeds = _check_inputs(loaded, model, inputs) if inputs else _sample(model, c_header.random_inputs(model))
-    formats.write_atomically(out, c_header.write(out.stem, model, data, feeds, _preprocessing(path, loaded)).encode())
+    c_header.operators(data)  # This refuses an operator that TFLite Micro lacks, in words that suit a header.
+    header = c_header.write(out.stem, model, data, feeds, _preprocessing(path, loaded), memory.of_file(data).bytes)
+    formats.write_atomically(out, header.encode())
     rows = len(next(iter(feeds.values())))
     say(f"Wrote {out}: a model of {len(data):,} bytes, and {rows} check(s) for {model.target.name}.")
 

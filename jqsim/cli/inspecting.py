@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jqsim import formats
-from jqsim.analysis import inspection
+from jqsim.analysis import inspection, vela_estimate
 from jqsim.cli.display import print_table, say, shorten
 from jqsim.formats.tflite.outline import Unrunnable
 
@@ -30,9 +30,11 @@ _HEADINGS = (
 def inspect(path: Path, target: str | None, signature: str | None, as_json: bool) -> int:
     """Print the report, and return the exit status."""
     try:
-        report = inspection.inspect(*formats.load_with_signatures(path, target, signature))
+        model, signatures = formats.load_with_signatures(path, target, signature)
+        report = inspection.inspect(model, signatures)
+        report["vela"] = vela_estimate.estimate(model, target)
     except Unrunnable as refusal:
-        report = inspection.inspect_outline(refusal.outline, refusal.signatures)
+        report = inspection.inspect_outline(refusal.outline, refusal.signatures) | {"vela": None}
     problems = [finding for finding in report["findings"] if finding["level"] != "note"]
     if as_json:
         print(json.dumps(report))
@@ -53,7 +55,9 @@ def inspect(path: Path, target: str | None, signature: str | None, as_json: bool
         f"{report['weight_bytes']:,} bytes of weights{state}."
     )
     if report["arena_bytes"]:
-        print(f"TFLite Micro needs an arena of {report['arena_bytes']:,} bytes, with its reference kernels.")
+        _print_arena(report["arena_bytes"], report["arena"])
+    if report["vela"]:
+        say(f"Vela's estimate: {vela_estimate.in_words(report['vela'])}.")
     if any("inside" in layer for layer in report["layers"]):
         print("Indented layers are inside a loop or a branch. Each is counted once, however often it runs.")
     for finding in report["findings"]:
@@ -61,6 +65,16 @@ def inspect(path: Path, target: str | None, signature: str | None, as_json: bool
         say(f"{finding['level']} ({finding['code']}): {subject}{finding['message']}")
     print(f"{len(problems) or 'No'} problem{'' if len(problems) == 1 else 's'} found.")
     return int(bool(problems))
+
+
+def _print_arena(size: int, parts: dict[str, Any]) -> None:
+    print(f"TFLite Micro needs an arena of {size:,} bytes, with its reference kernels.")
+    if peak := parts["peak"]:
+        say(
+            f"  It keeps {parts['persistent_bytes']:,} for good. The peak is at {shorten(peak['name'])!r}, with "
+            f"{peak['activation_bytes']:,} of activations and {peak['scratch_bytes']:,} of scratch buffers."
+        )
+    print("  A 32-bit core needs a little less. CMSIS-NN and ESP-NN add scratch buffers of their own.")
 
 
 def _signature_line(signature: dict[str, Any]) -> str:

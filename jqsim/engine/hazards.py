@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jqsim.engine import pitfalls
 from jqsim.engine.checks import Finding, refusals
-from jqsim.engine.pitfalls import cmsis_nn_pitfall
 from jqsim.engine.program import Program
 from jqsim.engine.setup import Setup
 from jqsim.ir.graph import Node
@@ -24,7 +24,7 @@ from jqsim.ops import activations, blocks, control, detection, movement, weighte
 from jqsim.ops.logic import Predicate
 
 MENDED_ON_SAVE = ("no_bias", "declared_batch", "declared_shapes")  # These are the faults that the writer repairs.
-NOT_REPRODUCED = ("cmsis_nn", "vela_multiplier")  # These are bugs in Arm's tools, which the targets do not copy.
+NOT_REPRODUCED = (*pitfalls.BUILDS, "vela_multiplier")  # These are bugs in vendors' code, which no target copies.
 
 _Hazard = tuple[str, str, str]  # It has a finding's level, code and message.
 
@@ -68,7 +68,7 @@ def examine(
             layers.append(ExaminedLayer(node, index, site, known, setup, sums))
             findings += faults(node, site)
             if setup:
-                hazards = [*_overflows(site, setup, sums), *_faults_of_arms_tools(site, setup)]
+                hazards = [*_overflows(site, setup, sums), *_faults_of_vendors(site, setup)]
                 hazards += [*_faults_of_kernels(site, setup.kernel), *_unsound_numbers(site, setup, known)]
                 hazards += _notes(site, setup)
                 findings += [Finding(level, code, site.result.name, message) for level, code, message in hazards]
@@ -133,11 +133,10 @@ def _rounds_up(site: Site, kernel: Kernel) -> bool:
     return any(np.any(np.frexp(ratio)[0] >= 1 - 2.0**-32) for ratio in ratios)
 
 
-def _faults_of_arms_tools(site: Site, setup: Setup) -> Iterator[_Hazard]:
+def _faults_of_vendors(site: Site, setup: Setup) -> Iterator[_Hazard]:
     arithmetic = setup.arithmetic
-    if arithmetic.library == "cmsis-nn" and (pitfall := cmsis_nn_pitfall(site, setup)):
-        message = f"may differ on the device: TFLite Micro with CMSIS-NN {pitfall[0]}. {pitfall[1]}."
-        yield "warning", "cmsis_nn", message
+    if pitfall := pitfalls.of_layer(site, setup):
+        yield "warning", pitfall.code, str(pitfall)
     if arithmetic.scaling == "vela" and arithmetic.quotient == "float64" and _rounds_up(site, setup.kernel):
         message = "has a multiplier that rounds up to 2**31, which Vela 5.2 programs wrongly."
         yield "warning", "vela_multiplier", f"{message} Change one of its scales a little."

@@ -108,8 +108,8 @@ def load(
     for node in graph.all_nodes:
         for finding in hazards.faults(node, graph.site(node, quants)):
             warnings.warn(f"{shown}: {finding}", stacklevel=2)
-    # The full examination is slow, and only a target that stands for one of Arm's libraries can have such findings.
-    if any(row.kernel and row.kernel.arithmetic.library for row in targets.all_rows(model.target)):
+    # The full examination is slow, and only a target that stands for a kernel library can have such findings.
+    if targets.library(model.target):
         for finding in hazards.examine(parts.program, quants, parts.constants)[1]:
             if finding.code in hazards.NOT_REPRODUCED:
                 warnings.warn(f"{shown}: {finding}", stacklevel=2)

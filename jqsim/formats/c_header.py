@@ -215,13 +215,18 @@ def _preprocessing_arrays(name: str, preprocessing: dict[str, Any]) -> list[str]
     return lines
 
 
-def write(stem: str, model: IntegerModel, data: bytes, feeds: Feeds, preprocessing: dict[str, Any]) -> str:
+def write(
+    stem: str, model: IntegerModel, data: bytes, feeds: Feeds, preprocessing: dict[str, Any], arena_bytes: int
+) -> str:
     """The header for the `.tflite` in `data`. Its symbols start with `stem`, and `feeds` are its self-check's rows."""
     name = _identifier(stem)
     arrays, steps = _self_check(name, model, feeds)
     check = _SELF_CHECK.format(name=name, NAME=name.upper(), steps=textwrap.indent("\n".join(steps), "    "))
     facts = [
         f"#define {name.upper()}_CHECK_COUNT {len(next(iter(feeds.values())))}",
+        "\n// The tensor arena for the reference kernels, aligned to 16 bytes. A 32-bit core needs a little less.",
+        "// CMSIS-NN and ESP-NN add scratch buffers of their own: with those, check interpreter.arena_used_bytes().",
+        f"#define {name.upper()}_ARENA_SIZE {arena_bytes}",
         *_ports(name, model.inputs, model.outputs, signatures.of_model(model)),
         *_preprocessing_arrays(name, preprocessing),
     ]

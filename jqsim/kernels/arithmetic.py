@@ -7,12 +7,12 @@ from jqsim.errors import choose
 from jqsim.numerics.rescale import ROUNDINGS
 
 _CHOICES = {
-    "rounding": (*ROUNDINGS, "reduced", "float32", "float64"),
+    "rounding": (*ROUNDINGS, "reduced", "rndnu16", "float32", "float64"),
     "product": ("float32", "float64"),
     "quotient": ("float32", "float64"),
     "scaling": ("tflite", "vela"),
     "ties": ("half_away", "half_even"),
-    "library": ("", "cmsis-nn"),
+    "library": ("", "cmsis-nn", "esp-nn"),
 }
 
 
@@ -26,6 +26,7 @@ class Arithmetic:
         quotient: The float type in which it divides that by c.
         scaling: Whose method turns that ratio into an integer multiplier and a shift.
         ties: How it rounds a float to a code, as it does for the bounds of an activation.
+        fused: Whether a float32 product and the sum that reads it round once, as compilers for arm64 arrange.
         limit: The runtime rejects a multiplier of this size or more.
         accumulator_bits: The width of a sum of products, if that is narrower than its type.
         overflow: Whether the finished sum will "wrap" or "saturate" at that width. Only `Target.replace` sets it.
@@ -40,6 +41,7 @@ class Arithmetic:
     quotient: str = "float64"
     scaling: str = "tflite"
     ties: str = "half_away"
+    fused: bool = False
     limit: float = 2.0**30
     accumulator_bits: int | None = None
     overflow: str | None = None
@@ -60,6 +62,7 @@ class Arithmetic:
         return Arithmetic(
             self.rounding,
             ties=self.ties,
+            fused=self.fused,
             accumulator_bits=self.accumulator_bits,
             overflow=self.overflow,
             multiplier_bits=self.multiplier_bits,
@@ -71,3 +74,4 @@ DOUBLE_UP = Arithmetic("double_up")
 REDUCED = Arithmetic("reduced", limit=128)
 PRODUCT32 = Arithmetic(product="float32")
 DERIVED32 = Arithmetic(product="float32", quotient="float32")
+XNNPACK_LIMIT = 256  # Only XNNPACK's convolutions and products have this limit on their multiplier.

@@ -80,8 +80,8 @@ class Addition(Kernel):
 class StandardAdd(Addition, Vectorised):
     """The common scale is 20 bits finer than twice the larger of the operands' scales, or 15 bits for int16.
 
-    In the vector loop, an operand is shifted entirely before the multiplication. The exception is a uint8 operand,
-    which is shifted right after the multiplication, without rounding.
+    In the vector loop, an operand is shifted entirely before the multiplication. But a uint8 operand is shifted
+    right after the multiplication, without rounding. So are both int8 operands if one repeats along the last axis.
     """
 
     def left_shift(self, site: Site) -> int:
@@ -100,7 +100,8 @@ class StandardAdd(Addition, Vectorised):
         if not self.lanes:
             return scalar
         right = scale.shift - 31
-        if call.result.dtype == "uint8":
+        last_axis = next((pair for pair in paired_axes(call.operands) if pair != (1, 1)), (1, 1))
+        if call.result.dtype == "uint8" or last_axis[0] != last_axis[1]:
             vector = product(x << left, scale.multiplier) >> right
         else:
             vector = product(x << (left - right).clip(min=0) >> (right - left).clip(min=0), scale.multiplier)

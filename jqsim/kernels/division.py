@@ -30,6 +30,13 @@ def _shifted_too_far(x: Array, count: Array) -> Array:
     return jnp.where(count < 64, (x >> (count & 31)) + (x >= 0).astype(jnp.int32), shift_round(x, count & 31))
 
 
+def _rounded_once(x: Array, multiplier: Array, shift: Array) -> Array:
+    """Single rounding as x86-64 computes it, where a shift of 64 or more, which C leaves undefined, wraps."""
+    with jax.enable_x64():  # No 64-bit value leaves this block.
+        x, multiplier, shift = (jnp.asarray(value).astype(jnp.int64) for value in (x, multiplier, shift))
+        return ((x * multiplier + (1 << ((shift - 1) & 63))) >> (shift & 63)).astype(jnp.int32)
+
+
 class NewtonDivision(Kernel):
     """Inverts the divisor by Newton's method, multiplies by the dividend shifted as far left as fits, and rescales."""
 
@@ -46,8 +53,12 @@ class NewtonDivision(Kernel):
         reciprocal = fixedpoint.one_over_one_plus((divisor << zeros) & fixedpoint.ONE)
         quotient = fixedpoint.product(dividend << headroom, reciprocal)
         count = call.table[1] - zeros + headroom  # This is the right shift after the multiplication.
-        rescaled = Multiplier(call.table[0], count + 31, self.arithmetic.rounding)(quotient)
-        codes = jnp.where(count < 32, rescaled, _shifted_too_far(fixedpoint.product(quotient, call.table[0]), count))
+        if self.arithmetic.rounding == "single":
+            codes = _rounded_once(quotient, call.table[0], count + 31)
+        else:
+            rescaled = Multiplier(call.table[0], count + 31, self.arithmetic.rounding)(quotient)
+            too_far = _shifted_too_far(fixedpoint.product(quotient, call.table[0]), count)
+            codes = jnp.where(count < 32, rescaled, too_far)
         return Result(codes + call.output.zero_point, fails=(b == 0).any())
 
     def check(self, site: Site) -> None:

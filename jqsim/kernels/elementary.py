@@ -13,6 +13,7 @@ from jqsim.kernels.tables import ByteTable, all_centred_codes
 from jqsim.numerics import ieee, libm, softfloat, tables
 from jqsim.numerics.casts import round_float
 from jqsim.numerics.dtypes import INT_TYPES
+from jqsim.numerics.fusion import multiply_add
 from jqsim.ops.elementary import Abs, Exp, Gelu, Log
 from jqsim.ops.unscaled import Sqrt
 
@@ -49,7 +50,7 @@ class TruncatedSqrt(Kernel):
         require(largest < 2.0**30, "its output scale is so small that the runtime overflows an int32")
 
 
-def _in_float32(site: Site, x: np.ndarray) -> np.ndarray:
+def _in_float32(site: Site, fused: bool, x: np.ndarray) -> np.ndarray:
     """The operator's function, in the steps by which LiteRT fills its table."""
     if isinstance(site.op, Exp):
         return libm.exp(x)
@@ -57,7 +58,8 @@ def _in_float32(site: Site, x: np.ndarray) -> np.ndarray:
         lowest = _F32(INT_TYPES[site.result.dtype].min - site.output.zero_point) * _F32(site.output.scale)
         return np.where(x > 0, libm.log(x), lowest)
     if site.op.approximate:
-        return 0.5 * x * (1 + libm.tanh(_F32(math.sqrt(2 / math.pi)) * (x + _F32(0.044715) * x * x * x)))
+        cubic = multiply_add(_F32(0.044715) * x * x, x, x, fused)
+        return 0.5 * x * (1 + libm.tanh(_F32(math.sqrt(2 / math.pi)) * cubic))
     return 0.5 * x * libm.erfc(x * _F32(-math.sqrt(0.5)))
 
 
@@ -68,7 +70,7 @@ class Float32Table(ByteTable):
     computes = (Exp, Gelu, Log)
 
     def entries(self, site: Site) -> np.ndarray:
-        y = _in_float32(site, site.inputs[0].scale * all_centred_codes(site).astype(_F32))
+        y = _in_float32(site, self.arithmetic.fused, site.inputs[0].scale * all_centred_codes(site).astype(_F32))
         return round_float(y * (_F32(1) / site.output.scale), self.arithmetic.ties) + _F32(site.output.zero_point)
 
 
@@ -80,7 +82,8 @@ class Float32Knots(Kernel):
     table_on_host = True
 
     def table(self, site: Site) -> np.ndarray:
-        return tables.sample(lambda x: _in_float32(site, x), _F32(site.inputs[0].scale), 0, _F32(site.output.scale))
+        fused, scale, output = self.arithmetic.fused, _F32(site.inputs[0].scale), _F32(site.output.scale)
+        return tables.sample(lambda x: _in_float32(site, fused, x), scale, 0, output, fused)
 
     def run(self, call: Call) -> Result:
         return Result(tables.interpolate(call.table, call.centred()))

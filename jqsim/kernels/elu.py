@@ -8,7 +8,7 @@ from jax import Array
 from jqsim.errors import require
 from jqsim.ir.op import Site
 from jqsim.kernels.base import Call, Kernel, MinimumScale, Result
-from jqsim.kernels.tables import ByteTable, Float64Table, all_centred_codes, look_up
+from jqsim.kernels.tables import ByteTable, Float64Table, all_centred_codes, look_up, xnnpack_codes
 from jqsim.numerics import exponential, libm
 from jqsim.numerics.casts import round_float
 from jqsim.numerics.fusion import rounded
@@ -49,9 +49,9 @@ class ExpElu(EluKernel):
         return Result(look_up(call.table, call))
 
 
-def _unrounded_steps(site: Site) -> np.ndarray:
+def _in_float32(site: Site) -> np.ndarray:
     x = site.inputs[0].scale * all_centred_codes(site).astype(np.float32)
-    return np.where(x < 0, libm.expm1(np.minimum(x, 0)), x) * (np.float32(1) / site.output.scale)
+    return np.where(x < 0, libm.expm1(np.minimum(x, 0)), x)
 
 
 class Expm1Elu(EluKernel, ByteTable):
@@ -60,7 +60,8 @@ class Expm1Elu(EluKernel, ByteTable):
     name = "float_table"
 
     def entries(self, site: Site) -> np.ndarray:
-        return round_float(_unrounded_steps(site), "half_away") + np.float32(site.output.zero_point)
+        steps = _in_float32(site) * (np.float32(1) / site.output.scale)
+        return round_float(steps, "half_away") + np.float32(site.output.zero_point)
 
 
 class XnnpackElu(EluKernel, ByteTable):
@@ -69,7 +70,7 @@ class XnnpackElu(EluKernel, ByteTable):
     name = "double_table"
 
     def entries(self, site: Site) -> np.ndarray:
-        return np.rint(_unrounded_steps(site) + np.float32(site.output.zero_point))
+        return xnnpack_codes(_in_float32(site), site, self.arithmetic.fused)
 
 
 class VelaElu(EluKernel, Float64Table):

@@ -17,7 +17,7 @@ from jqsim.ir.op import Op, activate
 from jqsim.kernels.base import Call, Result
 from jqsim.kernels.plain import Plain
 from jqsim.numerics import ieee, libm
-from jqsim.numerics.fusion import rounded
+from jqsim.numerics.fusion import multiply_add, rounded
 from jqsim.ops.curves import Elu
 
 
@@ -50,6 +50,20 @@ class OnHost(InOrder):
 
     name = "c_library"
     runs_on_host = True
+
+
+class FusedNormalization(Plain):
+    """An L2 normalization in order. The squares after a row's last whole block of 8 are added with one rounding."""
+
+    name = "fused"
+
+    def run(self, call: Call) -> Result:
+        x = lax.stop_gradient(call.codes[0])
+        in_blocks = x.shape[-1] // 8 * 8
+        total = sum_in_order(rounded(x * x)[..., :in_blocks]) if in_blocks else jnp.zeros_like(x[..., :1])
+        for i in range(in_blocks, x.shape[-1]):
+            total = multiply_add(x[..., i, None], x[..., i, None], total, fused=True)
+        return Result(ieee.divide(x, jnp.maximum(ieee.sqrt(total), call.op.least_length)))
 
 
 def sum_in_order(x: Array, axes: Sequence[int] = (-1,)) -> Array:

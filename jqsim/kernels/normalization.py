@@ -14,7 +14,7 @@ from jqsim.kernels.softmax import exponentials
 from jqsim.numerics import fixedpoint, libm, tables
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.fixedpoint import shift_round
-from jqsim.numerics.fusion import once, rounded
+from jqsim.numerics.fusion import multiply_add, once
 from jqsim.numerics.multiplier import Multiplier
 from jqsim.ops.softmax import LogSoftmax
 from jqsim.ops.sums import L2Normalization
@@ -93,6 +93,6 @@ class FloatLogSoftmax(LogSoftmaxKernel):
         x, scale = call.codes[0].astype(jnp.int32), call.inputs[0].scale
         largest = x.max(-1, keepdims=True)
         log_total = libm.on_host(libm.log, sum_in_order(call.table[largest - x]))
-        offset = rounded(scale * largest.astype(jnp.float32)) + log_total
-        steps = (rounded(scale * x.astype(jnp.float32)) - offset) * 16
+        offset = multiply_add(scale, largest.astype(jnp.float32), log_total, self.arithmetic.fused)
+        steps = multiply_add(scale, x.astype(jnp.float32), -offset, self.arithmetic.fused) * 16
         return Result(jnp.rint(steps).astype(jnp.int32) + call.output.zero_point)

@@ -9,7 +9,7 @@ from jqsim.errors import require
 from jqsim.ir.op import Op, Site, activate
 from jqsim.kernels.base import Call, Kernel, Result
 from jqsim.numerics.casts import round_float
-from jqsim.numerics.fusion import rounded
+from jqsim.numerics.fusion import multiply_add, rounded
 from jqsim.numerics.softfloat import quotient32
 from jqsim.ops import blocks, movement, unscaled
 
@@ -76,7 +76,8 @@ class RescalingConcatenation(Kernel):
         inverse, parts = quotient32(jnp.float32(1), call.output.scale), []
         for x, quant in zip(call.codes, call.inputs, strict=True):
             ratio = rounded(quant.scale * inverse)
-            steps = rounded(x.astype(jnp.float32) * ratio) - rounded(quant.zero_point.astype(jnp.float32) * ratio)
+            offset = rounded(-quant.zero_point.astype(jnp.float32) * ratio)
+            steps = multiply_add(x.astype(jnp.float32), ratio, offset, self.arithmetic.fused)
             codes = round_float(steps, "half_away").clip(-256, 256).astype(jnp.int32) + call.output.zero_point
             parts.append(codes.clip(0, 255).astype(jnp.uint8))
         return Result(call.op.reference(*parts))

@@ -9,6 +9,7 @@ from jax import Array
 from jqsim.errors import require
 from jqsim.ir.op import Site
 from jqsim.kernels import integer_products
+from jqsim.kernels.arithmetic import XNNPACK_LIMIT
 from jqsim.kernels.base import Call, Constants, Kernel, MinimumScale, Ratio, Result, Sums, Vectorised, in_lanes
 from jqsim.kernels.integer_products import dot, limbs
 from jqsim.kernels.sums import accumulator_bits, corner_sums, finish_sum, product_sums
@@ -86,7 +87,7 @@ class WeightedSum(Vectorised):
         x, w, bias = site.operands
         # Each byte of an int16 is summed in 32 bits.
         require(x.dtype != "int16" or w.size // bias.size <= 2**16, "it sums more than 65,536 products of an int16")
-        if self.arithmetic.rounding == "float32" and np.all(site.inputs[1].scale >= 2.0**-126):
+        if self.arithmetic.limit == XNNPACK_LIMIT and np.all(site.inputs[1].scale >= 2.0**-126):
             require(np.all(site.inputs[2].scale >= 2.0**-126), "its bias has a scale of 0, so XNNPACK may decline it")
 
     def sums(self, site: Site, constants: Constants) -> Sums:

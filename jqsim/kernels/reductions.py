@@ -18,7 +18,7 @@ from jqsim.kernels.base import Call, Constants, Kernel, MinimumScale, Ratio, Res
 from jqsim.numerics import softfloat, words
 from jqsim.numerics.casts import round_float
 from jqsim.numerics.dtypes import INT_TYPES
-from jqsim.numerics.fusion import rounded
+from jqsim.numerics.fusion import multiply_add
 from jqsim.numerics.multiplier import Multiplier
 from jqsim.numerics.scales import fix
 from jqsim.ops.pooling import AveragePool
@@ -85,8 +85,9 @@ class FloatSum(IntegerSum):
 
     def run(self, call: Call) -> Result:
         total, zeros, ratio = _centred_sum(call), _count(call) * call.inputs[0].zero_point, call.multipliers[0].float32
-        offset = call.output.zero_point.astype(jnp.float32) - rounded(zeros.astype(jnp.float32) * ratio)
-        codes = round_float(rounded((total + zeros).astype(jnp.float32) * ratio) + offset, self.arithmetic.ties)
+        fused, ties = self.arithmetic.fused, self.arithmetic.ties
+        offset = multiply_add(-zeros.astype(jnp.float32), ratio, call.output.zero_point.astype(jnp.float32), fused)
+        codes = round_float(multiply_add((total + zeros).astype(jnp.float32), ratio, offset, fused), ties)
         return Result(codes.clip(-(2.0**30), 2.0**30).astype(jnp.int32), accumulator=total)
 
 

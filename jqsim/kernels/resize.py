@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jqsim.kernels.base import Call, Kernel, Result
-from jqsim.numerics.fusion import rounded
+from jqsim.numerics.fusion import multiply_add, rounded
 from jqsim.ops.resize import HALF, ResizeBilinear, Taps
 from jqsim.ops.windows import Pair
 
@@ -44,7 +44,7 @@ class FixedPointResize(Kernel):
 
 
 class TiesUpResize(FixedPointResize):
-    """TOSA's bilinear resize, which differs from the fixed-point one only in rounding ties up."""
+    """The resize of TOSA and of TFLITE_SINGLE_ROUNDING, which is the fixed-point one with ties rounded up."""
 
     name = "ties_up"
     ties_up = True
@@ -60,7 +60,7 @@ class ElevenBitResize(FixedPointResize):
     def taps(self, op: ResizeBilinear, before: int, after: int) -> Taps:
         positions, step = op.grid(before, after)
         offset = HALF * step - HALF if op.half_pixel else np.float32(0)
-        places = (positions * step + offset).clip(0, before - 1)
+        places = multiply_add(positions, step, offset, self.arithmetic.fused).clip(0, before - 1)
         first = places.astype(np.int32)
         return Taps(first, first + 1, np.rint((places - np.floor(places)) * 2048).astype(np.int32))
 

@@ -63,7 +63,8 @@ class InterpolatedRsqrt(NewtonRsqrt):
 
     def table(self, site: Site) -> Any:
         scale, output = np.float32(site.inputs[0].scale), np.float32(site.output.scale)
-        return tables.sample(lambda x: np.where(x > 0, 1 / np.sqrt(x), 32767 * output), scale, 0, output)
+        fused = self.arithmetic.fused
+        return tables.sample(lambda x: np.where(x > 0, 1 / np.sqrt(x), 32767 * output), scale, 0, output, fused)
 
     def run(self, call: Call) -> Result:
         x = call.centred()

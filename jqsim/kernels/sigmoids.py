@@ -12,7 +12,7 @@ from jax import Array
 from jqsim.errors import require
 from jqsim.ir.op import Site
 from jqsim.kernels.base import Call, Kernel, Ratio, Result, near_power_of_two, within
-from jqsim.kernels.tables import ByteTable, Float64Table, Knots, all_centred_codes, look_up
+from jqsim.kernels.tables import ByteTable, Float64Table, Knots, all_centred_codes, look_up, xnnpack_codes
 from jqsim.numerics import fixedpoint, libm, softfloat, tables
 from jqsim.numerics.casts import round_float
 from jqsim.numerics.fixedpoint import shift_round
@@ -95,7 +95,7 @@ class XnnpackSigmoidTable(SigmoidTable):
     def entries(self, site: Site) -> np.ndarray:
         x = site.inputs[0].scale * all_centred_codes(site).astype(_F32)
         y = libm.tanh(x) if _is_tanh(site) else site.op.in_float64(x.astype(np.float64)).astype(_F32)
-        return np.rint(y * (_F32(1) / site.output.scale) + _F32(site.output.zero_point))
+        return xnnpack_codes(y, site, self.arithmetic.fused)
 
 
 class Float64SigmoidTable(SigmoidTable, Float64Table):

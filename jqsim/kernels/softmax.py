@@ -91,6 +91,22 @@ class FloatTableSoftmax(SoftmaxKernel):
         return whole.astype(jnp.int32) + call.output.zero_point
 
 
+class Uint16TableSoftmax(FloatTableSoftmax):
+    """LiteRT's on arm64. It rounds the exponentials to 16 bits, and multiplies each by its row's reciprocal sum."""
+
+    name = "uint16_table"
+
+    def table(self, site: Site) -> np.ndarray:
+        return round_float(super().table(site) * np.float32(65535), "half_away").astype(np.int32)
+
+    def shares(self, gaps: Array, call: Call) -> Array:
+        powers = tables.look_up(call.table, gaps)
+        total = powers.sum(-1, keepdims=True, dtype=jnp.int32).astype(jnp.float32)
+        reciprocal = softfloat.quotient32(jnp.float32(1), total * call.output.scale)
+        multiplier, shift = once(fix_as_runtime(softfloat.unpack(reciprocal)))
+        return Multiplier(multiplier, shift, self.arithmetic.rounding)(powers) + call.output.zero_point
+
+
 @functools.cache
 def _knots(real: Any) -> tuple[np.ndarray, np.ndarray]:
     ten, one, two = (real(n) / real(65535) for n in (10, 1, 2))

@@ -12,6 +12,7 @@ from jqsim.kernels.base import Call, Kernel, Result
 from jqsim.numerics import tables
 from jqsim.numerics.casts import round_float
 from jqsim.numerics.dtypes import INT_TYPES
+from jqsim.numerics.fusion import multiply_add
 from jqsim.ops.formulas import Lookup
 
 
@@ -24,6 +25,11 @@ def all_centred_codes(site: Site) -> Any:
 def look_up(table: Array, call: Call) -> Array:
     """Look up each of the input's codes in a table that has an entry for every code of that type."""
     return tables.look_up(table, call.codes[0].astype(jnp.int32) - INT_TYPES[call.operands[0].dtype].min)
+
+
+def xnnpack_codes(y: np.ndarray, site: Site, fused: bool) -> np.ndarray:
+    """Round a table's float32 values as XNNPACK does, which adds the zero point before ties go to even."""
+    return np.rint(multiply_add(y, np.float32(1) / site.output.scale, np.float32(site.output.zero_point), fused))
 
 
 class GivenTable(Kernel):

@@ -26,6 +26,7 @@ from jqsim.lowering.separation import separate_outputs, separate_scales
 from jqsim.lowering.sharing import share_weights
 from jqsim.lowering.shuffles import use_block_operators
 from jqsim.lowering.widths import assign_widths
+from jqsim.lowering.workarounds import work_around_faults
 from jqsim.targets import Target
 
 Pass = Callable[..., FloatModel]
@@ -34,7 +35,7 @@ NEWEST = 2
 _SINCE_VERSION: dict[Pass, int] = {select_masks: 2, saturate_masks: 2, pools_to_means: 2, share_weights: 2}
 # These passes also take the kinds of operator that they may use.
 _TO_BUILTINS = (use_bilinear_resizes, use_copying_operators, use_block_operators)
-_SINCE_VERSION |= dict.fromkeys((shorten_rearrangements, share_input_transposes, *_TO_BUILTINS), 2)
+_SINCE_VERSION |= dict.fromkeys((shorten_rearrangements, share_input_transposes, work_around_faults, *_TO_BUILTINS), 2)
 
 _BEFORE_RULES: tuple[Pass, ...] = (
     select_masks,
@@ -54,6 +55,7 @@ _BEFORE_RULES: tuple[Pass, ...] = (
     use_block_operators,
     share_input_transposes,
     pools_to_means,
+    work_around_faults,
     separate_scales,
     separate_outputs,
     widen,
@@ -79,14 +81,16 @@ def _lower(model: FloatModel, rules: Sequence[Rule], target: Target, version: in
         return expand_composites(widen_curves_by_rules(model, rules))
 
     def widths(model: FloatModel) -> FloatModel:
-        return assign_widths(model, rules, target)
+        return assign_widths(model, rules, target, avoids_faults=version >= 2)
 
     verify(model, "The source")
+    arguments: dict[Pass, tuple[object, ...]] = {work_around_faults: (rules, target)}
+    arguments |= dict.fromkeys(_TO_BUILTINS, (kinds,))
     passes: tuple[Pass, ...] = (*_BEFORE_RULES, expansion, widths, share_weights)
     for run in passes:
         since = _SINCE_VERSION.get(run, 1)
         if since <= version:
-            before, model = model, verify(run(model, kinds) if run in _TO_BUILTINS else run(model), run.__name__)
+            before, model = model, verify(run(model, *arguments.get(run, ())), run.__name__)
             if since > model.lowering and model.graph != before.graph:
                 model = dataclasses.replace(model, lowering=since)
     return model

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jqsim import targets
+from jqsim.engine import pitfalls
 from jqsim.engine.program import find_row
 from jqsim.errors import Error
 from jqsim.ir.composite import TRUTH_VALUES, WHOLE_NUMBERS, Bound
@@ -21,19 +22,19 @@ from jqsim.ops.conversions import Requantize
 from jqsim.ops.formulas import Lookup
 from jqsim.ops.loops import Carry, Next
 from jqsim.ops.unscaled import Cast
-from jqsim.ops.weighted import DepthwiseConv, FullyConnected
+from jqsim.ops.weighted import DepthwiseConv
 from jqsim.targets import Target
 
 _BIAS_TYPES = {"int8": "int32", "int16": "int64"}  # The key is the type that the layer computes in.
 
 
-def assign_widths(model: FloatModel, rules: Sequence[Rule], target: Target) -> FloatModel:
+def assign_widths(model: FloatModel, rules: Sequence[Rule], target: Target, avoids_faults: bool = True) -> FloatModel:
     """A layer computes in its output's type, int8 or int16, and gets a QUANTIZE for each operand of the other type.
 
     A narrower type is stored in an int8. Weights of up to 4 bits are stored in an int4 if the target runs that.
     The tensors keep their indices, and those that are added come after them.
     """
-    assignment = _Assignment(model, rules, target)
+    assignment = _Assignment(model, rules, target, avoids_faults)
     for index in model.graph.inputs:
         assignment.add_input(index)
     for node in model.graph.nodes:
@@ -44,9 +45,9 @@ def assign_widths(model: FloatModel, rules: Sequence[Rule], target: Target) -> F
 class _Assignment:
     """The typed graph, while it is built up in running order."""
 
-    def __init__(self, model: FloatModel, rules: Sequence[Rule], target: Target) -> None:
+    def __init__(self, model: FloatModel, rules: Sequence[Rule], target: Target, avoids_faults: bool) -> None:
         graph = model.graph
-        self.model, self.target = model, target
+        self.model, self.target, self.avoids_faults, self.lowering = model, target, avoids_faults, model.lowering
         self.tensors, self.nodes = list(graph.tensors), list[Node]()
         self.origins, self.bounds = dict(model.origins), dict(model.bounds)
         self.conversions: dict[tuple[int, str], int] = {}  # The copy of a tensor in another type.
@@ -139,9 +140,10 @@ class _Assignment:
             operands.append(index)
         if Role.WEIGHT in node.op.roles:
             tensors, asked = [self.tensors[index] for index in operands], self.asked[node.output]
-            self.tensors[operands[1]], self.tensors[operands[2]] = weights_form(
-                node.op, tensors, result, asked, self.target
-            )
+            form = weights_form(node.op, tensors, result, asked, self.target, self.avoids_faults)
+            self.tensors[operands[1]], self.tensors[operands[2]] = form
+            if form != weights_form(node.op, tensors, result, asked, self.target, avoids_faults=False):
+                self.lowering = max(self.lowering, 2)
         return tuple(operands)
 
     def _converted(self, index: int, dtype: str, reader: Node) -> int:
@@ -205,14 +207,27 @@ class _Assignment:
         graph = dataclasses.replace(self.model.graph, tensors=tuple(self.tensors), nodes=tuple(self.nodes))
         powers = frozenset(self.powers_of_two)
         return dataclasses.replace(
-            self.model, graph=graph, origins=self.origins, bounds=self.bounds, powers_of_two=powers
+            self.model,
+            graph=graph,
+            origins=self.origins,
+            bounds=self.bounds,
+            powers_of_two=powers,
+            lowering=self.lowering,
         )
 
 
 def weights_form(
-    op: Op, operands: Sequence[Tensor], result: Tensor, asked: Mapping[str, Any], target: Target
+    op: Op,
+    operands: Sequence[Tensor],
+    result: Tensor,
+    asked: Mapping[str, Any],
+    target: Target,
+    avoids_faults: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """A layer's weights and bias in the smallest container that the target runs, by channel if it runs that."""
+    """A layer's weights and bias in the smallest container that the target runs, by channel if it runs that.
+
+    A form that the device's kernels are known to get wrong is taken only if there is no other.
+    """
     x, weights, bias = operands
     name = asked.get("weights", "int8")
     name = "binary" if name == "int1" else name
@@ -221,24 +236,21 @@ def weights_form(
     if name != "int8" and NARROW_TYPES[name].bits <= 4 and not wide_depthwise:
         containers.insert(0, "int4")
     granularities = [asked["per_channel"]] if "per_channel" in asked else [True, False]
-    if "per_channel" not in asked and "activations" not in asked and _needs_one_scale(op, result, target):
-        granularities = [False]
-    for dtype, per_channel in itertools.product(containers, granularities):
-        weights = dataclasses.replace(
-            weights, dtype=dtype, narrow="" if name == dtype else name, per_channel=per_channel
+    forms = [
+        (
+            dataclasses.replace(weights, dtype=dtype, narrow="" if name == dtype else name, per_channel=per_channel),
+            dataclasses.replace(bias, per_channel=per_channel),
         )
-        bias = dataclasses.replace(bias, per_channel=per_channel)
-        if _runs(op, [x, weights, bias], result, target):
-            break
-    return weights, bias
+        for dtype, per_channel in itertools.product(containers, granularities)
+    ]
+    running = [form for form in forms if _runs(op, [x, *form], result, target)]
+    sound = [form for form in running if avoids_faults and not _has_pitfall(op, [x, *form], result, target)]
+    return (sound or running or forms[-1:])[0]
 
 
-def _needs_one_scale(op: Op, result: Tensor, target: Target) -> bool:
-    """CMSIS-NN's 16x8 fully connected takes no scale for each channel."""
-    if not isinstance(op, FullyConnected) or result.dtype != "int16":
-        return False
-    row = targets.look_up(target, op.kind, "int16*int8", ())
-    return row is not None and row.kernel is not None and row.kernel.arithmetic.library == "cmsis-nn"
+def _has_pitfall(op: Op, operands: Sequence[Tensor], result: Tensor, target: Target) -> bool:
+    row = find_row(op, operands, result, target)
+    return bool(row and row.kernel and pitfalls.of_form(op, operands, result, row.kernel.arithmetic))
 
 
 def _with_type(tensor: Tensor, name: str) -> Tensor:

@@ -1,6 +1,6 @@
-"""Keep XLA from fusing where that costs time or changes a result."""
+"""Keep XLA from fusing where that costs time or changes a result, and fuse a multiply-add where a runtime does."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -44,3 +44,19 @@ def rounded(x: Array) -> Array:
     """
     bits = jnp.minimum(lax.bitcast_convert_type(x, jnp.uint32), np.uint32(2**32 - 2))
     return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def multiply_add(a: Any, b: Any, c: Any, fused: bool) -> Any:
+    """Compute a * b + c in float32, in NumPy or in JAX. It rounds once if `fused`, and otherwise after each step."""
+    on_host = not any(isinstance(x, Array) for x in (a, b, c))
+    if not fused:
+        return (a * b if on_host else rounded(a * b)) + c
+    xp: Any = np if on_host else jnp
+    with jax.enable_x64():  # No 64-bit value leaves this block.
+        a, b, c = (xp.asarray(x, np.float32).astype(np.float64) for x in (a, b, c))
+        product = a * b  # This is exact.
+        total = product + c
+        error = (product - (total - (total - product))) + (c - (total - product))  # Knuth's two-sum.
+        # An inexact total is moved to its odd neighbour, so that it cannot pass for a tie between two float32s.
+        moves = (xp.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
+        return xp.where(moves, xp.nextafter(total, xp.copysign(np.inf, error)), total).astype(np.float32)

@@ -18,8 +18,9 @@ _SIGN, _INFINITY, _NAN = map(np.uint32, (1 << 31, 0x7F800000, 0x7FC00000))
 
 def divide(a: Array, b: Array) -> Array:
     def native(a: Array, b: Array) -> Array:
-        # XLA would multiply by the reciprocal of a constant, and on JAX 0.10 a barrier does not stop that.
-        return a / jnp.where(jnp.isnan(a), a, b)
+        # XLA would multiply by the reciprocal of a constant, or estimate that of a root. On JAX 0.10 a barrier does not
+        # stop that, so the divisor is hidden behind a choice that depends on both operands.
+        return a / jnp.where(jnp.isnan(a) | jnp.isnan(b), jnp.nan, b)
 
     a, b = jnp.broadcast_arrays(a, b)
     return ste(by_backend(*lax.stop_gradient((a, b)), cpu=native, other=_divide), native(a, b))

@@ -4,6 +4,7 @@ These rounding rules add to those of `rescale.py`. M is the multiplier, s is the
 1/2):
 
     reduced     up(x * min(up(M, 16), 32767), s - 16), for accumulators of up to 48 bits
+    rndnu16     up(v * up(M, 16), 15), where v is up(x, s - 31) saturated to int16; XNNPACK has it for small Arm cores
     float64     x * ratio in float64, ties away from zero
     float32     float32(x) * ratio in float32, ties to even
     short       up(x * M, s), for a signed M so short that the product fits 32 bits
@@ -50,6 +51,9 @@ class Multiplier:
         x = signed(x.low) if isinstance(x, Wide) else x
         if self.rule == "float32":
             return signed(jnp.rint((x.astype(jnp.float32) * self.float32).clip(-(2.0**30), 2.0**30)))
+        if self.rule == "rndnu16":
+            multiplier, shift = _in_15_bits(self.multiplier, self.shift)
+            return (_shift_to_int16(x, shift - 15) * multiplier + 2**14) >> 15
         if self.rule == "short":
             return (x * self.multiplier + (1 << self.shift >> 1)) >> self.shift
         result = multiply32(x, self.multiplier, self.shift, self.rule)
@@ -69,6 +73,8 @@ class Multiplier:
             high, low = (np.asarray(word, np.int64) for word in (self.ratio.high, self.ratio.low))
             return high << 21 | low >> 11, 53 - np.asarray(self.ratio.exponent)
         multiplier, shift = np.asarray(self.multiplier), np.asarray(self.shift)
+        if self.rule == "rndnu16":
+            return _in_15_bits(multiplier, shift)
         return (shorten(multiplier), shift - 16) if self.rule == "reduced" else (multiplier, shift)
 
     @property
@@ -89,6 +95,19 @@ def short(ratio: Array | float, shift: Array | int) -> Multiplier:
 def shorten(multiplier: AnyArray) -> AnyArray:
     """Round a 31-bit multiplier to 15 bits."""
     return (((multiplier >> 15) + 1) >> 1).clip(max=32767)
+
+
+def _in_15_bits(multiplier: AnyArray, shift: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Round a 31-bit multiplier to 15 bits. If it rounds up to 2**15, it is halved and the shift is one less."""
+    nearest = ((multiplier >> 15) + 1) >> 1
+    return nearest >> (nearest >> 15), shift - 16 - (nearest >> 15)
+
+
+def _shift_to_int16(x: Array, count: Array) -> Array:
+    """Return up(x, count), saturated to int16. A negative count shifts left."""
+    twice = x >> (count - 1).clip(0, 31)
+    left = x.clip(-32768, 32767) << (-count).clip(0, 15)
+    return jnp.where(count > 0, (twice >> 1) + (twice & 1), left).clip(-32768, 32767)
 
 
 def _shifted_product(x: Array, multiplier: Array, shift: Array) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jqsim.numerics.casts import round_float
-from jqsim.numerics.fusion import once
+from jqsim.numerics.fusion import multiply_add, once
 
 
 def look_up(table: Array | np.ndarray, index: Array) -> Array:
@@ -15,23 +15,29 @@ def look_up(table: Array | np.ndarray, index: Array) -> Array:
 
 
 def sample(
-    function: Callable[[np.ndarray], np.ndarray], input_scale: np.floating, zero_point: int, output_scale: np.floating
+    function: Callable[[np.ndarray], np.ndarray],
+    input_scale: np.floating,
+    zero_point: int,
+    output_scale: np.floating,
+    fused: bool = False,
 ) -> np.ndarray:
     """Sample `function` at the 513 knots of an interpolation table, computing in the float type of the scales.
 
     Each knot is corrected by half of the interpolation error at the middle of the segment that it starts.
+    `fused` is for float32 scales only, and says whether each multiply-add rounds once.
     """
     real = type(input_scale)
     first, last = (input_scale * real(code - zero_point) for code in (-32768, 32767))
     step, gain = (last - first) / real(512), real(65536) / (output_scale * real(32767) - output_scale * real(-32768))
-    knots = first + np.arange(513, dtype=real) * step
+    knots = multiply_add(np.arange(513, dtype=real), step, first, fused)
 
     def nearest(x: np.ndarray) -> np.ndarray:
         return round_float(x, "half_away")
 
-    values, middles = function(knots) * gain, nearest(function(knots[:-1] + step / real(2)) * gain)
-    errors = nearest((values[1:] + nearest(values[:-1])) / real(2)) - middles
-    table = np.append(nearest(values[:-1]) - nearest(errors / real(2)), nearest(function(np.array([last])) * gain))
+    values, middles = function(knots), nearest(function(knots[:-1] + step / real(2)) * gain)
+    starts = nearest(values[:-1] * gain)
+    errors = nearest(multiply_add(values[1:], gain, starts, fused) / real(2)) - middles
+    table = np.append(starts - nearest(errors / real(2)), nearest(function(np.array([last])) * gain))
     return np.nan_to_num(table).clip(-32768, 32767).astype(np.int32)
 
 

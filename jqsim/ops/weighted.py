@@ -80,6 +80,7 @@ class Weighted(Op):
             "int32 bias": narrow_bias,
             "undeclared": narrow_bias and not self.declares_int32,
             "declares int32": self.declares_int32 and not self.biased,
+            "matrix times vector": result.size == bias.size >= 4 and w.size >= 8 * bias.size,
         }
 
     def check(self, site: Site) -> None:
@@ -112,7 +113,11 @@ class Convolution(Weighted):
         return slide(x, w[1:3], self.stride, self.dilation, self.padding)
 
     def traits(self, operands: Sequence[Tensor], result: Tensor) -> Mapping[str, bool]:
-        return {**super().traits(operands, result), "grouped": operands[0].shape[3:] != operands[1].shape[3:]}
+        x, w, bias = operands
+        taps = math.prod(w.shape[1:3])
+        one_to_one = x.shape[3:] == bias.shape and w.size == taps * bias.size  # Each channel has one filter of its own.
+        own = {"grouped": x.shape[3:] != w.shape[3:], "small depthwise": one_to_one and taps <= 25}
+        return {**super().traits(operands, result), **own}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,11 +164,16 @@ class TransposedConv(Weighted):
     padding: str = "valid"
     computed_size: bool = False
 
+    def cropped(self, w: Shape) -> Pair:
+        """Return how many rows at the top, and columns at the left, the padding takes from the full result."""
+        forward, _ = slide((1, *self.size, 1), w[1:3], self.stride, (1, 1), self.padding)
+        return forward.pads[0][0], forward.pads[1][0]
+
     def window(self, x: Shape, w: Shape) -> Window:
         """Return the window of the ordinary convolution that gives the same result with the weights flipped."""
-        forward, _ = slide((1, *self.size, 1), w[1:3], self.stride, (1, 1), self.padding)
-        before = [w[1 + i] - 1 - forward.pads[i][0] for i in (0, 1)]
-        after = [self.size[i] - 1 + forward.pads[i][0] - (x[1 + i] - 1) * self.stride[i] for i in (0, 1)]
+        cropped = self.cropped(w)
+        before = [w[1 + i] - 1 - cropped[i] for i in (0, 1)]
+        after = [self.size[i] - 1 + cropped[i] - (x[1 + i] - 1) * self.stride[i] for i in (0, 1)]
         return Window((1, 1), (1, 1), ((before[0], after[0]), (before[1], after[1])), self.stride)
 
     def positions(self, x: Shape, w: Shape) -> Shape:

@@ -213,7 +213,7 @@ def _refuse_divergence(plan: Plan, state: QuantizerState, quants: Mapping[int, Q
     grouped = {index for group in plan.groups for index in group.members}
     for index, real in sorted(jax.device_get(real_constants(plan, state.variables)).items()):
         allowed = ~np.isnan(real) if index in grouped else np.abs(real) < HUGE
-        if not (allowed.all() and np.isfinite(quants[index].scale).all()):
+        if not (allowed.all() and np.isfinite(np.asarray(quants[index].scale)).all()):
             raise Error(
                 f"{plan.graph.tensors[index].name!r} or its scale is not finite, so training has diverged. "
                 "Go back to an earlier state and lower the learning rate."

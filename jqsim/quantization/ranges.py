@@ -1,5 +1,7 @@
 """Choose the real range that a tensor's codes should span, from the values seen."""
 
+from typing import Any
+
 import numpy as np
 
 METHODS = ("minmax", "percentile", "mse")
@@ -38,8 +40,8 @@ class Observer:
         values = np.where(np.abs(centres) < 2.0**-126, 0, centres.astype(np.float64)).clip(self.low, self.high)
         if self.method == "percentile":
             ends = [100 - percentile, percentile]
-            low, high = np.percentile(values, ends, weights=self.counts[bins], method="inverted_cdf")
-            low, high = min(low, 0.0), max(high, 0.0)
+            found: Any = np.percentile(values, ends, weights=self.counts[bins], method="inverted_cdf")
+            low, high = min(found[0], 0.0), max(found[1], 0.0)
         else:
             low, high = self._least_squared_error(values, self.counts[bins], steps)
         return (low, high) if low < high else (self.low, self.high)

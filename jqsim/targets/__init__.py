@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from jqsim.errors import Error, choose
-from jqsim.targets import cmsis_nn, custom, ethos_u, litert, tflm, tosa, xnnpack
+from jqsim.targets import arm64, cmsis_nn, custom, esp_nn, ethos_u, litert, tflm, tosa, xnnpack
 from jqsim.targets.rows import Row
 
 
@@ -50,11 +50,21 @@ TARGETS = {
     for name, rows in {
         "tflm@2026-10-23": tflm.ROWS,
         "tflm@2026-10-09": tflm.OLDER_ROWS,
+        "tflm-single@2026-10-23": tflm.SINGLE_ROWS,
+        "tflm-single@2026-10-09": tflm.OLDER_SINGLE_ROWS,
         "litert-ref@2.4": litert.ROWS,
         "litert-ref@2.3": litert.OLDER_ROWS,
         "litert-xnnpack@2.4": xnnpack.ROWS,
+        "litert-arm64@2.4": arm64.ROWS,
+        "litert-cortex-a53@2.4": arm64.CORTEX_A53_ROWS,
         "cmsis-nn@2026-07-15": cmsis_nn.ROWS,
         "cmsis-nn-single@2026-07-15": cmsis_nn.SINGLE_ROWS,
+        "cmsis-nn-tflm-single@2026-07-15": tuple(cmsis_nn.over(tflm.SINGLE_ROWS, "single")),
+        # These have the same CMSIS-NN, in the TFLite Micro of that date.
+        "cmsis-nn@2026-10-09": tuple(cmsis_nn.over(tflm.OLDER_ROWS, "double")),
+        "cmsis-nn-single@2026-10-09": tuple(cmsis_nn.over(tflm.OLDER_ROWS, "single")),
+        "cmsis-nn-tflm-single@2026-10-09": tuple(cmsis_nn.over(tflm.OLDER_SINGLE_ROWS, "single")),
+        "esp-nn@1.4": esp_nn.ROWS,
         "tosa@1.0": tosa.ROWS,
         "tosa-single@1.0": tosa.SINGLE_ROWS,
         "ethos-u55@5.2": ethos_u.U55_ROWS,
@@ -63,10 +73,15 @@ TARGETS = {
 }
 ALIASES = {
     "tflm": "tflm@2026-10-23",
+    "tflm-single": "tflm-single@2026-10-23",
     "litert-ref": "litert-ref@2.4",
     "litert-xnnpack": "litert-xnnpack@2.4",
+    "litert-arm64": "litert-arm64@2.4",
+    "litert-cortex-a53": "litert-cortex-a53@2.4",
     "cmsis-nn": "cmsis-nn@2026-07-15",
     "cmsis-nn-single": "cmsis-nn-single@2026-07-15",
+    "cmsis-nn-tflm-single": "cmsis-nn-tflm-single@2026-07-15",
+    "esp-nn": "esp-nn@1.4",
     "tosa": "tosa@1.0",
     "tosa-single": "tosa-single@1.0",
     "ethos-u55": "ethos-u55@5.2",
@@ -95,6 +110,16 @@ def target(name: str | Target | None = "tflm") -> Target:
 
 def is_custom(target: Target) -> bool:
     return "+" in target.name
+
+
+def is_tflite_micro(target: Target) -> bool:
+    """Return whether the target is a build of TFLite Micro that needs no NPU."""
+    return target.name.startswith(("tflm", "cmsis-nn", "esp-nn"))
+
+
+def library(target: Target) -> str:
+    """Name the kernel library that the target's runtime calls, if that library has known faults."""
+    return max((row.kernel.arithmetic.library for row in target._rows if row.kernel), default="")
 
 
 def all_rows(target: Target) -> tuple[Row, ...]:

@@ -1,5 +1,7 @@
 """TFLite Micro's reference kernels."""
 
+from collections.abc import Iterable, Iterator
+
 from jqsim.kernels.arithmetic import DERIVED32, PRODUCT32, REDUCED
 from jqsim.kernels.binary import Multiplication, SquareOfDifference, StandardAdd
 from jqsim.kernels.comparisons import ScaledComparison
@@ -17,11 +19,11 @@ from jqsim.kernels.products import MatrixProduct, WeightedSum
 from jqsim.kernels.rectifiers import Leaky, ParametricLeaky
 from jqsim.kernels.recurrent import InterpolatedLstm, StandardSvdf
 from jqsim.kernels.reductions import DividingAverage, IntegerSum, ShiftedSum
-from jqsim.kernels.resize import FixedPointResize, FloatResize
+from jqsim.kernels.resize import FixedPointResize, FloatResize, TiesUpResize
 from jqsim.kernels.rsqrt import NewtonRsqrt
 from jqsim.kernels.sigmoids import FixedPointSigmoid, InterpolatedSigmoid
 from jqsim.kernels.softmax import FixedPointSoftmax, InterpolatedSoftmax
-from jqsim.targets.rows import ANY_TYPE, COMPARISONS, CONVOLUTIONS, EXACT_IN_FLOAT, conversions, rows
+from jqsim.targets.rows import ANY_TYPE, COMPARISONS, CONVOLUTIONS, EXACT_IN_FLOAT, Row, conversions, rows
 
 _CASTS = "int8 int16 int32 float32 bool"
 
@@ -128,3 +130,27 @@ OLDER_ROWS = (
     *rows("abs", "int8 int16", RescaledAbs(DERIVED32)),
     *rows("div", "int8", NewtonDivision(DERIVED32)),
 )
+
+# These operators apply a multiplier with the function that TFLITE_SINGLE_ROUNDING replaces.
+_RESCALING = (
+    f"{CONVOLUTIONS} fully_connected batch_matmul lstm svdf add sub mul div squared_difference mean sum add_n cumsum "
+    f"relu leaky_relu prelu abs rsqrt softmax log_softmax l2_normalization requantize {COMPARISONS}"
+).split()
+
+
+def _single_rounding(reference: Iterable[Row]) -> Iterator[Row]:
+    """Yield the rows of a release that is built with TFLITE_SINGLE_ROUNDING."""
+    for row in reference:
+        kernel = row.kernel
+        if isinstance(kernel, InterpolatedLstm):
+            kernel = kernel.but(cell_rounding="single")
+        if isinstance(kernel, FixedPointResize):
+            kernel = TiesUpResize()
+        rescales = row.kind in _RESCALING and not isinstance(kernel, Plain)
+        if kernel and rescales and kernel.arithmetic.rounding == "double":
+            kernel = kernel.but(rounding="single")
+        yield row._replace(kernel=kernel)
+
+
+SINGLE_ROWS = tuple(_single_rounding(ROWS))
+OLDER_SINGLE_ROWS = tuple(_single_rounding(OLDER_ROWS))

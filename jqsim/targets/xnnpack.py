@@ -1,6 +1,6 @@
 """LiteRT's default on x86-64: XNNPACK, and LiteRT's optimised kernels for what XNNPACK declines."""
 
-from jqsim.kernels.arithmetic import DERIVED32, DOUBLE_UP, Arithmetic
+from jqsim.kernels.arithmetic import DERIVED32, DOUBLE_UP, XNNPACK_LIMIT, Arithmetic
 from jqsim.kernels.binary import DirectAdd, Multiplication, ShiftAdd, StandardAdd
 from jqsim.kernels.conversions import ReciprocalQuantize, Rescale, RescaleIn256ths
 from jqsim.kernels.elu import XnnpackElu
@@ -18,7 +18,7 @@ from jqsim.targets.rows import CONVOLUTIONS, Row, rows
 
 _BYTES = "int8 uint8"
 _FLOAT32 = DERIVED32.but(rounding="float32", ties="half_even")
-_PRODUCTS = _FLOAT32.but(limit=256)
+_PRODUCTS = _FLOAT32.but(limit=XNNPACK_LIMIT)
 _DIRECT_ADD = DirectAdd(_FLOAT32.but(rounding="single"), span=(2**-10, 256))
 _SHORT = DERIVED32.but(rounding="single")
 _SPAN_OF_256THS = (2**-8, 128 + 2**-16)

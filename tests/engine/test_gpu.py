@@ -155,8 +155,15 @@ def test_no_dot_is_long_enough_to_saturate():
 
 
 def test_the_self_test_covers_every_operator_and_target():
+    """A target needs no check of its own if each of its kernels runs as one of a checked target's does."""
     checks = list(selftest.checks())
-    assert {check.group for check in checks} == {*targets.TARGETS, "primitives", "training"}
+    checked = {check.group for check in checks} - {"primitives", "training"}
+    kernels = {
+        name: {(row.kind, row.kernel.for_running()) for row in targets.all_rows(target) if row.kernel}
+        for name, target in targets.TARGETS.items()
+    }
+    assert set().union(*kernels.values()) == set().union(*(kernels[name] for name in checked))
+    assert {"primitives", "training"} < {check.group for check in checks}
     assert {check.name.split()[0] for check in checks} >= {
         *(row.kind for target in targets.TARGETS.values() for row in targets.all_rows(target)),
         *selftest.PRIMITIVES,

@@ -1,6 +1,7 @@
 """The arena that jqsim works out is enough for TFLite Micro, and a tenth or 1 kB less is not."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from cases import Trial
 from trials import EXHAUSTIVE, KINDS, built, uses
 
 import jqsim as jq
-from jqsim.analysis.memory import arena_bytes
+from jqsim.analysis.memory import arena
 from jqsim.engine.model import contents
 from jqsim.formats.tflite import reader, writer
 from jqsim.formats.tflite.flatbuffer import Table, pack, unpack
@@ -39,7 +40,7 @@ def compare(files):
     """Check each named file, model and inputs. Returns how many of them the runtime runs in a roomy arena."""
     trials = []
     for data, model, inputs in files.values():
-        size = arena_bytes(contents(model).graph, contents(model).source)
+        size = arena(contents(model).graph, contents(model).source).bytes
         trials.append((data, inputs, [2 * size + 2**16, size, max(min(size - 1000, int(size / 1.1)), 0)]))
     ran = {name: outputs for name, outputs in zip(files, outputs_in(trials), strict=True) if outputs[0]}
     assert [name for name, (roomy, enough, _) in ran.items() if enough != roomy] == []
@@ -113,8 +114,29 @@ def test_inspect_gives_the_arena_unless_the_runtime_lacks_an_operator(jqsim, tmp
     _, data, model = built("relu", "int8", 0)
     (tmp_path / "relu.tflite").write_bytes(data)
     (tmp_path / "gelu.tflite").write_bytes(built("gelu", "int8", 0)[1])
-    size = arena_bytes(contents(model).graph)
+    size = arena(contents(model).graph).bytes
     assert json.loads(jqsim("inspect", "relu.tflite", "--json")[1])["arena_bytes"] == size
     assert f"an arena of {size:,} bytes" in jqsim("inspect", "relu.tflite")[1]
     assert json.loads(jqsim("inspect", "gelu.tflite", "--json", "--target", "litert-ref")[1])["arena_bytes"] is None
     assert "arena" not in jqsim("inspect", "gelu.tflite", "--target", "litert-ref")[1]
+
+
+def test_the_peak_is_named_and_the_header_has_the_size(jqsim, corpus):
+    path = corpus / "models/tiny_resnet8.tflite"
+    report = json.loads(jqsim("inspect", path, "--json")[1])
+    parts, names = report["arena"], [layer["name"] for layer in report["layers"]]
+    assert [layer["name"] for layer in parts["layers"]] == names
+    # The third convolution reads one map and writes another, while a third waits for the residual addition.
+    assert parts["peak"] == {"name": names[2], "activation_bytes": 3 * 32 * 32 * 16, "scratch_bytes": 0}
+    assert 0 <= report["arena_bytes"] - parts["persistent_bytes"] - parts["peak"]["activation_bytes"] < 100
+    assert f"The peak is at '{names[2][:9]}" in jqsim("inspect", path)[1]
+    assert jqsim("export", path, "net.h", "--target", "esp-nn")[0] == 0
+    assert f"#define NET_ARENA_SIZE {report['arena_bytes']}\n" in Path("net.h").read_text()
+
+
+def test_inspect_passes_on_velas_estimate(jqsim, corpus, arm_tools_installed):
+    command = "inspect", corpus / "models/tiny_kws.tflite", "--target"
+    small, large = (json.loads(jqsim(*command, name, "--json")[1])["vela"] for name in ("ethos-u55", "ethos-u65"))
+    assert (small["accelerator"], large["accelerator"]) == ("ethos-u55-128", "ethos-u65-256")
+    assert 0 < large["seconds"] < small["seconds"] < 0.01 and 2 * 25 * 5 * 64 <= small["sram_bytes"] < 2**16
+    assert "Vela's estimate" in jqsim(*command, "ethos-u85")[1] and "Vela" not in jqsim(*command, "tflm")[1]

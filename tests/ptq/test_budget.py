@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jqsim as jq
 from jqsim.analysis import budget
-from jqsim.analysis.memory import arena_bytes
+from jqsim.analysis.memory import arena
 from jqsim.engine.model import contents
 from jqsim.formats.tflite.writer import write
 
@@ -52,7 +52,7 @@ def test_the_rules_fit_beat_uniform_ones_and_can_be_pasted():
 
     with pytest.raises(jq.Error, match=f"at least {len(write(narrow)):,} bytes of flash"):
         jq.choose_rules(network, X, variables=WEIGHTS, flash=1000)
-    least = arena_bytes(contents(frozen([])).graph)
+    least = arena(contents(frozen([])).graph).bytes
     with pytest.raises(jq.Error, match=f"at least {least:,} bytes of RAM"):
         jq.choose_rules(network, X, variables=WEIGHTS, ram=100)
     with pytest.raises(jq.Error, match="flash within that RAM"):  # TFLite Micro unpacks int4 weights into its arena.

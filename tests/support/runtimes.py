@@ -126,7 +126,9 @@ def _answer(target, data, rows, sequence):
     def start():
         if target.startswith("tosa"):
             return _tosa(data)
-        return _tflm(data) if target == "tflm" else _litert(data, "BUILTIN_REF" if target == "litert-ref" else "AUTO")
+        if target.startswith("litert"):
+            return _litert(data, "BUILTIN_REF" if target == "litert-ref" else "AUTO")
+        return _tflm(data)
 
     if target.startswith("vela"):
         return _vela(data, target.split()[1])

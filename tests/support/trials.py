@@ -23,18 +23,14 @@ from jqsim.kernels.base import lanes_of
 from jqsim.kernels.elementary import Float32Table
 from jqsim.kernels.floats import InOrder
 from jqsim.kernels.plain import Plain
-from jqsim.targets import cmsis_nn, tflm
 from jqsim.targets.rows import COMPARISONS
 
 RECORDED = Path(__file__).parents[1] / "saved/recorded.json"
 OLDER = {"tflm@2026-10-09": "tflite-micro 0.dev20261009205824", "litert-ref@2.3": "ai-edge-litert 2.3.0"}
 # The targets whose runtimes take a file as it is, and so can answer for every wrong rule.
-RUNTIMES = tuple(target for name, target in targets.TARGETS.items() if name.startswith(("tflm", "litert")))
+RUNTIMES = tuple(map(jq.target, ("tflm", "tflm@2026-10-09", "litert-ref", "litert-ref@2.3", "litert-xnnpack")))
 # The recorded build of TFLite Micro with CMSIS-NN is from before the newer derivations.
-BUILT = {
-    name: jq.Target(name, tuple(cmsis_nn.over(tflm.OLDER_ROWS, rounding)))
-    for name, rounding in (("cmsis-nn", "double"), ("cmsis-nn-single", "single"))
-}
+BUILT = {name: jq.Target(name, jq.target(f"{name}@2026-10-09")._rows) for name in ("cmsis-nn", "cmsis-nn-single")}
 # Between them, these seeds give every kind of scale and every special case that the cases have.
 FIRST_SEEDS = (0, 1, 3, 4, 7, 8)
 TRIALS = int(os.environ.get("JQSIM_TRIALS", len(FIRST_SEEDS)))

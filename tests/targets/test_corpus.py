@@ -2,11 +2,14 @@
 
 import json
 
+import devices
 import numpy as np
+import published
 import pytest
 import runtimes
 import trials
 from oracles import assert_same, showing, with_outputs
+from published import inputs
 
 import jqsim as jq
 from jqsim.engine.model import contents, reset_state
@@ -35,21 +38,6 @@ RUN_ONLY_ON = {
 }
 
 
-def inputs(corpus, name, port):
-    """Random codes, the corpus's samples, and for a colour model its photograph of a person."""
-    folder, limits = corpus / "models/inputs", np.iinfo(port.dtype)
-    count = 1 if np.prod(port.shape) > 40000 else 6
-    rows = [np.random.default_rng(0).integers(limits.min, limits.max + 1, (count, *port.shape[1:]), port.dtype)]
-    for path in sorted(set(folder.glob(f"{name}.*.npy")) - {folder / "dtln.golden.npy"}):
-        x = np.load(path).reshape(-1, *port.shape[1:])[:8]
-        rows.append(x if x.dtype == port.dtype else np.asarray(port.quantize(x)))
-    if len(port.shape) == 4 and 3 in port.shape[1::2]:
-        photo, size = np.load(folder / "person_detect.person.npy")[0, ..., 0].view(np.uint8), port.shape[2]
-        grey = photo[np.ix_(*[np.arange(size) * 96 // size] * 2)].astype(int) + limits.min
-        rows.append(np.stack([grey] * 3, 2 if port.shape[3] == 3 else 0)[None].astype(port.dtype))
-    return np.concatenate(rows)
-
-
 @pytest.mark.usefixtures("runtimes_installed")
 @pytest.mark.parametrize(
     ("name", "target"),
@@ -73,8 +61,7 @@ def test_no_integer_differs_at_any_layer(corpus, name, target):
     if RUN_ONLY_ON.get(name, target) != target and not trials.EXHAUSTIVE:
         return
     graph, x = contents(model).graph, inputs(corpus, name, model.inputs[0])
-    estimated = {node.output for node in graph.nodes if node.op.kind == "sqrt" and target == "litert-xnnpack"}
-    layers, calls = [index for index in graph.layers if index not in estimated], [[row[None]] for row in x]
+    layers, calls = published.exact_layers(model), [[row[None]] for row in x]
     if graph.states:  # The rows are successive calls.
         outputs, state = showing(model, layers).sequence(x)
         found = dict(zip(layers, outputs, strict=True))
@@ -85,6 +72,17 @@ def test_no_integer_differs_at_any_layer(corpus, name, target):
     for indices, file in [(graph.outputs, data), (layers, with_outputs(data, layers))]:
         for index, expected in zip(indices, runtimes.run(target, file, calls, bool(graph.states)), strict=True):
             assert_same(found[index], expected.reshape(found[index].shape), graph.tensors[index].name)
+
+
+@pytest.mark.parametrize("target", ["litert-arm64@2.4", "litert-cortex-a53@2.4"])
+def test_every_layer_is_as_recorded_on_arm64(corpus, target):
+    """One model of int8 and one of uint8 run, unless JQSIM_EXHAUSTIVE is set."""
+    usual = "tiny_kws" if target.startswith("litert-arm64") else "mobilenet_v1_uint8"
+    for name in published.on_litert(corpus) if trials.EXHAUSTIVE else [usual]:
+        model = jq.load(corpus / "models" / f"{name}.tflite", target)
+        x, layers = inputs(corpus, name, model.inputs[0]), published.exact_layers(model)
+        found = showing(model, layers).sequence(x)[0] if contents(model).graph.states else showing(model, layers)(x)
+        assert trials.digest([found]) == devices.recorded()[f"{target} | {name}"], name
 
 
 def test_the_published_output_of_dtln(corpus):

@@ -1,8 +1,12 @@
 """Small inputs on which other tools have gone wrong. Each answer is also asked of the runtime."""
 
+import functools
+
 import numpy as np
 import pytest
 import runtimes
+import trials
+from cases import elementwise
 from files import File, dense
 
 import jqsim as jq
@@ -108,3 +112,10 @@ def test_an_add_that_the_runtimes_abort_on(target, tmp_path):
 def test_extremes(target, file, tmp_path):
     found = jq.load(file.save(tmp_path / "m.tflite"), target)(*file.calls[0])
     assert found.ravel().tolist() == runtimes.run(target, file.bytes(), file.calls)[0].ravel().tolist()
+
+
+def test_an_addition_that_xnnpack_declines_with_an_operand_that_repeats_along_the_last_axis():
+    fill = functools.partial(elementwise.binary, builtin="ADD", a=(8, 5, 8), b=(8, 1, 8, 5, 1))
+    trial, data, _ = trials.built(*(use := ("add", "int8", 3, fill)))
+    (found,), (expected,) = trials.compute(jq.target("litert-xnnpack"), *use), runtimes.run("litert", data, trial.calls)
+    assert (found == expected).all() and (runtimes.run("litert-ref", data, trial.calls)[0] != expected).any()

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import os
 
+import devices
 import pytest
 import readback
 import runtimes
@@ -104,6 +105,21 @@ def test_no_integer_differs(kind):
     assert compared
 
 
+def test_the_recorded_devices(kind):
+    """Where the runtime on the device differs from that of the nearest other target, that target must fail."""
+    compared = 0
+    for target, nearest in (map(jq.target, pair) for pair in devices.NEAREST.items()):
+        for label, use in devices.uses(kind, target):
+            if entry := devices.recorded()[label]:
+                seeds, digest, exposing = entry
+                assert trials.digest(trials.compute(target, *use(seed)) for seed in seeds) == digest, label
+                compared += 1
+                for seed in exposing:
+                    right, wrong = (trials.compute(t, *use(seed)) for t in (target, nearest))
+                    assert seed in seeds and trials.digest([wrong]) != trials.digest([right]), label
+    assert compared
+
+
 @pytest.mark.oldest
 @pytest.mark.parametrize("operator", trials.UNTRAINABLE)
 def test_state_branches_and_loops_on_the_oldest_jax_too(operator):
@@ -193,6 +209,8 @@ def test_names():
     pinned |= {name: f"{name}@2026-07-15" for name in ("cmsis-nn", "cmsis-nn-single")}
     pinned |= {"tosa": "tosa@1.0", "tosa-single": "tosa-single@1.0", "ethos-u85": "ethos-u85@5.2"}
     pinned |= {"ethos-u55": "ethos-u55@5.2", "ethos-u65": "ethos-u55@5.2"}
+    pinned |= {"tflm-single": "tflm-single@2026-10-23", "cmsis-nn-tflm-single": "cmsis-nn-tflm-single@2026-07-15"}
+    pinned |= {name: f"{name}@2.4" for name in ("litert-arm64", "litert-cortex-a53")} | {"esp-nn": "esp-nn@1.4"}
     assert {name: jq.target(name).name for name in pinned} == pinned
     with pytest.raises(jq.Error, match="Did you mean 'litert-ref'"):
         jq.target("litert_ref")

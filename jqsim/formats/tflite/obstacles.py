@@ -9,7 +9,7 @@ from jqsim.formats.tflite.builtins import builtins_of
 from jqsim.formats.tflite.registered import REGISTERED
 from jqsim.formats.tflite.tables import CUSTOM, spoken
 from jqsim.ir.graph import Node
-from jqsim.targets import Target
+from jqsim.targets import Target, is_tflite_micro
 
 _MOST_SENTENCES = 12
 # On these types jqsim has all that TFLite Micro runs, apart from layers that are wholly float.
@@ -68,7 +68,7 @@ def missing_kernel(program: Program, node: Node) -> Obstacle:
     builtin, is_ruled_out = spoken(names[0]), program.rows[node.output] is not None
     if dtypes == {"float32"} and not is_ruled_out:
         return Obstacle("unsupported", layer, f"is {use}, which jqsim lacks, though {runtime} has {builtin}.")
-    if target.name.startswith(("tflm", "cmsis-nn")) and dtypes <= _COVERED_TYPES:
+    if is_tflite_micro(target) and dtypes <= _COVERED_TYPES:
         how = "gets it wrong or stops on it" if is_ruled_out else f"has {builtin} only for other types"
         return Obstacle("unsupported", layer, f"is {use}, which the runtime itself lacks: {runtime} {how}.", "runtime")
     message = f"is {use}, of which jqsim has no exact form. {runtime} has {builtin}, though perhaps not in that form."

@@ -64,6 +64,8 @@ def _page(template: str, name: str, metrics: dict[str, Any], **values: Any) -> b
     check = {"verdict": summary.verdict(metrics["runtime"]), "check_failed": summary.check_failed(metrics["runtime"])}
     if metrics["budget"]:
         values["sizes_svg"] = plots.size_against_error(metrics["budget"], metrics["refining"])
+    if metrics["arena"] and metrics["arena"]["peak"]:
+        values["memory_svg"] = plots.memory_by_layer(metrics["arena"], metrics["arena_bytes"])
     html = environment.get_template(template).render(name=name, metrics=metrics, **check, **values)
     return html.encode(errors="replace")
 

@@ -77,6 +77,29 @@ def size_against_error(budget: dict[str, Any], gain: dict[str, Any] | None) -> s
     return _svg(figure)
 
 
+def memory_by_layer(arena: dict[str, Any], size: int) -> str:
+    """What is in the arena while each layer runs. Layers go by their numbers, since a plot must hold no user's text."""
+    from matplotlib.ticker import MaxNLocator
+
+    figure, layers = _figure(9, 3.2), arena["layers"]
+    axes, edges, top = figure.subplots(), np.arange(len(layers) + 1) + 0.5, np.zeros(len(layers))
+    parts = {
+        "persistent data": [arena["persistent_bytes"]] * len(layers),
+        "activations": [layer["activation_bytes"] for layer in layers],
+        "scratch buffers": [layer["scratch_bytes"] for layer in layers],
+    }
+    for colour, (label, sizes) in zip(("0.75", "C0", "C1"), parts.items(), strict=True):
+        axes.stairs(top + sizes, edges, baseline=top, fill=True, color=colour, label=label)
+        top = top + sizes
+    axes.axhline(size, color="0.3", linestyle="--", linewidth=1, label="the arena")
+    axes.plot(top.argmax() + 1, top.max(), "vC3", markersize=9, label=f"the peak, at layer {top.argmax() + 1}")
+    axes.set(xlabel="layer, in running order", ylabel="bytes in use", xlim=edges[[0, -1]], ylim=(0, 1.1 * size))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    figure.legend(loc="outside right upper", frameon=False, reverse=True)
+    return _svg(figure)
+
+
 def scatter(targets: np.ndarray, outputs: np.ndarray) -> str:
     """Outputs against their targets, with the diagonal on which a perfect model's would lie."""
     figure = _figure(4.5, 4)

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 import jqsim
+from jqsim.analysis import vela_estimate
 from jqsim.lowering.rules import Rule
 from jqsim.text import printable
 
@@ -54,6 +55,8 @@ def _size_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
         allowed = (metrics["budget"] or {}).get(limit)
         if metrics[key] is not None:
             rows.append((label, f"{metrics[key]:,} of {allowed:,} bytes" if allowed else f"{metrics[key]:,} bytes"))
+    if metrics["vela"]:
+        rows.append(("Vela's estimate", printable(vela_estimate.in_words(metrics["vela"]))))
     if "overflows" in metrics:
         rows.append(("Sums that overflow", f"{sum(metrics['overflows'].values()):,}"))
     return rows
@@ -91,4 +94,7 @@ def verdict(check: dict[str, Any]) -> str:
     runtime = f"{name[0].upper()}{name[1:]} {check['version']}"
     if "failure" in check:
         return f"{runtime} could not run the file: {printable(check['failure'])}"
-    return f"{runtime}: {check['differing']:,} of {check['outputs']:,} outputs differ."
+    counts = f"{runtime}: {check['differing']:,} of {check['outputs']:,} outputs differ."
+    if "under" in check:
+        return f"{counts} That is under {check['under']}, which fits this machine. The model's own target was not run."
+    return counts

@@ -1,16 +1,19 @@
 """Write a run's files for the device, and check the model on the target's runtime."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jqsim import formats
-from jqsim.analysis.inspection import inspect
-from jqsim.engine.model import IntegerModel, contents
+from jqsim.analysis import inspection, vela_estimate
+from jqsim.analysis.comparison import retarget
+from jqsim.engine.execution import Request, execute
+from jqsim.engine.model import IntegerModel, contents, numbers
 from jqsim.engine.ports import Port
 from jqsim.errors import Error
-from jqsim.formats.arrays import blocks, spool, write_npz
+from jqsim.formats.arrays import blocks, read_arrays, spool, write_npz
 from jqsim.formats.port_types import with_port_types
 from jqsim.formats.tflite.writer import beyond_tflite
 from jqsim.formats.tosa.fitness import is_tosa
@@ -18,7 +21,7 @@ from jqsim.targets import is_custom
 from jqsim.training.config.schema import ExportSection
 from jqsim.training.data.rows import Dataset, Rows
 from jqsim.training.run.folder import RunFolder
-from jqsim.training.run.runtime_check import check_on_runtime
+from jqsim.training.run.runtime_check import BY_PROCESSOR, check_on_runtime, litert_target_here
 
 
 def _converted(rows: Rows | np.ndarray, dtype: Any, convert: Any) -> np.ndarray:
@@ -96,15 +99,36 @@ def write(folder: RunFolder, model: IntegerModel, data: Dataset, outputs: np.nda
 def check_file(model: IntegerModel, path: Path, test: Path) -> dict[str, Any]:
     """Run the model's file on its runtime, on the rows in `test`, and return the metrics that describe the file."""
     graph, constants = contents(model).graph, contents(model).constants
-    # The arena has room for every tensor at once, and for an int32 accumulator of each.
-    arena = 2**20 + sum(5 * tensor.size + 1024 for tensor in graph.tensors)
+    family, fitting = model.target.name.partition("@")[0], litert_target_here()
+    is_for_another_processor = family in BY_PROCESSOR and fitting not in (family, None) and not is_custom(model.target)
+    checked = _check_under(fitting, model, path, test) if is_for_another_processor else _check(model, path, test)
     return {
         "weights": sum(graph.tensors[index].size for index in constants),
         "file_bytes": path.stat().st_size,
-        "arena_bytes": inspect(model)["arena_bytes"],
+        **inspection.arena(model),
+        "vela": vela_estimate.estimate(model),
         "target": model.target.name,
-        "runtime": check_on_runtime(model.target.name, path, test, arena, bool(graph.states)),
+        "runtime": checked,
     }
+
+
+def _check(model: IntegerModel, path: Path, test: Path) -> dict[str, Any]:
+    graph = contents(model).graph
+    # The arena has room for every tensor at once, and for an int32 accumulator of each.
+    arena = 2**20 + sum(5 * tensor.size + 1024 for tensor in graph.tensors)
+    return check_on_runtime(model.target.name, path, test, arena, bool(graph.states))
+
+
+def _check_under(target: Any, model: IntegerModel, path: Path, test: Path) -> dict[str, Any]:
+    """Compare the runtime with what jqsim computes for another target, which is the one that fits this machine."""
+    model, graph = retarget(model, target), contents(model).graph
+    inputs = {name: x for name, x in read_arrays(test).items() if name.startswith("input")}
+    feeds = {index: x[:, None] for index, x in zip(graph.inputs, inputs.values(), strict=True)}
+    outputs, _ = execute(Request(graph, graph.outputs), numbers(model), feeds, allocate=spool)
+    with tempfile.TemporaryDirectory() as folder:
+        with (expected := Path(folder, "test.npz")).open("wb") as file:
+            write_npz(file, inputs | {f"output{n}": np.asarray(y[:, 0]) for n, y in enumerate(outputs)})
+        return _check(model, path, expected) | {"under": model.target.name}
 
 
 def check(folder: RunFolder, model: IntegerModel, inputs: np.ndarray) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def file_for(folder: Path, config: Config, data: Dataset, held: Held) -> Path:
 
 
 def store(path: Path, net: nnx.Module, history: History) -> None:
-    arrays = {"format_version": np.array(FORMAT_VERSION)}
+    arrays: dict[str, np.ndarray] = {"format_version": np.array(FORMAT_VERSION)}
     for name, variable in _variables(net).items():
         array = np.asarray(variable[...])
         # An .npz cannot name a type such as bfloat16. float32 holds its values exactly.

@@ -6,6 +6,7 @@ as a script, and so does not import JAX.
 
 import importlib.metadata
 import importlib.util
+import platform
 import re
 import subprocess
 import sys
@@ -26,15 +27,34 @@ class _RuntimePackage(NamedTuple):
     last_older_version: tuple[int, ...] = ()  # The package's last version with those rules.
 
 
-# Both tables are keyed by the first word of a target's name.
+# Both tables are keyed by the start of a target's name.
 _RUNTIMES = {
     "tflm": _RuntimePackage(
-        "TFLite Micro", "tflite-micro", "The `verify` extra has it", "2026-10-09", (0, 20261009205824)
+        "TFLite Micro", "tflite-micro", "The `verify` extra has it for x86-64 Linux", "2026-10-09", (0, 20261009205824)
     ),
     "litert": _RuntimePackage("LiteRT", "ai-edge-litert", "The `verify` extra has it", "2.3", (2, 3, 999)),
     "tosa": _RuntimePackage("the TOSA reference model", "tosa-tools", "Install it with --no-deps"),
 }
-_ONLY_ON_DEVICES = {"cmsis": "CMSIS-NN", "ethos": "an Ethos-U"}
+_ONLY_ON_DEVICES = {
+    "cmsis": "CMSIS-NN",
+    "ethos": "an Ethos-U",
+    "esp": "ESP-NN",
+    "tflm-single": "a build of TFLite Micro with single rounding",
+}
+BY_PROCESSOR = ("litert-xnnpack", "litert-arm64", "litert-cortex-a53")  # LiteRT's default kernels are one of these.
+_CPU_INFO = Path("/proc/cpuinfo")
+_SMALL_CORES = {"0xd03", "0xd05", "0x201", "0x205", "0x211"}  # The part numbers of the Cortex-A53, the A55 and Kryo.
+
+
+def litert_target_here() -> str | None:
+    """Name the target that LiteRT's default kernels have on this machine, if jqsim has one for it."""
+    machine = platform.machine().lower()
+    if machine in ("x86_64", "amd64"):
+        return "litert-xnnpack"
+    if machine not in ("aarch64", "arm64") or platform.system() == "Windows":  # Only clang's build has been checked.
+        return None
+    cores = set(re.findall(r"CPU part\s*: (\w+)", _CPU_INFO.read_text())) if _CPU_INFO.exists() else set()
+    return "litert-cortex-a53" if cores and cores <= _SMALL_CORES else "litert-arm64"  # XNNPACK goes by the largest.
 
 
 def check_on_runtime(target: str, model: Path, test: Path, arena_bytes: int, has_state: bool = False) -> dict[str, Any]:
@@ -47,9 +67,12 @@ def check_on_runtime(target: str, model: Path, test: Path, arena_bytes: int, has
     first_word = family.partition("-")[0]
     if model.suffix == ".jqsim":
         return {"name": "a runtime", "skipped": "none has this arithmetic"}
-    if first_word in _ONLY_ON_DEVICES:
-        return {"name": _ONLY_ON_DEVICES[first_word], "skipped": "no package runs one on this machine"}
+    if device := _ONLY_ON_DEVICES.get(first_word, _ONLY_ON_DEVICES.get(family)):
+        return {"name": device, "skipped": "no package runs one on this machine"}
     runtime = _RUNTIMES[first_word]
+    if family in BY_PROCESSOR and family != (fitting := litert_target_here()):
+        reason = f"here it computes as {fitting}" if fitting else "no target fits its kernels on this machine"
+        return {"name": runtime.title, "skipped": reason}
     if importlib.util.find_spec(runtime.package.replace("-", "_")) is None:
         return {"name": runtime.title, "skipped": f"{runtime.package} is not installed. {runtime.how_to_install}"}
 
