@@ -28,8 +28,8 @@ NAMES = {
 
 INTRODUCTION = """# Operators
 
-Generated from the targets' tables by `tools/operator_table.py`. [Runtimes](runtimes.md) explains the rules, and says how
-the targets for 64-bit Arm, for single rounding and for the ESP32 differ from these columns.
+Generated from the targets' tables by `tools/operator_table.py`. [Runtimes](runtimes.md) explains the rules, and says
+how the targets for 64-bit Arm, for single rounding and for the ESP32 differ from these columns.
 
 Types are spelt `int16*int8` for unlike operands, such as activations and weights, and `int8>float32` for another
 output type. A line with a condition overrides those above it. A cell gives the rounding rule, or the kernel where that
