@@ -10,6 +10,7 @@ import trials
 
 from jqsim import targets
 from jqsim.formats.tflite.builtins import BUILTINS
+from jqsim.formats.tflite.tables import CUSTOM
 from jqsim.kernels.base import Kernel, lanes_of
 from jqsim.targets import Target
 from jqsim.targets.rows import Row
@@ -23,6 +24,12 @@ NAMES = {
     "read_variable": "READ_VARIABLE and the other resource operators",
     "detect": "TFLite_Detection_PostProcess",
     "circular_buffer": "CIRCULAR_BUFFER",
+    **{
+        op.kind: name.removeprefix(CUSTOM)
+        for name, builtin in BUILTINS.items()
+        for op in builtin.ops
+        if "Signal" in name
+    },
     "expect_shape": None,
 }
 

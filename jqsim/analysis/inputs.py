@@ -49,6 +49,13 @@ def read_inputs(model: IntegerModel, paths: Sequence[Path], units: Units | None 
     return Inputs(*feed(model, codes), notes)
 
 
+def from_raw_rows(model: IntegerModel, rows: np.ndarray, units: Units) -> Inputs:
+    """The input of a model that has one, from raw values as [rows, *its shape]."""
+    port, notes = model.inputs[0], list[str]()
+    values = _from_raw(port, rows[:, 0] if port.shape[:1] == (1,) else rows, units)
+    return Inputs(*feed(model, [_codes(port, values, notes)]), notes)
+
+
 def read_calibration(ports: Sequence[steps.Port], paths: Sequence[Path]) -> tuple[list[np.ndarray], list[str]]:
     """Read the inputs of a float model from such files. Return each as rows in the type that it takes, and notes."""
     arrays, notes = [], list[str]()

@@ -1,8 +1,10 @@
 """What each of TFLite Micro's reference kernels asks of the arena, in bytes, on a 64-bit machine."""
 
+import math
+
 from jqsim.formats.tflite.builtins.custom import CIRCULAR_BUFFER, DETECTION
 from jqsim.formats.tflite.builtins.record import StoredOperator
-from jqsim.formats.tflite.tables import ABSENT, FileTensors
+from jqsim.formats.tflite.tables import ABSENT, CUSTOM, FileTensors
 
 ALIGNMENT = 16  # Every buffer that a kernel asks for starts at a multiple of this.
 
@@ -37,6 +39,22 @@ _RECORDS = {
     (40, 32): "AVERAGE_POOL_2D MAX_POOL_2D",
 }
 _RECORDS_BY_NAME = {name: sizes for sizes, names in _RECORDS.items() for name in names.split()}
+_SIGNAL = f"{CUSTOM}Signal"
+_SIGNAL_RECORDS = {
+    "Delay": 32,
+    "Energy": 8,
+    "FilterBank": 64,
+    "FilterBankLog": 8,
+    "FilterBankSpectralSubtraction": 56,
+    "Framer": 40,
+    "Irfft": 32,
+    "OverlapAdd": 32,
+    "PCAN": 4,
+    "Rfft": 48,
+    "Stacker": 56,
+    "Window": 8,
+}
+_RECORDS_BY_NAME |= {_SIGNAL + name: (0, size) for name, size in _SIGNAL_RECORDS.items()}
 _CHANNEL_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 0}
 _REDUCTIONS = ("MEAN", "SUM", "REDUCE_ALL", "REDUCE_MAX", "REDUCE_MIN")
 _COPY_OUTPUT_SHAPE = [
@@ -78,7 +96,32 @@ def kept_buffers(operator: StoredOperator) -> list[int]:
                 sizes += [24, _list_bytes(len(tensor.shape)), tensor.bytes]
     if name in _COPY_OUTPUT_SHAPE:
         sizes.append(_list_bytes(len(operator.output_shape)))
-    return sizes
+    return _signal_buffers(operator) if name.startswith(_SIGNAL) else sizes
+
+
+def _signal_buffers(operator: StoredOperator) -> list[int]:
+    x, options, width = operator.tensor(0), operator.options, operator.tensor(0).bytes // operator.tensor(0).size
+
+    def ring(samples: int) -> int:
+        return 48 + 2 * 2 * samples  # It holds each int16 twice.
+
+    streams = math.prod(x.shape[:-1])
+    match operator.name.removeprefix(_SIGNAL):
+        case "Delay":
+            return [8 * streams] * 2 + [ring(x.shape[-1] + options["delay_length"])] * streams
+        case "Framer":
+            return [8 * streams] * 2 + [ring(aligned(options["frame_size"], options["frame_step"]))] * streams
+        case "Stacker":
+            return [ring(math.prod(operator.output_shape))]
+        case "OverlapAdd":
+            return [8 * (streams // x.shape[-2]), *[width * x.shape[-1]] * (streams // x.shape[-2])]
+        case "Rfft" | "Irfft":  # It keeps two tables of twiddle factors, and room for the complex transform.
+            return [288 + 2 * width * (options["fft_length"] * 5 // 4)]
+        case "FilterBank":
+            return [8 * (options["num_channels"] + 1)]
+        case "FilterBankSpectralSubtraction":
+            return [x.bytes]
+    return []
 
 
 def scratch_buffers(operator: StoredOperator) -> list[int]:
@@ -94,6 +137,8 @@ def scratch_buffers(operator: StoredOperator) -> list[int]:
         x, output = operator.tensor(0), tensors[operator.outputs[0]]
         sums = [4 * output.size] if name in ("MEAN", "SUM") and x.dtype in ("int8", "int16") else []
         return [*sums, 4 * len(x.shape), 4 * operator.tensor(1).size]
+    if name == f"{_SIGNAL}Rfft":
+        return [operator.options["fft_length"] * operator.tensor(0).bytes // operator.tensor(0).size]
     if name == "MIRROR_PAD":
         return [4 * len(operator.output_shape)] * 2
     if name == "ADD_N":

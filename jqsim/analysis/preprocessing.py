@@ -12,6 +12,7 @@ from jqsim.errors import Error, cannot_read
 from jqsim.text import printable
 
 FORMAT_VERSION = 1
+FRONT_END = "front_end.tflite"  # A run on recordings leaves this beside its model too.
 
 
 class Units(NamedTuple):
@@ -37,6 +38,7 @@ class Preprocessing(NamedTuple):
     columns: list[str]
     input: Units
     output: Units
+    stored: dict[str, Any]  # This is all that the file has, with the keys that say how data files become rows.
 
 
 def beside(model_path: Path) -> Path:
@@ -56,7 +58,7 @@ def read_preprocessing(model_path: Path, model: IntegerModel, way_out: str) -> P
             raise ValueError("the input has another scale")
         classes, columns = ([str(name) for name in found[key]] for key in ("classes", "columns"))
         units = _units(found["input"], model.inputs[0]), _units(found["output"], model.outputs[0])
-        return Preprocessing(classes, columns, *units)
+        return Preprocessing(classes, columns, *units, found)
     except Error:
         raise
     except OSError as error:

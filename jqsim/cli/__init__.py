@@ -169,7 +169,14 @@ def quantize(
 @app.command()
 def run(
     model: ModelArgument,
-    inputs: InputsArgument,
+    inputs: Annotated[
+        list[Path],
+        _path_argument(
+            "INPUT...",
+            "A .npy or .npz for each input of the model, or one .npz. For a model in its run's folder, also "
+            "recordings, images or CSV logs, or a folder of them.",
+        ),
+    ],
     target: TargetOption = None,
     signature: SignatureOption = None,
     raw: Annotated[

@@ -1,6 +1,7 @@
 """`jqsim export`: write a model as a C header, as a TOSA graph, or with other types at its ends."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,18 +11,22 @@ import numpy as np
 
 from jqsim import formats, targets
 from jqsim.analysis import memory
-from jqsim.analysis.inputs import read_inputs
-from jqsim.analysis.preprocessing import beside, read_preprocessing
+from jqsim.analysis.inputs import from_raw_rows, read_inputs
+from jqsim.analysis.preprocessing import FRONT_END, Preprocessing, beside, read_preprocessing
 from jqsim.cli.display import say
 from jqsim.engine.execution import Feeds
 from jqsim.engine.model import IntegerModel, contents
-from jqsim.errors import Error
+from jqsim.engine.ports import Port
+from jqsim.errors import Error, require
 from jqsim.formats import c_header
+from jqsim.formats.c_inputs import RawInput, Sound
 from jqsim.formats.port_types import with_port_types
 from jqsim.formats.tflite.flatbuffer import FILE_IDENTIFIER, unpack
 from jqsim.formats.tflite.outline import Outline, Unrunnable
 from jqsim.formats.tflite.tables import integers, names_target
 from jqsim.text import printable
+from jqsim.training.data.inference import front_end_of
+from jqsim.training.data.sound import as_samples
 
 
 def export(
@@ -88,9 +93,16 @@ def _export_header(path: Path, loaded: IntegerModel, model: IntegerModel, out: P
     if (own := _tflite_bytes(path, model)) and _same_shapes(own, data):
         data = own
 
-    feeds = _check_inputs(loaded, model, inputs) if inputs else _sample(model, c_header.random_inputs(model))
+    recipe = _preprocessing(path, loaded)
+    raw_type = np.dtype(np.uint8 if recipe and recipe.stored.get("bytes") else np.float32)
+    count = c_header.check_rows(model, raw_type.itemsize * math.prod(model.inputs[0].shape) if recipe else 0)
+    feeds = _check_inputs(loaded, model, inputs, count) if inputs else _sample(c_header.random_inputs(model), count)
+    raw = None
+    if recipe:
+        raw = _raw_input(path, model.inputs[0], recipe, next(iter(feeds.values())), raw_type)
+        feeds = from_raw_rows(model, raw.rows, recipe.input).feeds
     c_header.operators(data)  # This refuses an operator that TFLite Micro lacks, in words that suit a header.
-    header = c_header.write(out.stem, model, data, feeds, _preprocessing(path, loaded), memory.of_file(data).bytes)
+    header = c_header.write(out.stem, model, data, feeds, raw, memory.of_file(data).bytes)
     formats.write_atomically(out, header.encode())
     rows = len(next(iter(feeds.values())))
     say(f"Wrote {out}: a model of {len(data):,} bytes, and {rows} check(s) for {model.target.name}.")
@@ -114,26 +126,52 @@ def _export_compiled(path: Path, outline: Outline, out: Path, unchanged: bool) -
     say(f"Wrote {out}: Vela's model of {len(outline.file.data):,} bytes. It has no check, since jqsim cannot run it.")
 
 
-def _sample(model: IntegerModel, feeds: Feeds) -> Feeds:
-    """As many rows as the header's check takes, evenly spread."""
+def _sample(feeds: Feeds, count: int) -> Feeds:
+    """At most `count` of the rows, evenly spread."""
     rows = len(next(iter(feeds.values())))
-    chosen = np.linspace(0, rows - 1, min(rows, c_header.check_rows(model))).astype(int)
+    chosen = np.linspace(0, rows - 1, min(rows, count)).astype(int)
     return {index: x[chosen] for index, x in feeds.items()}
 
 
-def _check_inputs(loaded: IntegerModel, model: IntegerModel, files: Sequence[Path]) -> Feeds:
+def _check_inputs(loaded: IntegerModel, model: IntegerModel, files: Sequence[Path], count: int) -> Feeds:
     """Read inputs for the model in the file, such as a run's test set, and convert those whose type was changed."""
-    given, feeds = _sample(model, read_inputs(loaded, files).feeds).values(), {}
+    given, feeds = _sample(read_inputs(loaded, files).feeds, count).values(), {}
     for index, x, old, new in zip(contents(model).graph.inputs, given, loaded.inputs, model.inputs, strict=True):
         feeds[index] = x if old.dtype == new.dtype else np.asarray(new.quantize(old.dequantize(x)))
     return feeds
 
 
-def _preprocessing(path: Path, model: IntegerModel) -> dict[str, Any]:
+def _preprocessing(path: Path, model: IntegerModel) -> Preprocessing | None:
     """The preprocessing of the run that wrote this model, if the model is still in that run's folder."""
     if path.stem != "model" or not beside(path).exists():
-        return {}
-    found = read_preprocessing(path, model, "Move it away, and the header will leave it out.")
-    sides = {"input": found.input, "output": found.output}
+        return None
+    return read_preprocessing(path, model, "Move it away, and the header will leave it out.")
+
+
+def _raw_input(path: Path, port: Port, recipe: Preprocessing, codes: Any, dtype: np.dtype) -> RawInput:
+    """The check's raw rows are those that its `codes` stand for. With a front end, a clip's features come first."""
+    sides = {"input": recipe.input, "output": recipe.output}
     units = {f"{side}_{key}": values for side in sides for key, values in sides[side]._asdict().items()}
-    return {"classes": found.classes, "columns": found.columns, **units}
+    arrays = {"classes": recipe.classes, "columns": recipe.columns, **units}
+    rows = recipe.input.to_raw(np.asarray(port.dequantize(codes)))
+    rows = (np.rint(rows).clip(0, 255) if dtype == np.uint8 else rows).astype(dtype)
+    window = recipe.stored.get("window")
+    sizes = {"WINDOW": int(window), "STRIDE": int(recipe.stored.get("stride", window))} if window else {}
+    front_end = front_end_of(path, recipe)
+    if front_end is None:
+        return RawInput(arrays, sizes, rows)
+    # This is a tone that sweeps through all the bands, and grows from faint until it is clipped.
+    time = np.linspace(0, 1, front_end.clip_samples)
+    clip = as_samples(2 ** (3 + 13 * time) * np.sin(np.pi / 2 * len(time) * time**2))
+    features, data = front_end.rows(clip[None]), path.with_name(FRONT_END).read_bytes()
+    require(features.size == rows[0].size, f"{printable(path.with_name(FRONT_END))} is another run's. Copy this one's.")
+    rows[0] = features.reshape(rows[0].shape)
+    sound_sizes = {
+        "SAMPLE_RATE": front_end.sample_rate,
+        "CLIP_SAMPLES": front_end.clip_samples,
+        "FRAME_SAMPLES": front_end.model.inputs[0].shape[-1],
+        "FRAME_STRIDE": front_end.frame_stride,
+        "FRAMES": features.shape[1],
+        "BANDS": features.shape[2],
+    }
+    return RawInput(arrays, sizes, rows, Sound(data, memory.of_file(data).bytes, sound_sizes, clip))

@@ -10,6 +10,7 @@ import numpy as np
 from jqsim import formats
 from jqsim.analysis.inputs import read_inputs, read_labels
 from jqsim.analysis.preprocessing import Units, beside, read_preprocessing
+from jqsim.cli import predictions
 from jqsim.cli.display import progress, say
 from jqsim.engine.devices import all_devices
 from jqsim.engine.execution import Request, execute
@@ -28,6 +29,7 @@ from jqsim.errors import Error
 from jqsim.formats.arrays import blocks, spool, write_npz
 from jqsim.text import printable
 from jqsim.training.cluster import is_leader
+from jqsim.training.data.inference import is_raw
 
 
 def run(
@@ -45,11 +47,14 @@ def run(
 ) -> int:
     """Run the model, print or write its results, and return the exit status."""
     model, recipe = formats.load(path, target, signature=signature), None
-    if raw:
-        recipe = read_preprocessing(path, model, "Put the one from the model's run beside it, or leave --raw out.")
+    are_data_files = all(map(is_raw, files))
+    if raw := raw or are_data_files:
+        otherwise = "give arrays of the model's inputs" if are_data_files else "leave --raw out"
+        recipe = read_preprocessing(path, model, f"Put the one from the model's run beside it, or {otherwise}.")
     graph, hint = contents(model).graph, "" if raw else _hint_of_raw(path, files)
+    data = predictions.read(path, model, recipe, files) if recipe and are_data_files else None
     try:
-        inputs = read_inputs(model, files, recipe.input if recipe else None)
+        inputs = data.inputs if data else read_inputs(model, files, recipe.input if recipe else None)
         score = labels and read_labels(labels, model.outputs[0], inputs.rows, recipe.classes if recipe else ())
     except Error as error:
         raise Error(f"{error} {hint}".rstrip()) from None
@@ -90,13 +95,19 @@ def run(
         calls = ", each from a reset state"
     print(f"Ran {inputs.rows:,} row{'' if inputs.rows == 1 else 's'} on {model.target.name}{calls}.")
     keys = {f"output{n}": f" {graph.tensors[i].name!r}" for n, i in enumerate(graph.outputs) if graph.tensors[i].keyed}
-    for name in output_names if output else results:
+    shown = output_names if output else list(results)
+    if data and recipe and recipe.classes:
+        found = arrays[0].reshape(inputs.rows, -1)[:, : len(recipe.classes)].argmax(1)
+        say(*([] if output else predictions.describe(data, recipe, found)))
+        shown = shown if output else [name for name in results if name not in output_names]
+        if data.truth is not None and not score:
+            _print_accuracy(int((found == data.truth).sum()), inputs.rows)
+    for name in shown:
         say(f"{name}{keys.get(name, '')}: {results[name].dtype} {results[name].shape}")
         if not output:
             print(np.array2string(results[name], threshold=200))
     if score:
-        right, count = score(arrays[0])
-        print(f"Accuracy: {right / count:.2%} ({right:,} of {count:,})")
+        _print_accuracy(*score(arrays[0]))
     if output:
         say(f"Wrote {output}.")
     if not check_range:
@@ -104,6 +115,10 @@ def run(
     outside = out_of_range(model, inputs.feeds, state)
     _print_range_check(model, outside)
     return 1 if outside else 0
+
+
+def _print_accuracy(right: int, count: int) -> None:
+    print(f"Accuracy: {right / count:.2%} ({right:,} of {count:,})")
 
 
 def _hint_of_raw(path: Path, files: Sequence[Path]) -> str:

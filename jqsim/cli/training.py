@@ -59,7 +59,8 @@ def _print_results(metrics: dict[str, Any], folder: RunFolder) -> None:
     if metrics["budget"]:
         say("These rules were chosen. They go before any of your own:", *rules_in_toml(metrics["budget"]["rules"]))
     print_results(summary_rows(metrics), metrics)
-    print(f"Wrote {', '.join(map(printable, folder.models))} and {printable(folder.report)}.")
+    files = [*folder.models, *([folder.front_end] if "front_end" in metrics else [])]
+    print(f"Wrote {', '.join(map(printable, files))} and {printable(folder.report)}.")
 
 
 def _mean_and_spread(row: dict[str, Any], stage: str) -> str:

@@ -13,7 +13,7 @@ from jqsim.engine.structure import check_structure
 from jqsim.errors import Error, require
 from jqsim.ir.graph import Graph, Node
 from jqsim.ir.op import Role, Site
-from jqsim.ir.tensor import Quant, Tensor, same_quant
+from jqsim.ir.tensor import UNSCALED_TYPES, Quant, Tensor, same_quant
 from jqsim.kernels.base import Kernel
 from jqsim.kernels.floats import Estimate, estimate_with_margin
 from jqsim.numerics.dtypes import INT_TYPES
@@ -106,7 +106,7 @@ def _check_port(tensor: Tensor, quant: Quant, value: Any) -> None:
 
 
 def _check_quant(tensor: Tensor, quant: Quant) -> None:
-    require(tensor.dtype in (*INT_TYPES, "int64", "float32"), f"{tensor.name!r} has the type {tensor.dtype}")
+    require(tensor.dtype in (*INT_TYPES, *UNSCALED_TYPES), f"{tensor.name!r} has the type {tensor.dtype}")
     if tensor.scaled:
         dtype = INT_TYPES[tensor.dtype if tensor.dtype in INT_TYPES else "int32"]
         require(quant.scale.ndim == 0, f"{tensor.name!r} must have one scale, not {quant.scale.size}")

@@ -176,6 +176,7 @@ def execute(
     carry no state are shared out over `mesh`.
     """
     graph, count = request.graph, len(feeds[request.graph.inputs[0]])
+    feeds = {i: _in_words(x) if graph.tensors[i].dtype == "uint64" else x for i, x in feeds.items()}
     if is_traced((numbers, feeds, state)):
         if state is None:
             return _results(_traced(request, numbers, feeds, count)), None
@@ -211,7 +212,14 @@ def execute(
     for position, index in enumerate(request.wanted):
         if graph.tensors[index].dtype == "int64":
             results[position] = results[position].astype(np.int64)
+        if graph.tensors[index].dtype == "uint64":
+            results[position] = results[position].view(np.uint64)[..., 0]
     return results, state
+
+
+def _in_words(x: AnyArray) -> np.ndarray:
+    """JAX has no uint64 arrays, so the two words of each value get an axis of their own."""
+    return np.ascontiguousarray(x, np.uint64)[..., None].view(np.uint32)
 
 
 def _results(outcome: Outcome) -> list[Array | Wide]:

@@ -174,6 +174,8 @@ def _finish(
         return [first, *others]
     if tensor.scaled:
         return [clamp(result, bounds, quant, tensor.int_type, first.real), *others]
+    if tensor.dtype == "uint64":
+        return [first, *others]
     codes = rounded(result.codes) if tensor.dtype == "float32" else result.codes.astype(tensor.storage)
     return [Value(codes, None if first.real is None else ste(codes, activate(first.real, op.activation))), *others]
 

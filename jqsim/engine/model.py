@@ -212,9 +212,9 @@ def feed(model: IntegerModel, inputs: Sequence[Any]) -> tuple[Feeds, Callable[[A
 
 
 def _deliver(y: Any, join: Callable[[AnyArray], AnyArray]) -> Any:
-    """Return a result as a JAX array, unless it is int64, which JAX does not have."""
+    """Return a result as a JAX array, unless it has 64 bits, which JAX does not have."""
     y = jax.tree.map(join, y)
-    return jnp.asarray(y) if isinstance(y, np.ndarray | np.generic) and y.dtype != np.int64 else y
+    return jnp.asarray(y) if isinstance(y, np.ndarray | np.generic) and y.dtype.itemsize < 8 else y
 
 
 def run(model: IntegerModel, inputs: Sequence[Any], wanted: tuple[int, ...], summed: tuple[int, ...] = ()) -> list[Any]:

@@ -12,6 +12,9 @@ from jqsim.engine.execution import Feeds, Request, execute
 from jqsim.engine.model import IntegerModel, contents, numbers, reset_state
 from jqsim.engine.ports import Port
 from jqsim.errors import Error, require
+from jqsim.formats import c_inputs
+from jqsim.formats.c_inputs import RawInput
+from jqsim.formats.c_source import array, c_type, identifier, literal, matrix
 from jqsim.formats.tflite import signatures
 from jqsim.formats.tflite.ethos_u import ETHOS_U
 from jqsim.formats.tflite.flatbuffer import unpack
@@ -54,10 +57,10 @@ bool {name}_self_check(Interpreter& interpreter) {{
 }}"""
 
 
-def check_rows(model: IntegerModel) -> int:
-    """How many rows the header's self-check gets."""
+def check_rows(model: IntegerModel, raw_bytes: int = 0) -> int:
+    """How many rows the header's self-check gets. `raw_bytes` is the size of a raw row, if it has those too."""
     graph = contents(model).graph
-    row_bytes = sum(graph.tensors[i].bytes for i in (*graph.inputs, *graph.outputs))
+    row_bytes = raw_bytes + sum(graph.tensors[i].bytes for i in (*graph.inputs, *graph.outputs))
     return min(max(_CHECK_BYTES // row_bytes, 1), _CHECK_ROWS)
 
 
@@ -96,38 +99,10 @@ def _method(name: str) -> str:
     return _METHODS.get(name, name.title().replace("_", ""))
 
 
-def _literal(x: Any) -> str:
-    """A string, a float or an integer as C source."""
-    if isinstance(x, str):
-        return '"' + "".join(_character(byte) for byte in x.encode(errors="replace")) + '"'
-    if not isinstance(x, float):
-        return str(int(x))
-    if np.isfinite(x):
-        return f"{x:.9e}f"
-    return f"({0.0 if np.isnan(x) else np.sign(x)}f / 0.0f)"
-
-
-def _character(byte: int) -> str:
-    """All but the plainest characters are written in octal, so that no name can end the string that holds it."""
-    return chr(byte) if re.fullmatch(rb"[\w .,:+-]", bytes([byte])) else f"\\{byte:03o}"
-
-
-def _braced(values: Sequence[Any], indent: str) -> str:
-    """An array's initialiser. Spaces inside a value are hidden while the text is wrapped, so no value is broken."""
-    text = ", ".join(_literal(x).replace(" ", "\0") for x in values)
-    lines = textwrap.wrap(text, 116 - len(indent), break_long_words=False, break_on_hyphens=False)
-    body = lines[0] if len(text) < 60 else "".join(f"\n{indent}  {line}" for line in lines) + f"\n{indent}"
-    return "{" + body.replace("\0", " ") + "}"
-
-
-def _array(c_type: str, name: str, values: Sequence[Any]) -> str:
-    return f"static JQSIM_UNUSED const {c_type} {name}[{len(values)}] = {_braced(values, '')};"
-
-
 def _port_macros(label: str, port: Port) -> list[str]:
     lines = [f"#define {label}_SIZE {math.prod(port.shape)}  // {port.dtype} {port.shape}"]
     if port.scale is not None:
-        lines += [f"#define {label}_SCALE {_literal(port.scale)}", f"#define {label}_ZERO_POINT ({port.zero_point})"]
+        lines += [f"#define {label}_SCALE {literal(port.scale)}", f"#define {label}_ZERO_POINT ({port.zero_point})"]
     return lines
 
 
@@ -142,19 +117,13 @@ def _key_macros(prefix: str, side: str, keys: Mapping[str, int], ports: Sequence
             word = f"{word}_{index}"
         taken.add(word)
         named, numbered = f"{prefix}_{side.upper()}_{word}", f"{prefix}_{side.upper()}{index}"
-        lines.append(f"#define {named}_INDEX {index}  // {_literal(key)}")
+        lines.append(f"#define {named}_INDEX {index}  // {literal(key)}")
         facts = ["SIZE"] if ports[index].scale is None else ["SIZE", "SCALE", "ZERO_POINT"]
         lines += [f"#define {named}_{fact} {numbered}_{fact}" for fact in facts]
     return lines
 
 
-def _check_array(name: str, port: Port, rows: Any) -> str:
-    c_type = {"float32": "float", "bool": "uint8_t"}.get(port.dtype, f"{port.dtype}_t")
-    body = "".join(f"\n  {_braced(np.ravel(row).tolist(), '  ')}," for row in rows)
-    return f"static JQSIM_UNUSED const {c_type} {name}[{len(rows)}][{rows[0].size}] = {{{body}\n}};"
-
-
-def _self_check(name: str, model: IntegerModel, feeds: Feeds) -> tuple[list[str], list[str]]:
+def _self_check(name: str, model: IntegerModel, feeds: Feeds, from_raw: bool) -> tuple[list[str], list[str]]:
     """The arrays of the self-check, and the statements that run one row of it."""
     graph = contents(model).graph
     # A detector's lists are compared only up to its number of detections, since the runtime leaves the rest unwritten.
@@ -163,21 +132,28 @@ def _self_check(name: str, model: IntegerModel, feeds: Feeds) -> tuple[list[str]
     values = dict(feeds) | dict(zip(wanted, _results(model, feeds, wanted), strict=True))
     arrays, copies, comparisons = [], [], []
     for position, (port, index) in enumerate(zip(model.inputs, graph.inputs, strict=True)):
-        array = f"{name}_check_input{position}"
-        arrays.append(_check_array(array, port, values[index]))
-        copies.append(f"memcpy(interpreter.input({position})->data.raw, {array}[row], sizeof {array}[row]);")
+        symbol = f"{name}_check_input{position}"
+        arrays.append(matrix(symbol, port.dtype, values[index]))
+        copies.append(f"memcpy(interpreter.input({position})->data.raw, {symbol}[row], sizeof {symbol}[row]);")
+    if from_raw:
+        codes, expected = "interpreter.input(0)->data.raw", f"{name}_check_input0[row]"
+        pointer = f"reinterpret_cast<{c_type(model.inputs[0].dtype)}*>({codes})"
+        copies = [
+            f"{name}_quantize_input({name}_check_raw[row], {pointer});",
+            f"if (memcmp({codes}, {expected}, sizeof {expected}) != 0) return false;",
+        ]
     for position, (port, index) in enumerate(zip(model.outputs, graph.outputs, strict=True)):
-        array = f"{name}_check_output{position}"
-        arrays.append(_check_array(array, port, values[index]))
-        size = f"sizeof {array}[row]"
+        symbol = f"{name}_check_output{position}"
+        arrays.append(matrix(symbol, port.dtype, values[index]))
+        size = f"sizeof {symbol}[row]"
         if index in counts:
             entry_bytes = graph.tensors[index].bytes // port.shape[1]
             arrays.append(
-                _array("uint32_t", f"{array}_bytes", [int(n) * entry_bytes for (n,) in values[counts[index]]])
+                array("uint32_t", f"{symbol}_bytes", [int(n) * entry_bytes for (n,) in values[counts[index]]])
             )
-            size = f"{array}_bytes[row]"
+            size = f"{symbol}_bytes[row]"
         found = f"interpreter.output({position})->data.raw"
-        comparisons.append(f"if (memcmp({found}, {array}[row], {size}) != 0) return false;")
+        comparisons.append(f"if (memcmp({found}, {symbol}[row], {size}) != 0) return false;")
     early = []
     if (calls := calls_for_a_result(graph)) > 1:
         early = [f"for (int call = 1; call < {calls}; ++call) {{  // A circular buffer ends these calls early."]
@@ -201,50 +177,36 @@ def _results(model: IntegerModel, feeds: Feeds, wanted: tuple[int, ...]) -> list
     return [np.stack(column) for column in zip(*found, strict=True)]
 
 
-def _preprocessing_arrays(name: str, preprocessing: dict[str, Any]) -> list[str]:
-    """Each entry of `preprocessing` is a list of names or an array of floats."""
-    if not preprocessing:
-        return []
-    lines = [
-        "\n// The model works on (raw - offset) / divisor, by channel of the last axis, or with one value for all."
-    ]
-    for key, values in preprocessing.items():
-        if len(values):
-            c_type = "char *const" if isinstance(values, list) else "float"
-            lines.append(_array(c_type, f"{name}_{key}", np.array(values, object).tolist()))
-    return lines
-
-
-def write(
-    stem: str, model: IntegerModel, data: bytes, feeds: Feeds, preprocessing: dict[str, Any], arena_bytes: int
-) -> str:
+def write(stem: str, model: IntegerModel, data: bytes, feeds: Feeds, raw: RawInput | None, arena_bytes: int) -> str:
     """The header for the `.tflite` in `data`. Its symbols start with `stem`, and `feeds` are its self-check's rows."""
-    name = _identifier(stem)
-    arrays, steps = _self_check(name, model, feeds)
-    check = _SELF_CHECK.format(name=name, NAME=name.upper(), steps=textwrap.indent("\n".join(steps), "    "))
+    name = identifier(stem)
+    arrays, steps = _self_check(name, model, feeds, from_raw=bool(raw))
+    functions = [_SELF_CHECK.format(name=name, NAME=name.upper(), steps=textwrap.indent("\n".join(steps), "    "))]
     facts = [
         f"#define {name.upper()}_CHECK_COUNT {len(next(iter(feeds.values())))}",
         "\n// The tensor arena for the reference kernels, aligned to 16 bytes. A 32-bit core needs a little less.",
         "// CMSIS-NN and ESP-NN add scratch buffers of their own: with those, check interpreter.arena_used_bytes().",
         f"#define {name.upper()}_ARENA_SIZE {arena_bytes}",
         *_ports(name, model.inputs, model.outputs, signatures.of_model(model)),
-        *_preprocessing_arrays(name, preprocessing),
     ]
-    return _header(name, f"with the integers of {model.target.name}", data, facts, arrays, [check])
+    if raw:
+        facts += [*c_inputs.facts(name, raw), c_inputs.c_functions(name, model.inputs[0], raw)]
+        arrays.append(matrix(f"{name}_check_raw", raw.rows.dtype.name, raw.rows))
+    if raw and (sound := raw.sound):
+        count, stored, add_operators = _file(f"{name}_front_end", sound.data)
+        arrays += [array("int16_t", f"{name}_check_samples", sound.clip.tolist()), "", count]
+        arrays += [f"#define {name.upper()}_FRONT_END_ARENA_SIZE {sound.arena_bytes}", stored]
+        functions += [add_operators, c_inputs.sound_functions(name, model.inputs[0])]
+    return _header(name, f"with the integers of {model.target.name}", data, facts, arrays, functions)
 
 
 def write_compiled(stem: str, outline: Outline) -> str:
     """The header for Vela's output. It has no self-check, since jqsim cannot run the file."""
-    name, data = _identifier(stem), outline.file.data
+    name, data = identifier(stem), outline.file.data
     inputs, outputs = ([outline.port(index) for index in side] for side in (outline.main.inputs, outline.main.outputs))
     own = [signature for signature in signatures.of_file(data) if signature.subgraph == 0]
     facts = [f"#define {name.upper()}_CHECK_COUNT 0", *_ports(name, inputs, outputs, own)]
     return _header(name, "from Vela's output for an Ethos-U", data, facts, [], [])
-
-
-def _identifier(stem: str) -> str:
-    name = "_".join(re.findall(r"[a-z0-9]+", stem.lower())) or "model"
-    return f"model_{name}" if name[0].isdigit() else name
 
 
 def _ports(name: str, inputs: Sequence[Port], outputs: Sequence[Port], own: Sequence[Signature]) -> list[str]:
@@ -258,23 +220,32 @@ def _ports(name: str, inputs: Sequence[Port], outputs: Sequence[Port], own: Sequ
     return lines
 
 
-def _header(name: str, origin: str, data: bytes, facts: list[str], arrays: list[str], functions: list[str]) -> str:
-    """`facts` come before the model's bytes and `arrays` after them. `functions` are for C++ only."""
+def _file(name: str, data: bytes) -> tuple[str, str, str]:
+    """For a `.tflite`: the count of its operators, its bytes, and the C++ function that registers the operators."""
     upper, methods = name.upper(), operators(data)
     adds = " &&\n         ".join(f"resolver.{method}() == 0" for method in methods)
+    return (
+        f"#define {upper}_OPERATOR_COUNT {len(methods)}  // {', '.join(methods)}",
+        f"\n#define {upper}_DATA_SIZE {len(data)}\nalignas(16) {array('unsigned char', f'{name}_data', data)}",
+        _ADD_OPERATORS.format(name=name, NAME=upper, adds=adds),
+    )
+
+
+def _header(name: str, origin: str, data: bytes, facts: list[str], arrays: list[str], functions: list[str]) -> str:
+    """`facts` come before the model's bytes and `arrays` after them. `functions` are for C++ only."""
+    upper, (count, stored, add_operators) = name.upper(), _file(name, data)
     lines = [
         f"// Generated by jqsim, {origin}. For C11 and C++11.",
         f"#ifndef {upper}_JQSIM_H\n#define {upper}_JQSIM_H\n\n#include <stdalign.h>\n#include <stdint.h>\n",
         "#ifndef JQSIM_UNUSED\n#ifdef __GNUC__\n#define JQSIM_UNUSED __attribute__((unused))",
         "#else\n#define JQSIM_UNUSED\n#endif\n#endif\n",
-        f"#define {upper}_OPERATOR_COUNT {len(methods)}  // {', '.join(methods)}",
+        count,
         *facts,
-        f"\n#define {upper}_DATA_SIZE {len(data)}",
-        "alignas(16) " + _array("unsigned char", f"{name}_data", data),
+        stored,
         "",
         *arrays,
         "\n#ifdef __cplusplus\n#include <string.h>",
-        _ADD_OPERATORS.format(name=name, NAME=upper, adds=adds),
+        add_operators,
         *functions,
         "#endif\n\n#endif\n",
     ]

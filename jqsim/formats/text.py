@@ -1,28 +1,36 @@
 """Decode text files in the encodings that editors and spreadsheets save them in."""
 
-import codecs
 from pathlib import Path
 
 from jqsim.errors import Error
 from jqsim.text import printable
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+WINDOWS = "windows-1252"
+_START_BYTES = 2**24  # A file's encoding is found from this much of it.
+_NOT_ASCII = bytes(range(128, 256))
 
 
-def encoding(start: bytes) -> str:
-    """The encoding that a file's first bytes announce by a byte-order mark. Without a mark it is UTF-8."""
-    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+def encoding(data: bytes) -> str:
+    """The encoding that a byte-order mark announces, or else UTF-8 if the bytes are that, or else Windows-1252."""
+    from bs4 import UnicodeDammit  # Imported here, so that jqsim can be imported without it.
+
+    return UnicodeDammit(data, user_encodings=["utf-8", WINDOWS]).original_encoding or "utf-8"
+
+
+def encoding_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(_START_BYTES)
+    return encoding(
+        start.rstrip(_NOT_ASCII) if len(start) == _START_BYTES else start
+    )  # It must not end in half a letter.
 
 
 def decode(data: bytes, path: Path) -> str:
-    """A file's text, with every kind of line ending as a newline. `path` is only for the error message."""
+    """A Unicode file's text, with every kind of line ending as a newline. `path` is only for the error message."""
+    name = encoding(data)
     try:
-        return data.decode(encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+        text = data.decode(name if name.startswith("utf") else "utf-8")
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise Error(f"{printable(path)} is not UTF-8 text, from line {line} on. Save it as UTF-8.") from None
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

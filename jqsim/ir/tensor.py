@@ -11,6 +11,7 @@ from jqsim.numerics.dtypes import INT_TYPES, NARROW_TYPES, IntType
 
 Shape = tuple[int, ...]
 
+UNSCALED_TYPES = ("int64", "uint32", "uint64", "float32")  # A tensor may have these beside the types of codes.
 MAX_ELEMENTS = 2**28  # This is the limit for one tensor of one row.
 
 
@@ -50,9 +51,9 @@ class Tensor:
     def storage(self) -> type:
         """The array type that jqsim computes this tensor in.
 
-        int64 indices are held as int32, and an int64 bias as `Wide`.
+        int64 indices are held as int32, and an int64 bias as `Wide`. Inside a program, a uint64 is two uint32 words.
         """
-        others = {"float32": np.float32, "int64": np.int32}
+        others = {"float32": np.float32, "int64": np.int32, "uint32": np.uint32, "uint64": np.uint64}
         return others[self.dtype] if self.dtype in others else INT_TYPES[self.dtype].storage
 
     @property

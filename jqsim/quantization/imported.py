@@ -12,6 +12,7 @@ from jqsim.engine.checks import check
 from jqsim.engine.clamping import Value
 from jqsim.engine.model import IntegerModel, contents
 from jqsim.engine.program import Program, bind
+from jqsim.errors import Error
 from jqsim.ir.composite import StandIn
 from jqsim.ir.expressions import Path, variable
 from jqsim.ir.graph import Graph
@@ -20,6 +21,7 @@ from jqsim.ir.tensor import Quant, same_quant
 from jqsim.kernels.floats import Estimate
 from jqsim.ops.circular_buffer import CircularBuffer
 from jqsim.ops.recurrent import Lstm
+from jqsim.ops.signal import Signal
 from jqsim.ops.sums import AddN
 from jqsim.ops.weighted import Weighted
 from jqsim.quantization.parameters import INT32_FLOATS
@@ -45,6 +47,8 @@ _MARGIN = 1 + 2.0**-20  # This is more than float32's rounding error.
 def reopen(model: IntegerModel, target: Target, learn_scales: bool) -> tuple[Plan, QuantizerState]:
     """The plan and the state that freeze to this very model, for this target."""
     own = contents(model)
+    if any(isinstance(node.op, Signal) for node in own.graph.all_nodes):
+        raise Error("This model has an audio front end, which has nothing to train. Prepare the model that follows it.")
     check(bind(own.graph, target), own.quants, own.constants)
     quants, constants = jax.device_get((own.quants, own.constants))
     graph = with_stand_ins(own._replace(quants=quants, constants=constants))

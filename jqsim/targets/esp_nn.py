@@ -13,5 +13,5 @@ ROWS = (
         for row in tflm.OLDER_ROWS
     ),
     *rows("conv", "int16*int8", WeightedSum(), "no bias"),  # It then sums in 32 bits.
-    *rows("cast", conversions("int8 int16 int32 float32 bool", "bool"), None),  # TFLite Micro gained this later.
+    *rows("cast", conversions("int8 int16 int32 uint32 float32 bool", "bool"), None),  # TFLite Micro gained this later.
 )

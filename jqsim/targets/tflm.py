@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from jqsim.kernels import spectra, streams
 from jqsim.kernels.arithmetic import DERIVED32, PRODUCT32, REDUCED
 from jqsim.kernels.binary import Multiplication, SquareOfDifference, StandardAdd
 from jqsim.kernels.comparisons import ScaledComparison
@@ -25,7 +26,23 @@ from jqsim.kernels.sigmoids import FixedPointSigmoid, InterpolatedSigmoid
 from jqsim.kernels.softmax import FixedPointSoftmax, InterpolatedSoftmax
 from jqsim.targets.rows import ANY_TYPE, COMPARISONS, CONVOLUTIONS, EXACT_IN_FLOAT, Row, conversions, rows
 
-_CASTS = "int8 int16 int32 float32 bool"
+_CASTS = "int8 int16 int32 uint32 float32 bool"
+_SIGNAL_ROWS = (
+    *rows("framer", "int16", streams.Framing()),
+    *rows("overlap_add", "int16 float32", streams.OverlappingSum()),
+    *rows("delay", "int16", streams.Delaying()),
+    *rows("stacker", "int16", streams.Stacking()),
+    *rows("window", "int16", spectra.Tapering()),
+    *rows("fft_auto_scale", "int16", spectra.AutoScaling()),
+    *rows("rfft irfft", "int16 int32 float32", spectra.KissFft()),
+    *rows("energy", "int16>uint32", spectra.SquaredMagnitude()),
+    *rows("filter_bank", "uint32>uint64", spectra.Filtering()),
+    *rows("filter_bank_square_root", "uint64>uint32", spectra.NearestRoot()),
+    *rows("spectral_subtraction", "uint32", spectra.NoiseSubtraction()),
+    *rows("pcan", "uint32", spectra.GainControl()),
+    *rows("filter_bank_log", "uint32>int16", spectra.TableLog()),
+    *rows("reshape", "uint32", Plain()),
+)
 
 ROWS = (
     *rows(f"{CONVOLUTIONS} fully_connected", "int8", WeightedSum()),
@@ -108,6 +125,7 @@ ROWS = (
     *rows("mirror_pad depth_to_space space_to_depth", "int8 float32", Plain()),
     *rows("reduce_max gather gather_nd", "int8 float32", Plain()),
     *rows("gather gather_nd", "int8 float32", None, "int64 indices"),
+    *_SIGNAL_ROWS,
 )
 
 # Up to 0.dev20261009205824, several multipliers were derived partly or wholly in float32.

@@ -19,10 +19,12 @@ from jqsim.engine.hazards import examine
 from jqsim.engine.model import contents, numbers, reset_state
 from jqsim.engine.program import bind
 from jqsim.formats.tflite import reader as tflite_reader
+from jqsim.ir.op import OPERATORS
 from jqsim.kernels.base import lanes_of
 from jqsim.kernels.elementary import Float32Table
 from jqsim.kernels.floats import InOrder
 from jqsim.kernels.plain import Plain
+from jqsim.ops.signal import Signal
 from jqsim.targets.rows import COMPARISONS
 
 RECORDED = Path(__file__).parents[1] / "saved/recorded.json"
@@ -62,7 +64,9 @@ def _fits(name, types):
 
 
 KINDS = sorted({kind for kind, _ in CASES.values()})
-UNTRAINABLE = ("lstm", "svdf", "circular_buffer", "read_variable", "if", "while")  # `prepare` refuses these.
+SIGNAL = sorted(op.kind for op in OPERATORS.values() if issubclass(op, Signal))
+# `test_fine_tuning.py` leaves these out of its model of every operator.
+UNTRAINABLE = ("lstm", "svdf", "circular_buffer", "read_variable", "if", "while", *SIGNAL)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,7 +1,6 @@
 """A user's own model and weights, other tasks than classification, the report, and the header for a device."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import files
@@ -13,6 +12,7 @@ import pytest
 import runtimes
 import trials
 from cases import Trial
+from compiling import c_program
 from flax import nnx
 from oracles import assert_same, tflm
 from safetensors.numpy import save_file
@@ -33,15 +33,6 @@ class Net(nn.Module):
         return nn.Dense(self.outputs)(nn.Dropout(0.01, deterministic=not train)(x))
 """
 HOSTILE = '<script>"*/??/\\é'
-
-
-def c_program(header, body):
-    """What a C++ program with this `main` prints. The header must be valid C as well."""
-    Path("main.cc").write_text(f'#include <cstdio>\n#include "{header}"\n{body}')
-    strict = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
-    subprocess.run(["gcc", "-std=c11", *strict, "-fsyntax-only", "-xc", header], check=True)
-    subprocess.run(["g++", "-std=c++11", *strict, "main.cc", "-o", "main"], check=True)
-    return subprocess.run(["./main"], check=True, capture_output=True).stdout
 
 
 def test_a_linen_regression_on_a_csv_from_the_file_to_the_header(jqsim, runtimes_installed):

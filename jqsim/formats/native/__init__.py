@@ -27,14 +27,14 @@ from jqsim.engine.structure import check_size, check_structure
 from jqsim.errors import Error, require
 from jqsim.formats.arrays import DAMAGE, MOST_HEADER_BYTES, to_npz
 from jqsim.ir.graph import Graph
-from jqsim.ir.tensor import Quant
+from jqsim.ir.tensor import UNSCALED_TYPES, Quant
 from jqsim.numerics.dtypes import INT_TYPES
 from jqsim.numerics.wide import wide
 
 NEWEST_VERSION = 2
 MOST_UNPACKED = 2**30  # The arrays that a model uses may unpack to this many bytes in all,
 MOST_JSON = 2**26  # and the description of its graph to this many.
-_TYPES = (*INT_TYPES, "int64", "float32", "resource")
+_TYPES = (*INT_TYPES, *UNSCALED_TYPES, "resource")
 _DAMAGE = (*DAMAGE, LookupError, AttributeError, ArithmeticError, OSError, MemoryError, zipfile.BadZipFile, zlib.error)
 
 

@@ -14,6 +14,7 @@ from jqsim.formats.tflite.tables import ABSENT
 from jqsim.formats.tflite.variables import Access
 from jqsim.ir.graph import Graph, Node, Subgraph
 from jqsim.ir.tensor import Quant, Tensor
+from jqsim.ops.signal import Signal
 from jqsim.ops.unscaled import ExpectShape
 from jqsim.ops.weighted import Weighted
 
@@ -106,7 +107,7 @@ class _Builder:
             if isinstance(step, Access):
                 used.add(step.tensor)
                 continue
-            used.update(step.node.outputs)
+            used.update(step.node.results if isinstance(step.node.op, Signal) else step.node.outputs)
             used.update(i for i in step.encoded.operands if not isinstance(i, np.ndarray) and i != ABSENT)
             if isinstance(step.node.op, Weighted):
                 axes[step.node.inputs[1]] = step.node.op.channel_axis

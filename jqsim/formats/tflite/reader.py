@@ -27,6 +27,7 @@ from jqsim.ir.op import Op, Role
 from jqsim.ir.tensor import Quant, Tensor
 from jqsim.numerics.wide import wide
 from jqsim.ops.movement import ReadVariable
+from jqsim.ops.signal import Signal
 from jqsim.ops.unscaled import ExpectShape
 from jqsim.ops.weighted import FullyConnected, TransposedConv, Weighted
 
@@ -168,9 +169,26 @@ class _Reader:
             inputs = self.weighted_inputs(op, operands, stored.outputs[0])
         else:
             inputs = [self.use(index, position in op.biases) for position, index in enumerate(operands)]
+        if isinstance(op, Signal):
+            return [self.signal_node(op, inputs, stored.outputs)]
         checks = self.shape_checks(builtin, stored)
         outputs = [*(self.use(index) for index in stored.outputs), *self.next_states(op, operands)]
         return [*checks, Node(op, tuple(inputs), tuple(outputs), bodies)]
+
+    def signal_node(self, op: Signal, inputs: Sequence[int], outputs: Sequence[int]) -> Node:
+        """The file has no tensors for the operator's states, so each gets two new ones."""
+        x, name, before, after = self.tensors[inputs[0]], self.tensors[outputs[0]].name, [], []
+        require(x.shape, "its input has no axis")
+        op.results(*(self.tensors[index].shape for index in inputs))  # This refuses unfit options.
+        for state, shape, dtype in op.states(x.shape, x.dtype):
+            require(outputs[0] < len(self.subgraphs[0].tensors), _STATE_IN_BODY)
+            self.require_every_call()
+            check_size(tensor := Tensor(f"{name}:{state}", shape, dtype, scaled=False))
+            require(dtype in ("int16", "int32", "uint32", "float32"), f"its input is {dtype}")
+            before.append(self.add(tensor, NO_SCALE, _after_reset(tensor, NO_SCALE)))
+            after.append(self.add(tensor, NO_SCALE))
+            self.variables[before[-1]] = _VariableValues(before[-1], after[-1])
+        return Node(op, (*inputs, *before), (*map(self.use, outputs), *after))
 
     def weighted_inputs(self, op: Weighted, operands: Sequence[int], output: int) -> list[int]:
         x, weights = self.use(operands[0]), self.use(operands[1])

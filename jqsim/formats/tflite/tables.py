@@ -70,7 +70,9 @@ def packed_bytes(tensor: Tensor) -> int:
 
 
 def decode_values(data: np.ndarray, tensor: Tensor) -> np.ndarray:
-    require(tensor.dtype in ("bool", "float32", *_SCALED_TYPES), f"{tensor.name!r} has the type {tensor.dtype}")
+    require(
+        tensor.dtype in ("bool", "float32", "uint32", *_SCALED_TYPES), f"{tensor.name!r} has the type {tensor.dtype}"
+    )
     require(data.size >= tensor.bytes, f"{tensor.name!r} has {data.size} bytes of data, too few for its shape")
     data = data[: tensor.bytes]
     if tensor.dtype == "int4":  # A byte holds two values, and the first is in its low half.

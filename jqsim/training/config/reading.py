@@ -1,5 +1,6 @@
 """Read a config, and explain its mistakes."""
 
+import os
 import re
 import tomllib
 from collections.abc import Sequence
@@ -11,11 +12,13 @@ from pydantic import ValidationError
 from jqsim.errors import Error, cannot_read, suggestion
 from jqsim.formats.text import decode
 from jqsim.text import printable
+from jqsim.training import folders
 from jqsim.training.config.schema import FORMAT_VERSION, Config, RuleSection
 from jqsim.training.messages import one_line_errors
 
 MAX_BYTES = 2**20
 MAX_NESTING = 32
+_RECORDINGS_SEEN = 30_000  # By default, float training goes through about this many recordings.
 _NUMBER_OR_BOOL = re.compile(r"[-+]?\d[\d_]*(\.\d+)?([eE][-+]?\d+)?|true|false")
 SECTIONS: dict[str, Any] = {
     name: field.annotation for name, field in Config.model_fields.items() if name != "format_version"
@@ -97,8 +100,28 @@ def validate(path: Path, raw: dict[str, Any]) -> Config:
         lines = [f"{path} needs correcting:", *map(_explain, error.errors()[:20])]
         raise Error("\n  ".join(map(printable, lines))) from None
     if (config.model.weights or config.model.file) and "float_epochs" not in config.train.model_fields_set:
-        return config.model_copy(update={"train": config.train.model_copy(update={"float_epochs": 0})})
-    return config
+        config = _with_defaults(config, "train", float_epochs=0)
+    return _for_recordings(config)
+
+
+def _with_defaults(config: Config, section: str, **values: Any) -> Config:
+    """The config with these values for the keys of a section that it does not set itself."""
+    keys = getattr(config, section)
+    unset = {name: value for name, value in values.items() if name not in keys.model_fields_set}
+    return config.model_copy(update={section: keys.model_copy(update=unset)})
+
+
+@one_line_errors()
+def _for_recordings(config: Config) -> Config:
+    """Recordings are augmented by default, and a small set of them needs more epochs."""
+    if not config.data.train or not os.path.isdir(root := Path(config.data.train)):
+        return config
+    files = folders.walk(root)
+    if folders.commonest_kind(files) != "audio":
+        return config
+    epochs = min(max(_RECORDINGS_SEEN // len(folders.of_kind(files, "audio")), 10), 100)
+    config = _with_defaults(config, "train", float_epochs=epochs, batch_size=32)
+    return _with_defaults(config, "augment", time_shift=0.1, volume=10.0, background=0.5)
 
 
 def _apply_setting(raw: dict[str, Any], setting: str) -> None:

@@ -48,6 +48,16 @@ def _held_out(value: Any, info: ValidationInfo) -> str | float:
     return value
 
 
+def _pattern(pattern: str) -> str:
+    try:
+        groups = re.compile(pattern).groups
+    except re.error as error:
+        raise ValueError(f"it is no regular expression: {error}") from None
+    if groups != 1:
+        raise ValueError("put one pair of parentheses around the part to take, as in '^([^_]+)_'")
+    return pattern
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -70,6 +80,7 @@ File = Annotated[str, AfterValidator(_beside_config)]
 HeldOut = Annotated[Any, PlainValidator(_held_out)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Bytes = Annotated[int, BeforeValidator(as_bytes)]
+Pattern = Annotated[str, AfterValidator(_pattern)]
 PortType = Literal["int8", "uint8", "int16", "float32"]
 Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
 
@@ -127,9 +138,18 @@ class DataSection(Section):
     directory: File | None = _key(
         None, "Where Fashion-MNIST's IDX files are, if not in `/usr/share/datasets/fashion-mnist`."
     )
-    train: File | None = _key(None, "A `.npz`, `.npy`, IDX or CSV file, or a folder of images or of CSV files.")
+    train: File | None = _key(
+        None, "A `.npz`, `.npy`, IDX or CSV file, or a folder of recordings, images or CSV files."
+    )
     test: HeldOut | None = _key(None, "A file or a folder, as for `train`; or a fraction of `train` to hold out.")
     validation: HeldOut | None = _key(None, "As for `test`. It is scored after each epoch, and never trained on.")
+    split_by: Literal["file", "group"] | None = _key(
+        None, "Hold out a fraction as whole files, or as whole groups such as speakers. By default, rows are held out."
+    )
+    label_pattern: Pattern | None = _key(
+        None, "Folders: a regular expression whose one group finds the label in a file's name, such as `'^([^_]+)_'`."
+    )
+    group_pattern: Pattern | None = _key(None, "Folders: the same for a file's group, such as its speaker.")
     train_labels: File | None = _key(None, "A `.npy` or IDX file of labels or targets, where `train` has none.")
     test_labels: File | None = _key(None, "The same for `test`.")
     validation_labels: File | None = _key(None, "The same for `validation`.")
@@ -142,7 +162,8 @@ class DataSection(Section):
     normalize: Literal["auto", "none", "standard", "bytes"] = _key(
         "auto",
         "`standard` gives each channel, and regression's targets, mean 0 and deviation 1. `bytes` divides by 255. "
-        "`auto` is `standard` for CSV, `bytes` for images and IDX bytes, and otherwise `none`.",
+        "`auto` is `standard` for CSV, `bytes` for images and IDX bytes, a fixed scaling for recordings, "
+        "and otherwise `none`.",
     )
     label: Names | None = _key(
         None,
@@ -151,7 +172,7 @@ class DataSection(Section):
     columns: Names | None = _key(
         None, "CSV: the input columns, in order. By default, all others but time stamps and row numbers."
     )
-    group: str | None = _key(None, "CSV: a column that names the recording. No window spans two.")
+    group: str | None = _key(None, "CSV: a column that names the recording or the subject. No window spans two.")
     window: Count | None = _key(None, "CSV: successive lines in one row, which is then (window, columns).")
     stride: Count | None = _key(None, "CSV: lines from one window's start to the next. By default, `window`.")
     header: bool = _key(True, 'CSV: whether a line names the columns. If not, they are `"1"`, `"2"` and so on.')
@@ -162,6 +183,15 @@ class DataSection(Section):
     )
     colour: bool | None = _key(
         None, "Images: three channels or one. By default, three if any training image has colour."
+    )
+    sample_rate: Annotated[int, Field(ge=1000, le=96_000)] | None = _key(
+        None, "Recordings: the rate in Hz to resample to. By default the commonest, but at most 16,000."
+    )
+    seconds: Annotated[float, Field(ge=0.03, le=60)] | None = _key(
+        None, "Recordings: the length of a clip. By default it holds 95% of them whole, or is 2 if that is over 5."
+    )
+    bands: Annotated[int, Field(ge=1, le=256)] | None = _key(
+        None, "Recordings: the count of mel bands. By default, 32."
     )
 
     @model_validator(mode="after")
@@ -175,6 +205,12 @@ class DataSection(Section):
             raise ValueError('directory is for name = "fashion-mnist"; leave it out')
         if self.stride and not self.window:
             raise ValueError("stride needs a window")
+        if self.split_by == "group" and not (self.group or self.group_pattern):
+            raise ValueError('split_by = "group" needs group or group_pattern')
+        if self.group_pattern and self.split_by != "group":
+            raise ValueError('group_pattern is for split_by = "group"; add that')
+        if self.split_by and not any(isinstance(part, float) for part in (self.test, self.validation)):
+            raise ValueError("split_by needs a fraction for test or validation; leave it out")
         if self.classes and self.task != "classification":
             raise ValueError("classes is for classification; leave it out")
         for split in ("train", "test", "validation"):
@@ -192,6 +228,18 @@ class AugmentSection(Section):
     shift: int = _key(0, "Move an image or a window by up to this many places, repeating its edge.", ge=0, le=4096)
     gain: float = _key(0.0, "Multiply each row by a factor within this much of 1.", ge=0, lt=1)
     noise: float = _key(0.0, "Add Gaussian noise of this standard deviation.", ge=0)
+    time_shift: Annotated[float, Field(ge=0)] | None = _key(
+        None, "Recordings: move the samples by up to this many seconds, before the front end. By default, 0.1."
+    )
+    volume: Annotated[float, Field(ge=0, le=100)] | None = _key(
+        None, "Recordings: make them louder or quieter by up to this many dB. By default, 10."
+    )
+    background: Annotated[float, Field(ge=0, le=1)] | None = _key(
+        None, "Recordings: the share that get background noise, 10 to 40 dB below them. By default, 0.5."
+    )
+    background_folder: File | None = _key(
+        None, "Recordings of that noise. By default `_background_noise_` among the classes, or white and pink noise."
+    )
 
 
 class RuleSection(Section):
@@ -282,10 +330,14 @@ class QuantizationSection(Section):
 class TrainSection(Section):
     """AdamW. Each phase warms up for a tenth of its steps, then decays to zero by a cosine."""
 
-    float_epochs: int = _key(10, "Epochs in float.", ge=0, le=10**6)
+    float_epochs: int = _key(
+        10, "Epochs in float. For fewer than 3,000 recordings the default is more, up to 100.", ge=0, le=10**6
+    )
     qat_epochs: int = _key(3, "Epochs on the exact integers.", ge=0, le=10**6)
     batch_size: Count = _key(
-        64, "Rows in a step, over all devices. Each epoch shuffles, and leaves out the rows that do not fill a batch."
+        64,
+        "Rows in a step, over all devices. Each epoch shuffles, and leaves out the rows that do not fill a batch. For "
+        "recordings the default is 32.",
     )
     seed: int = _key(
         0, "For the initial weights, the shuffling, the augmentation and the calibration rows.", ge=0, lt=2**32

@@ -1,5 +1,6 @@
 """Read, check, split and normalise the data of a run. Large data stays on disk, and is read a batch at a time."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,11 +8,12 @@ import numpy as np
 from jqsim.errors import Error
 from jqsim.formats.arrays import blocks
 from jqsim.training.config.schema import Config, DataSection
-from jqsim.training.data import augment, builtin, labels, sources, splitting
+from jqsim.training.data import audio, augment, builtin, file_names, labels, sources, splitting
 from jqsim.training.data.rows import Dataset, DataSplit, RawData, Rows
 from jqsim.training.messages import one_line_errors
 
 OffsetAndScale = tuple[Any, Any]
+_FEATURE_UNITS = (100.0, 50.0)  # An audio front end's bytes have about this mean and deviation.
 
 
 class _Selection(NamedTuple):
@@ -20,6 +22,7 @@ class _Selection(NamedTuple):
     x: np.ndarray
     y: np.ndarray
     rows: np.ndarray
+    samples: np.ndarray | None
 
 
 @one_line_errors()
@@ -31,16 +34,26 @@ def load_data(config: Config) -> Dataset:
         _check_inputs(part, train)
     targets, classes, labels_shifted = _targets(keys, list(parts.values()))
     selections = {
-        name: _Selection(part.x, y, np.arange(len(part.x)) if part.window_starts is None else part.window_starts)
+        name: _Selection(
+            part.x, y, np.arange(len(part.x)) if part.window_starts is None else part.window_starts, part.samples
+        )
         for (name, part), y in zip(parts.items(), targets, strict=True)
     }
-    _hold_out(selections, keys)
+    _hold_out(selections, keys, train, notes)
     input_units, target_units = _normalization(config, train, selections["train"])
-    augment.check(config.augment, train.x.shape[1:])
+    augment.check(config.augment, train.x.shape[1:], bool(train.front_end))
+    background = None
+    if train.front_end and config.augment.background:
+        background = audio.background(config.augment, train.source, train.front_end, notes)
+    preprocessing = keys.model_dump(include={*sources.READING_KEYS}, exclude_none=True)
+    if not keys.header:
+        preprocessing["header"] = False
+    if train.front_end:
+        preprocessing["audio"] = train.front_end.numbers
 
     splits = {}
-    for name, (x, y, index) in selections.items():
-        inputs = _rows(x, index, *input_units)
+    for name, (x, y, index, samples) in selections.items():
+        inputs = Rows(x, index, x.shape[1:], *input_units, samples)
         if keys.task == "classification":
             splits[name] = DataSplit(inputs, y[index])
         elif keys.task == "regression":
@@ -57,7 +70,9 @@ def load_data(config: Config) -> Dataset:
         place=train.place or (lambda row: f"row {row} of {train.source}"),
         labels_shifted=labels_shifted,
         notes=tuple(notes),
-        preprocessing=keys.model_dump(include={"window", "stride", "image_size"}, exclude_none=True),
+        preprocessing=preprocessing,
+        front_end=train.front_end,
+        background=background,
     )
 
 
@@ -79,7 +94,7 @@ def _targets(keys: DataSection, parts: list[RawData]) -> tuple[list[np.ndarray],
     return indices, classes, labels_shifted
 
 
-def _hold_out(selections: dict[str, _Selection], keys: DataSection) -> None:
+def _hold_out(selections: dict[str, _Selection], keys: DataSection, raw: RawData, notes: list[str]) -> None:
     """Move rows from "train" to each split that the config gives as a fraction of the whole training data."""
     remaining = 1.0
     for name in ("test", "validation"):
@@ -87,9 +102,33 @@ def _hold_out(selections: dict[str, _Selection], keys: DataSection) -> None:
         if isinstance(fraction, float):
             train = selections["train"]
             classes = train.y if keys.task == "classification" else None
-            kept, held_out = splitting.hold_out(train.rows, classes, fraction / remaining, keys.window or 0, name)
+            share = fraction / remaining
+            if keys.split_by:
+                units, names = _units(raw, keys)
+                kept, held_out = splitting.hold_out_whole(train.rows, classes, units, share, name, keys.split_by)
+                chosen = [names[unit] for unit in np.unique(units[held_out])]
+                listed = ", ".join(chosen[:8]) + (", ..." if chosen[8:] else "")
+                notes.append(f"Held out {len(chosen):,} whole {keys.split_by}(s) for data.{name}: {listed}.")
+            else:
+                kept, held_out = splitting.hold_out(train.rows, classes, share, keys.window or 0, name)
             selections["train"], selections[name] = train._replace(rows=kept), train._replace(rows=held_out)
             remaining -= fraction
+
+
+def _units(raw: RawData, keys: DataSection) -> tuple[np.ndarray, list[str]]:
+    """For each entry of the data, the index of its file or its group; and the names of those."""
+    if not raw.origins:
+        raise Error(f"data.split_by does not apply to {raw.source}. Leave it out.")
+    files = raw.origins.files
+    if keys.split_by == "file":
+        return raw.origins.file, [file.name for file in files]
+    groups = raw.groups
+    if keys.group_pattern:
+        groups = file_names.matched(Path(raw.source), files, keys.group_pattern, "group_pattern")
+        groups = groups._replace(indices=groups.indices[raw.origins.file])
+    assert groups
+    names, same = np.unique([*map(labels.canonical, groups.spellings)], return_inverse=True)
+    return same[groups.indices], names.tolist()
 
 
 def _normalization(config: Config, raw: RawData, train: _Selection) -> tuple[OffsetAndScale, OffsetAndScale]:
@@ -102,6 +141,8 @@ def _normalization(config: Config, raw: RawData, train: _Selection) -> tuple[Off
     unchanged = (0.0, 1.0)
     if method == "none":
         return unchanged, unchanged
+    if method == "features":
+        return _FEATURE_UNITS, unchanged
     if method == "bytes":
         return (0.0, 255.0), unchanged
     inputs = _mean_and_deviation(_rows(train.x, train.rows))

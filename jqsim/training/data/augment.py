@@ -4,9 +4,15 @@ import numpy as np
 
 from jqsim.errors import Error
 from jqsim.training.config.schema import AugmentSection
+from jqsim.training.data import sound
+
+_BACKGROUND_DECIBELS = (-40, -10)  # The noise is this loud, against the clip that it is added to.
 
 
-def check(keys: AugmentSection, shape: tuple[int, ...]) -> None:
+def check(keys: AugmentSection, shape: tuple[int, ...], is_audio: bool) -> None:
+    for key in ("time_shift", "volume", "background", "background_folder"):
+        if getattr(keys, key) and not is_audio:
+            raise Error(f"augment.{key} is for recordings. Leave it out.")
     if keys.flip and len(shape) != 3:
         raise Error(
             f"augment.flip needs rows of (height, width, channels), not {shape}. Leave it out, or reshape them."
@@ -30,3 +36,23 @@ def augmented(x: np.ndarray, keys: AugmentSection, random: np.random.Generator) 
     if keys.noise:
         return x + keys.noise * random.standard_normal(x.shape, np.float32), x
     return x, x
+
+
+def augmented_sound(
+    clips: np.ndarray, keys: AugmentSection, noise: np.ndarray | None, sample_rate: int, random: np.random.Generator
+) -> np.ndarray:
+    """Shift each clip in time, add background noise, and change its volume. The result is clipped to int16."""
+    (count, length), x = clips.shape, clips.astype(np.float32)
+    if reach := min(round((keys.time_shift or 0) * sample_rate), length):
+        places = np.arange(length) + random.integers(2 * reach + 1, size=(count, 1))
+        x = np.take_along_axis(np.pad(x, [(0, 0), (reach, reach)]), places, 1)
+    if keys.background and noise is not None:
+        drawn = noise[(random.integers(len(noise), size=(count, 1)) + np.arange(length)) % len(noise)].astype(
+            np.float32
+        )
+        decibels = random.uniform(*_BACKGROUND_DECIBELS, (count, 1))
+        gain = x.std(1, keepdims=True) / drawn.std(1, keepdims=True).clip(min=1) * 10 ** (decibels / 20)
+        x += drawn * gain * (random.random((count, 1)) < keys.background)
+    if keys.volume:
+        x *= 10 ** (random.uniform(-keys.volume, keys.volume, (count, 1)) / 20)
+    return sound.as_samples(x)

@@ -1,26 +1,31 @@
-"""Read images that are sorted into one folder for each class."""
+"""Read images, in any format that Pillow reads."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from jqsim.errors import Error, cannot_read
 from jqsim.formats.arrays import blocks, spool
+from jqsim.training import folders
 from jqsim.training.config.schema import DataSection
-from jqsim.training.data import folders
-from jqsim.training.data.rows import RawData, TextLabels
+from jqsim.training.data.rows import Origins, RawData, TextLabels
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".pbm")
 MAX_PIXELS = 2**26
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
 
 def _open_image(path: Path) -> Image.Image:
     """The image in RGB, turned upright if its EXIF data says that the camera was turned."""
+    formats = sorted({*folders.image_formats().values()}, key=Image.ID.index)
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
+        # Given a path, Pillow maps an uncompressed file into memory, and then turns it wrongly.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            path.open("rb") as stream,
+            Image.open(stream, formats=formats) as file,
+        ):
             if file.width * file.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image = ImageOps.exif_transpose(file)
@@ -28,7 +33,9 @@ def _open_image(path: Path) -> Image.Image:
         raise Error(f"{path} has more than {MAX_PIXELS:,} pixels, the limit. Make it smaller.") from None
     except (PermissionError, FileNotFoundError) as error:
         raise cannot_read(path, error, "If it is a link, mend it or remove it.") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except UnidentifiedImageError:
+        raise Error(f"{path} cannot be read as an image (its format is unknown). Replace it or remove it.") from None
+    except (OSError, ValueError, SyntaxError, EOFError, NotImplementedError) as error:
         raise Error(f"{path} cannot be read as an image ({error}). Replace it or remove it.") from None
     if image.mode.startswith("I;16"):
         image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
@@ -41,18 +48,8 @@ def _open_image(path: Path) -> Image.Image:
     return image.convert("RGB")
 
 
-def read(root: Path, all_files: list[Path], keys: DataSection, colour: bool | None, notes: list[str]) -> RawData:
+def read(root: Path, files: Sequence[Path], y: TextLabels | None, keys: DataSection, colour: bool | None) -> RawData:
     """The images get three channels or one, as `colour` says. If it is None, they get three if any has colour."""
-    files, y = folders.with_suffix(all_files, SUFFIXES), None
-    if keys.task == "regression":
-        raise Error(f"{root} holds images, which have no numbers to predict. For regression, use arrays or CSV.")
-    if keys.task == "classification":
-        files = [file for file in files if file.parent != root]
-        if not files:
-            raise Error(f"{root} has no folders of images. Put each class's images in a folder named after it.")
-        names, indices = np.unique(folders.class_folders(root, files), return_inverse=True)
-        y = TextLabels(indices, names.tolist(), [str(root / name) for name in names])
-    folders.note_skipped(root, all_files, files, notes)
     height, width = keys.image_size or reversed(_open_image(files[0]).size)
     x = spool((len(files), height, width, 3), np.uint8)
     for row, file in enumerate(files):
@@ -67,4 +64,5 @@ def read(root: Path, all_files: list[Path], keys: DataSection, colour: bool | No
         x[row] = image.resize((width, height), Image.Resampling.BILINEAR)
     if colour is None:
         colour = any((x[block] != x[block, ..., :1]).any() for block in blocks(x.shape))
-    return RawData(str(root), x if colour else x[..., :1], y, "bytes", place=lambda row: f"the image {files[row]}")
+    x, origins = x if colour else x[..., :1], Origins(files, np.arange(len(files)), np.zeros(len(files), int))
+    return RawData(str(root), x, y, "bytes", place=lambda row: f"the image {files[row]}", origins=origins)

@@ -37,7 +37,7 @@ def to_indices(parts: Sequence[RawData], given: Sequence[str] | None) -> tuple[l
 
     The first part is the training data. `given` is the config's list of classes, if it has one.
     """
-    if given and len({*map(canonical, given)}) < len(given):
+    if given and len({*map(_single_spaced, given)}) < len(given):
         raise Error("data.classes names a class twice. Remove one.")
     labels = [_checked_labels(part) for part in parts]
     arrays = [y for y in labels if isinstance(y, np.ndarray)]
@@ -115,20 +115,21 @@ def _from_text(parts: Sequence[TextLabels], given: Sequence[str] | None) -> tupl
     if not given:
         _refuse_lookalikes(train, counts)
 
-    index_of = {canonical(name): index for index, name in enumerate(names)}
-    results = []
-    for part in parts:
-        for spelling, place in zip(part.spellings, part.places, strict=True):
-            if not canonical(spelling):
-                raise Error(f"{place}: the label is empty. Fill it in, or drop the row.")
-            if canonical(spelling) not in index_of:
-                raise Error(
-                    f"{place}: the label {spelling!r} is not in {'data.classes' if given else 'the training data'}."
-                    f"{suggestion(spelling, index_of)} Correct it, or list every class in data.classes."
-                )
-        classes = np.array([index_of[canonical(spelling)] for spelling in part.spellings], np.int32)
-        results.append(classes[part.indices])
-    return results, names
+    where = "data.classes" if given else "the training data"
+    return [positions_in(names, part, where, "list every class in data.classes") for part in parts], names
+
+
+def positions_in(names: Sequence[str], labels: TextLabels, where: str, way_out: str) -> np.ndarray:
+    """Each label's index in `names`, which are those of `where`. Case counts only if it tells two apart."""
+    key = canonical if len({*map(canonical, names)}) == len(names) else _single_spaced
+    index_of = {key(name): index for index, name in enumerate(names)}
+    for spelling, place in zip(labels.spellings, labels.places, strict=True):
+        if not canonical(spelling):
+            raise Error(f"{place}: the label is empty. Fill it in, or drop the row.")
+        if key(spelling) not in index_of:
+            hint = suggestion(spelling, index_of)
+            raise Error(f"{place}: the label {spelling!r} is not in {where}.{hint} Correct it, or {way_out}.")
+    return np.array([index_of[key(spelling)] for spelling in labels.spellings], np.int32)[labels.indices]
 
 
 def _refuse_lookalikes(labels: TextLabels, counts: collections.Counter[str]) -> None:

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jqsim.formats.arrays import blocks
+from jqsim.training.data.front_end import FrontEnd
 
 
 class TextLabels(NamedTuple):
@@ -18,6 +20,14 @@ class TextLabels(NamedTuple):
     indices: np.ndarray  # For each row, the index of its label in `spellings`.
     spellings: list[str]
     places: list[str]  # For each spelling, where it first occurs, such as "log.csv: line 7".
+
+
+class Origins(NamedTuple):
+    """Where each entry of the data comes from."""
+
+    files: Sequence[Path]
+    file: np.ndarray  # For each entry, the index of its file.
+    start: np.ndarray  # For each entry, the line or the sample at which it starts.
 
 
 class RawData(NamedTuple):
@@ -30,6 +40,10 @@ class RawData(NamedTuple):
     window_starts: np.ndarray | None = None  # If `x` has a window at every line of a log, only these are used.
     columns: tuple[str, ...] = ()  # The names of a CSV file's input columns.
     place: Callable[[int], str] | None = None  # Where an entry of `x` comes from, if not simply from that row.
+    origins: Origins | None = None  # Arrays have none.
+    groups: TextLabels | None = None  # For each entry of `x`, the value in a CSV file's group column.
+    samples: np.ndarray | None = None  # For each entry of `x`, the clip of sound that `front_end` made it from.
+    front_end: FrontEnd | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +55,7 @@ class Rows:
     row_shape: tuple[int, ...]
     offset: Any = 0.0
     scale: Any = 1.0
+    samples: np.ndarray | None = None  # For each stored row, the clip of sound that it was made from.
 
     def __len__(self) -> int:
         return len(self.index)
@@ -50,8 +65,11 @@ class Rows:
         return (len(self), *self.row_shape)
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        return self.normalized(self.stored[self.index[rows]])
+
+    def normalized(self, stored: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
-            x = np.asarray(self.stored[self.index[rows]], np.float32)
+            x = np.asarray(stored, np.float32)
         return ((x - np.float32(self.offset)) / np.float32(self.scale)).reshape(len(x), *self.row_shape)
 
 
@@ -75,6 +93,8 @@ class Dataset:
     notes: tuple[str, ...] = ()  # What the user should know about how the data was read.
     # The config keys that shaped the rows, such as `window`. The device has to do the same.
     preprocessing: dict[str, Any] = dataclasses.field(default_factory=dict)
+    front_end: FrontEnd | None = None
+    background: np.ndarray | None = None  # The samples of noise for augmenting recordings.
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -31,3 +31,30 @@ def hold_out(
             f"There are too few rows to hold out data.{key} and train on every class. Add data, or give a file."
         )
     return kept, held_out
+
+
+def hold_out_whole(
+    index: np.ndarray, classes: np.ndarray | None, units: np.ndarray, fraction: float, key: str, unit_name: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `hold_out`, but the rows of one unit, such as a file or a speaker, stay together.
+
+    The units are taken in a fixed random order. One is held out if that brings its classes nearer to `fraction` of
+    their rows, or is the first of them, and leaves each of them some rows to train on.
+    """
+    class_of = np.zeros(len(index), int) if classes is None else classes[index]
+    _, unit_of = np.unique(units[index], return_inverse=True)
+    members = np.split(class_of[np.argsort(unit_of, kind="stable")], np.cumsum(np.bincount(unit_of))[:-1])
+    totals = np.bincount(class_of)
+    held, is_held = np.zeros_like(totals), np.zeros(len(members), bool)
+    for unit in np.random.RandomState(0).permutation(len(members)):
+        own, counts = np.unique(members[unit], return_counts=True)
+        is_wanted = not held[own].any() or held[own].sum() + counts.sum() / 2 <= fraction * totals[own].sum()
+        if is_wanted and (held[own] + counts < totals[own]).all():
+            held[own] += counts
+            is_held[unit] = True
+    if not is_held.any():
+        raise Error(
+            f"No whole {unit_name} can be held out for data.{key} and leave every class to train on. Add data, or "
+            "change data.split_by."
+        )
+    return index[~is_held[unit_of]], index[is_held[unit_of]]

@@ -55,6 +55,8 @@ def _size_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
         allowed = (metrics["budget"] or {}).get(limit)
         if metrics[key] is not None:
             rows.append((label, f"{metrics[key]:,} of {allowed:,} bytes" if allowed else f"{metrics[key]:,} bytes"))
+    if front_end := metrics.get("front_end"):
+        rows.append(("The front end's file and arena", "{file_bytes:,} and {arena_bytes:,} bytes".format(**front_end)))
     if metrics["vela"]:
         rows.append(("Vela's estimate", printable(vela_estimate.in_words(metrics["vela"]))))
     if "overflows" in metrics:
@@ -83,11 +85,17 @@ def versions() -> dict[str, str]:
 
 def check_failed(check: dict[str, Any]) -> bool:
     """Whether the runtime gave other integers, or could not run the file. `check` is the metrics' "runtime"."""
-    return "skipped" not in check and check.get("differing") != 0
+    return any("skipped" not in part and part.get("differing") != 0 for part in (check, check.get("front_end", check)))
 
 
 def verdict(check: dict[str, Any]) -> str:
-    """The result of the check on the runtime, as a sentence."""
+    """The result of the check on the runtime, in a sentence or two."""
+    if front_end := check.get("front_end"):
+        of_model = verdict({key: value for key, value in check.items() if key != "front_end"})
+        if "differing" not in front_end:
+            return f"{of_model} As for the front end: {verdict(front_end)}"
+        counts = f"{front_end['differing']:,} of {front_end['outputs']:,} features differ"
+        return f"{of_model} Before them, {counts} when TFLite Micro runs the front end on the samples."
     name = check["name"]
     if "skipped" in check:
         return f"The file was not run on {name}: {check['skipped']}."

@@ -13,22 +13,23 @@ from jqsim.engine.execution import Request, execute
 from jqsim.engine.model import IntegerModel, contents, numbers
 from jqsim.engine.ports import Port
 from jqsim.errors import Error
-from jqsim.formats.arrays import blocks, read_arrays, spool, write_npz
+from jqsim.formats.arrays import blocks, read_array, read_arrays, spool, write_npz
 from jqsim.formats.port_types import with_port_types
 from jqsim.formats.tflite.writer import beyond_tflite
 from jqsim.formats.tosa.fitness import is_tosa
 from jqsim.targets import is_custom
 from jqsim.training.config.schema import ExportSection
+from jqsim.training.data.front_end import FrontEnd
 from jqsim.training.data.rows import Dataset, Rows
 from jqsim.training.run.folder import RunFolder
 from jqsim.training.run.runtime_check import BY_PROCESSOR, check_on_runtime, litert_target_here
 
 
-def _converted(rows: Rows | np.ndarray, dtype: Any, convert: Any) -> np.ndarray:
-    """All rows after `convert`, which gets a block of them at a time."""
-    result = spool(rows.shape, dtype)
-    for block in blocks(rows.shape):
-        result[block] = convert(rows[block])
+def _converted(rows: Rows | np.ndarray, dtype: Any, convert: Any, index: np.ndarray | None = None) -> np.ndarray:
+    """All rows, or those of `index`, after `convert`, which gets a block of them at a time."""
+    result = spool(rows.shape if index is None else (len(index), *rows.shape[1:]), dtype)
+    for block in blocks(result.shape):
+        result[block] = convert(rows[block if index is None else index[block]])
     return result
 
 
@@ -79,6 +80,9 @@ def write(folder: RunFolder, model: IntegerModel, data: Dataset, outputs: np.nda
         arrays["labels"] = y
     elif data.task == "regression":
         arrays["targets"] = _converted(y, np.float32, np.asarray)
+    if data.front_end and (x := data.test.x).samples is not None:
+        arrays["samples"] = _converted(x.samples, np.int16, np.asarray, x.index)
+        folder.write(folder.front_end, formats.serialise(data.front_end.model, folder.front_end))
     folder.write(folder.test, lambda file: write_npz(file, arrays, compress=True))
 
     for path, content in files(folder, model).items():
@@ -89,6 +93,7 @@ def write(folder: RunFolder, model: IntegerModel, data: Dataset, outputs: np.nda
         "classes": list(data.classes),
         "columns": list(data.columns),
         **data.preprocessing,
+        "bytes": data.train.x.stored.dtype == np.uint8,
         "input": _describe_port(model.inputs[0], data.test.x),
         "output": _describe_port(model.outputs[0], y),
     }
@@ -131,10 +136,33 @@ def _check_under(target: Any, model: IntegerModel, path: Path, test: Path) -> di
         return _check(model, path, expected) | {"under": model.target.name}
 
 
-def check(folder: RunFolder, model: IntegerModel, inputs: np.ndarray) -> dict[str, Any]:
+def _check_front_end(folder: RunFolder, front_end: FrontEnd, x: Rows) -> dict[str, Any]:
+    """Run the front end's file on every frame of the test set, and compare with the model's features."""
+    frames = front_end.frames(read_array(folder.test, "samples"))
+    inputs, features = (
+        _converted(frames, np.int16, np.asarray),
+        _converted(x.stored, np.uint8, lambda y: y ^ 128, x.index),
+    )
+    arrays = {
+        "inputs": inputs.reshape(-1, inputs.shape[-1]),
+        "outputs": features.view(np.int8).reshape(-1, features.shape[-1]),
+    }
+    with tempfile.TemporaryDirectory() as name:
+        with (expected := Path(name, "test.npz")).open("wb") as file:
+            write_npz(file, arrays)
+        return _check(front_end.model, folder.front_end, expected)
+
+
+def check(folder: RunFolder, model: IntegerModel, data: Dataset, inputs: np.ndarray) -> dict[str, Any]:
     """The same for a run's file, with the metrics that only a run has."""
     metrics = check_file(model, folder.models[-1], folder.test)
     checked = metrics["runtime"]
+    if data.front_end:
+        checked["front_end"] = _check_front_end(folder, data.front_end, data.test.x)
+        metrics["front_end"] = {
+            "file_bytes": folder.front_end.stat().st_size,
+            "arena_bytes": inspection.arena(data.front_end.model)["arena_bytes"],
+        }
     on_tflm = model.target.name.startswith("tflm") and "skipped" not in checked
     return {
         **metrics,

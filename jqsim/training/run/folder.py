@@ -13,6 +13,7 @@ import filelock
 import numpy as np
 from flax import nnx
 
+from jqsim.analysis.preprocessing import FRONT_END
 from jqsim.errors import Error, cannot_read, cannot_write
 from jqsim.formats import write_atomically
 from jqsim.formats.arrays import write_npz
@@ -94,6 +95,7 @@ class RunFolder:
         self.tflite = path / "model.tflite"
         self.native = path / "model.jqsim"
         self.tosa = path / "model.tosa"
+        self.front_end = path / FRONT_END
         self.test = path / "test.npz"
         self.metrics = path / "metrics.json"
         self.report = path / "report.html"
@@ -112,7 +114,7 @@ class RunFolder:
 
     def _results(self) -> list[Path]:
         """The files of a run that exist, apart from its config."""
-        others = self.test, self.metrics, self.report, self.checkpoints, self.preprocessing
+        others = self.test, self.metrics, self.report, self.checkpoints, self.preprocessing, self.front_end
         return self.models + [path for path in others if os.path.exists(path)]
 
     def _stamps(self) -> dict[Path, tuple[int, int]]:

@@ -15,7 +15,7 @@ from jqsim.engine import devices
 from jqsim.errors import Error
 from jqsim.text import printable
 from jqsim.training.config.schema import Config
-from jqsim.training.data.augment import augmented
+from jqsim.training.data.augment import augmented, augmented_sound
 from jqsim.training.data.rows import Dataset
 from jqsim.training.data.scores import score
 from jqsim.training.run.checkpoints import PhaseSnapshot, scale_tensors
@@ -29,6 +29,15 @@ History = dict[str, list[float]]  # For each epoch, the mean loss under "losses"
 _TITLES = {"float": "Float training", "qat": "Exact training"}
 
 
+def _inputs(data: Dataset, rows: np.ndarray, config: Config, random: np.random.Generator) -> np.ndarray:
+    """Recordings are augmented as samples, and then go through the exact front end."""
+    x, keys, front_end = data.train.x, config.augment, data.front_end
+    if front_end is None or x.samples is None or not (keys.time_shift or keys.volume or keys.background):
+        return x[rows]
+    clips = augmented_sound(x.samples[x.index[rows]], keys, data.background, front_end.sample_rate, random)
+    return x.normalized(front_end.rows(clips))
+
+
 def _batches(data: Dataset, config: Config, phase: str, batch_size: int, first_step: int) -> Iterator[Batch]:
     """Endless batches from `first_step` on. Each depends only on the seed, the phase and its step."""
     x, y = data.train
@@ -38,7 +47,8 @@ def _batches(data: Dataset, config: Config, phase: str, batch_size: int, first_s
         order = np.random.default_rng([*seed, epoch]).permutation(len(x))
         for start in range(step * batch_size, len(x) - batch_size + 1, batch_size):
             rows = order[start : start + batch_size]
-            noisy, clean = augmented(x[rows], config.augment, np.random.default_rng([*seed, epoch, start + 1]))
+            random = np.random.default_rng([*seed, epoch, start + 1])
+            noisy, clean = augmented(_inputs(data, rows, config, random), config.augment, random)
             yield noisy, clean if data.task == "autoencoder" else y[rows]
         epoch, step = epoch + 1, 0
 

@@ -265,7 +265,7 @@ def train(
             **{f"{name}_{metric_name(data)}": value for name, value in scores.items()},
             "test_rows": len(codes),
             "classes": list(data.classes),
-            **export.check(folder, shipped, inputs),
+            **export.check(folder, shipped, data, inputs),
             "losses": {"float": prepared.float_history["losses"], "qat": qat_history["losses"]},
             "validation": {"float": prepared.float_history["validation"], "qat": qat_history["validation"]},
             "budget": prepared.budget,

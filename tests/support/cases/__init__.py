@@ -4,7 +4,18 @@ A case keeps its shapes and options from seed to seed, so that it compiles once.
 which the recorded outputs rely on.
 """
 
-from cases import control, custom, elementwise, functions, layout, products, stateful
+from cases import control, custom, elementwise, functions, layout, products, signal, stateful
 from cases.trial import CASES, Trial
 
-__all__ = ["CASES", "Trial", "control", "custom", "elementwise", "functions", "layout", "products", "stateful"]
+__all__ = [
+    "CASES",
+    "Trial",
+    "control",
+    "custom",
+    "elementwise",
+    "functions",
+    "layout",
+    "products",
+    "signal",
+    "stateful",
+]

@@ -29,6 +29,7 @@ class Trial(File):
             outputs = self.outputs
             self.add("RELU", [self.fed((1, 1), "int8", (1, 0))], self.tensor((1, 1), "int8", (1, 0)))
             self.outputs += outputs
+            self.rows[-1] = np.resize(self.rows[-1], (len(self.rows[0]), 1, 1))
 
     def pick(self, *choices):
         return choices[self.random.randint(len(choices))]
