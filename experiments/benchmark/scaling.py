@@ -15,18 +15,16 @@ CONFIG = """[model]\nname = "mlp"\nwidth = 32\n[data]\ntrain = "x.npy"\ntrain_la
 normalize = "bytes"\n[train]\nfloat_epochs = 1\nqat_epochs = 1\nbatch_size = 256\n"""
 
 
-def command(folder: Path, *arguments: str) -> tuple[float, float]:
-    """Its seconds, compiling included, and the most MiB of its own that it held."""
+def python(folder: Path, *arguments: str) -> tuple[float, float]:
+    """Run Python. Return its seconds, compiling included, and the most MiB of its own that it held."""
     environment, start, peak = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}, time.perf_counter(), 0
-    child = subprocess.Popen(
-        [sys.executable, "-m", "jqsim", *arguments], cwd=folder, env=environment, stdout=subprocess.DEVNULL
-    )
+    child = subprocess.Popen([sys.executable, *arguments], cwd=folder, env=environment, stdout=subprocess.DEVNULL)
     while child.poll() is None:
         held = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())
         peak = max(peak, int(held[1]) if held else 0)
         time.sleep(0.02)
     if child.returncode:
-        raise SystemExit(f"jqsim {arguments[0]} failed.")
+        raise SystemExit(f"This failed: python {' '.join(arguments)}")
     return time.perf_counter() - start, peak / 1024
 
 
@@ -47,6 +45,6 @@ def table(models: Path) -> str:
                 np.save(Path(name, "x.npy"), x := random.integers(0, 256, (count, *shape), np.uint8).view(dtype))
                 np.save(Path(name, "y.npy"), random.integers(0, 10, count))
                 Path(name, "c.toml").write_text(CONFIG)
-                took, held = command(Path(name), *arguments)
+                took, held = python(Path(name), "-m", "jqsim", *arguments)
             rows.append([what, f"{count:,}", f"{x.nbytes / 2**20:.0f} MiB", f"{took:.1f} s", f"{held:.0f} MiB"])
     return markdown(["command", "rows", "data", "time", "peak memory beyond mapped files"], rows)
