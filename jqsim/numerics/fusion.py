@@ -58,5 +58,7 @@ def multiply_add(a: Any, b: Any, c: Any, fused: bool) -> Any:
         total = product + c
         error = (product - (total - (total - product))) + (c - (total - product))  # Knuth's two-sum.
         # An inexact total is moved to its odd neighbour, so that it cannot pass for a tie between two float32s.
-        moves = (xp.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
-        return xp.where(moves, xp.nextafter(total, xp.copysign(np.inf, error)), total).astype(np.float32)
+        bits = total.view(np.int64)
+        moves = (xp.abs(error) > 0) & (bits & 1 == 0)
+        neighbour = xp.where((error > 0) == (total > 0), bits + 1, bits - 1)
+        return xp.where(moves, neighbour, bits).view(np.float64).astype(np.float32)

@@ -56,6 +56,7 @@ def hazards(function, *arguments):
             if floats and "product" in found and name in ("add", "subtract"):
                 found.add("multiply-add")
             product = floats and (name in ("multiply", "square") or ("product" in found and name in MOVES))
+            product = product and "f64>" not in str(op.result.type)  # Only `multiply_add` has one, and that is exact.
             marks |= dict.fromkeys(op.results, found | {"product"} if product else found - {"product"})
 
     return set().union(*follow(bodies["main"], itertools.repeat(set()), {})) - {"product"}

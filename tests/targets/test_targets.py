@@ -117,7 +117,8 @@ def test_the_recorded_devices(kind):
                 for seed in exposing:
                     right, wrong = (trials.compute(t, *use(seed)) for t in (target, nearest))
                     assert seed in seeds and trials.digest([wrong]) != trials.digest([right]), label
-    assert compared
+    # These are the same on every build of TFLite Micro, and LiteRT on Arm lacks them or is not reproduced.
+    assert compared or kind in (*trials.SIGNAL, "circular_buffer", "l2_pool", "sin", "cos")
 
 
 @pytest.mark.oldest
