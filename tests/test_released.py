@@ -91,7 +91,7 @@ def test_saving_a_stored_model_again_changes_nothing(name, tmp_path):
 def test_inspect_prints_the_same_json(name, jqsim):
     _, out, _ = jqsim("inspect", RELEASE / name, "--json")
     found, expected = json.loads(out), json.loads((RELEASE / name).with_suffix(".json").read_text())
-    del found["arena_bytes"]  # The first release did not have it.
+    del found["arena_bytes"], found["arena"], found["vela"]  # The first release did not have these.
     for report in (found, expected):
         for finding in report["findings"]:
             assert finding.pop("message")  # It is prose for people. Programs read the finding's code.

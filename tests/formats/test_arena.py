@@ -129,7 +129,7 @@ def test_the_peak_is_named_and_the_header_has_the_size(jqsim, corpus):
     # The third convolution reads one map and writes another, while a third waits for the residual addition.
     assert parts["peak"] == {"name": names[2], "activation_bytes": 3 * 32 * 32 * 16, "scratch_bytes": 0}
     assert 0 <= report["arena_bytes"] - parts["persistent_bytes"] - parts["peak"]["activation_bytes"] < 100
-    assert f"The peak is at '{names[2][:9]}" in jqsim("inspect", path)[1]
+    assert f"The peak is at '...{names[2][-29:]}'" in jqsim("inspect", path)[1]
     assert jqsim("export", path, "net.h", "--target", "esp-nn")[0] == 0
     assert f"#define NET_ARENA_SIZE {report['arena_bytes']}\n" in Path("net.h").read_text()
 

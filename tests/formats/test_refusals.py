@@ -52,8 +52,8 @@ def followed_by(*operators):
     [
         ("LSH_PROJECTION", "tflm", "runtime", "the runtime itself lacks: LiteRT has it, but TFLite Micro does not"),
         ("LSH_PROJECTION", "litert-ref", "jqsim", "LSH_PROJECTION, which jqsim lacks, though LiteRT has it"),
-        ("CUSTOM:SignalRfft", "cmsis-nn", "jqsim", "'SignalRfft', which jqsim lacks, though TFLite Micro has it"),
-        ("CUSTOM:SignalRfft", "litert-xnnpack", "runtime", "TFLite Micro has it, but LiteRT does not"),
+        ("CUSTOM:TFLM_DECODE", "cmsis-nn", "jqsim", "'TFLM_DECODE', which jqsim lacks, though TFLite Micro has it"),
+        ("CUSTOM:TFLM_DECODE", "litert-xnnpack", "runtime", "TFLite Micro has it, but LiteRT does not"),
         ("CUSTOM:FlexErf", "litert-ref", "runtime", "needs the Flex delegate"),
         ("CUSTOM:mine\x1b[2J", "tosa", "runtime", r"'mine\x1b[2J', which the runtime itself lacks: neither"),
     ],

@@ -197,7 +197,7 @@ def test_a_checkpoint_that_may_not_be_read_is_not_called_damaged(tmp_path, monke
             ["c.toml", "--set=data.train=a\nb.csv"],
             r"a\nb.csv: No such file or directory. Paths are relative to the config.",
         ),
-        (["c.toml", "--set=data.\x1b=1"], "colour."),
+        (["c.toml", "--set=data.\x1b=1"], "bands."),
         (["c.toml", "--set=data.task=regression"], "Correct it, or remove the line."),
         (["c.toml", "--set=sweep.seeds=[0]", "--overwrite"], "To start again, choose another --out."),
         (["c.toml", "--set=sweep.seeds=[0]", "--out=log.csv"], "Move it away, or choose another path."),

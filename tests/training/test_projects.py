@@ -164,6 +164,9 @@ def test_the_resolver_has_each_operator_by_that_name():
     # These were read from its micro_mutable_op_resolver.h.
     known |= {"AddDepthToSpace", "AddElu", "AddIf", "AddLess", "AddMirrorPad", "AddSpaceToDepth", "AddWhile"}
     known |= {"AddCircularBuffer", "AddDetectionPostprocess"}
+    known |= {"AddDelay", "AddEnergy", "AddFftAutoScale", "AddFilterBank", "AddFilterBankLog", "AddFramer", "AddIrfft"}
+    known |= {"AddFilterBankSpectralSubtraction", "AddFilterBankSquareRoot", "AddOverlapAdd", "AddPCAN", "AddRfft"}
+    known |= {"AddStacker", "AddWindow"}
     known |= {f"Add{name}" for name in LATER_METHODS.split()}
     for kind in trials.KINDS:
         for name, types in list(trials.uses(kind, [jq.target("tflm")]))[:1]:
