@@ -14,15 +14,16 @@ def encoding(data: bytes) -> str:
     """The encoding that a byte-order mark announces, or else UTF-8 if the bytes are that, or else Windows-1252."""
     from bs4 import UnicodeDammit  # Imported here, so that jqsim can be imported without it.
 
-    return UnicodeDammit(data, user_encodings=["utf-8", WINDOWS]).original_encoding or "utf-8"
+    # The library logs a complaint if it is given no bytes.
+    return UnicodeDammit(data or b" ", user_encodings=["utf-8", WINDOWS]).original_encoding or "utf-8"
 
 
 def encoding_of_file(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(_START_BYTES)
-    return encoding(
-        start.rstrip(_NOT_ASCII) if len(start) == _START_BYTES else start
-    )  # It must not end in half a letter.
+    if len(start) == _START_BYTES:
+        start = start.rstrip(_NOT_ASCII)  # It must not end in half a letter.
+    return encoding(start)
 
 
 def decode(data: bytes, path: Path) -> str:
