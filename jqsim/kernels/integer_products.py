@@ -154,7 +154,7 @@ def _depthwise_by_rows(x: Array, w: Array, fill: Array, window: Window) -> Array
 
 def depthwise(x: Array, w: Array, zero_point: Array, window: Window) -> Array:
     """As `conv`, by 1HWO weights."""
-    w = w.astype(jnp.int32)
+    w = once(w.astype(jnp.int32))  # In training, XLA would otherwise unpack the weights again for every pixel.
 
     def by_channels(x: Array, w: Array, fill: Array) -> Array:
         return windows.shifted_multiplies(x, w, window, fill)
