@@ -70,7 +70,8 @@ def prepare(
         percentile: For that method, the percentile that is the top of the range; 100 minus it is the bottom.
         learn_scales: Whether scales train too. If not, they keep their calibrated values.
         avoid_overflow: Whether to bound each channel's weights, so that no input can overflow the target's accumulator.
-        reestimate: Whether to fit BatchNorm's statistics to the quantized layers. By default, if any has up to 4 bits.
+        reestimate: Whether to fit BatchNorm's statistics to the quantized layers. By default they are fitted if a layer
+            has up to 4 bits, unless that takes the outputs further from float.
         kwargs: Keyword arguments for the model's call, such as {"train": False}.
         lowering: The version of the step from the model to its layers, for a state that an earlier release stored.
     """
@@ -95,10 +96,9 @@ def prepare(
     inputs, batches = read_batches(calibration)
     captured, compare = capture(source.with_arguments(inputs.structure), inputs.rows, inputs.keys)
     plan, floats, trainable = plan_for(captured, rules, chosen, bool(learn_scales), version)
-    if reestimate is None:
-        reestimate = any(t.int_type.bits <= 4 for t in plan.graph.tensors if t.dtype != "int64")
+    is_narrow = any(t.int_type.bits <= 4 for t in plan.graph.tensors if t.dtype != "int64")
     sample: list[Batch] = []  # The batches can be read only once, so their first rows are kept as they go by.
-    if reestimate:
+    if reestimate or (reestimate is None and is_narrow):
         batches = _sampled(batches, sample, _SAMPLE_ROWS)
     calibrated = calibrate(plan, floats, batches, compare, method, percentile)
     state = init(plan, floats, calibrated.scales)
@@ -112,7 +112,9 @@ def prepare(
         plan = bound_accumulators(plan, state)
     before = state.variables
     if sample:
-        plan, state = statistics.reestimate(plan, state, sample)
+        plan, fitted = statistics.reestimate(plan, state, sample)
+        if reestimate or fitted is state or not statistics.does_harm(plan, state, fitted, sample):
+            state = fitted
     originals = Originals(before, state.variables)
     return TrainableModel(plan, state, trainable, source.variables, remembered(kwargs or {}), originals)
 

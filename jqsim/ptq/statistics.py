@@ -19,12 +19,15 @@ from jqsim.ir.expressions import Path, evaluate
 from jqsim.ir.graph import Node
 from jqsim.ops.loops import loops_of
 from jqsim.ops.weighted import Weighted
+from jqsim.ptq.teacher import as_graph_rows, exact_values, float_values, outputs_of, relative_error
 from jqsim.quantization.batches import as_inputs
+from jqsim.quantization.damage import decibels
 from jqsim.quantization.plan import Plan
 from jqsim.quantization.quantizer import as_trained
 from jqsim.quantization.state import QuantizerState, float_constants
 
 _MOST_PASSES = 12  # Each pass makes at least one more layer right, and the changes to deep layers are small.
+_NEAR_DB, _HARM_DB = 10, 1
 
 
 def _norms(plan: Plan) -> dict[Node, tuple[Path, Path]]:
@@ -103,6 +106,21 @@ def reestimate(
                 shift = ((found[0] - old) * gain / old_gain + new - goal[0]) / gain
             variables[mean] += jnp.asarray(np.where(np.isfinite(shift), shift, 0), variables[mean].dtype)
     return plan, state._replace(variables=variables)
+
+
+def does_harm(plan: Plan, old: QuantizerState, new: QuantizerState, batches: Iterable[Sequence[np.ndarray]]) -> bool:
+    """Whether the outputs were near float's with the `old` statistics, and are clearly further with the `new` ones.
+
+    A new variance rounds its layer's weights anew, so the passes need not settle. A model that was far from float is
+    not judged, since outputs that have merely shrunk would count as the nearer ones.
+    """
+    rows, outputs = as_graph_rows(plan, [np.concatenate(x) for x in zip(*batches, strict=True)]), plan.graph.outputs
+    expected = outputs_of(plan, float_values(plan, float_constants(plan, old.variables), rows, outputs))
+    before, after = (
+        decibels(1, relative_error(expected, outputs_of(plan, exact_values(plan, state, rows, outputs, outputs))))
+        for state in (old, new)
+    )
+    return bool(before > _NEAR_DB and after < before - _HARM_DB)
 
 
 def _sums(frozen: IntegerModel, nodes: Sequence[Node], chunks: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:

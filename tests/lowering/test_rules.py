@@ -177,6 +177,17 @@ def test_reestimation_restores_each_channels_mean_and_spread():
     assert min(errors[0]) > 0.05 and max(errors[1]) < 0.02
 
 
+def test_by_default_reestimation_is_dropped_where_it_does_harm():
+    rngs, x, errors = nnx.Rngs(3), np.random.default_rng(0).normal(size=(128, 8)), {}
+    blocks = [(nnx.Linear(8, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.relu) for _ in range(3)]
+    net = nnx.Sequential(*(layer for block in blocks for layer in block))
+    net.eval()
+    for reestimate in (True, False, None):
+        model = jq.prepare(net, x, rules=[jq.Rule(weights="int4")], reestimate=reestimate).freeze()
+        errors[reestimate] = np.square(model.outputs[0].dequantize(model(model.inputs[0].quantize(x))) - net(x)).sum()
+    assert errors[None] == errors[False] < errors[True] / 1.5
+
+
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
