@@ -1,9 +1,9 @@
 """Take `sentence-transformers/all-MiniLM-L6-v2` to int4 weights.
 
     pip install huggingface_hub "tokenizers>=1"
-    python experiments/refining/minilm.py
+    python experiments/refining/minilm.py [--qwix]
 
-The sentences are those of Python's own help topics.
+The sentences are those of Python's own help topics. With --qwix, it measures Qwix's GPTQ in place of jqsim.
 """
 
 import functools
@@ -36,6 +36,12 @@ sentences = sorted(set(re.findall(r"[A-Z][a-z ,]{30,150}\.", " ".join(" ".join(t
 ids = np.random.default_rng(0).permutation(tokenize(folder / FILES[1], sentences, 32, padded=True))
 calibration, test = ids[:256], ids[256:384]
 expected = np.asarray(jax.jit(encode)(weights, test))
+
+if "--qwix" in sys.argv:
+    from with_qwix import with_gptq
+
+    report("Qwix's GPTQ", np.asarray(jax.jit(encode)(with_gptq(encode, weights, calibration), test)))
+    sys.exit()
 
 qat = jq.prepare(encode, calibration, variables=weights, rules=[jq.Rule(weights="int4")])
 report("Nearest rounding", outputs_of(qat.freeze(), test))
