@@ -30,7 +30,7 @@ class RawInputs(NamedTuple):
 def read(path: Path, model: IntegerModel, recipe: Preprocessing, files: Sequence[Path]) -> RawInputs:
     notes: list[str] = []
     data, port = inference.read(path, recipe, files, notes), model.inputs[0]
-    index = np.arange(len(data.x)) if data.window_starts is None else data.window_starts
+    index = data.used
     if len(model.inputs) > 1 or math.prod(data.x.shape[1:]) != math.prod(port.shape):
         raise Error(
             f"The rows have shape {data.x.shape[1:]}, and the model takes {port.shape}. Use its own run's files."

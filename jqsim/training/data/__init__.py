@@ -34,9 +34,7 @@ def load_data(config: Config) -> Dataset:
         _check_inputs(part, train)
     targets, classes, labels_shifted = _targets(keys, list(parts.values()))
     selections = {
-        name: _Selection(
-            part.x, y, np.arange(len(part.x)) if part.window_starts is None else part.window_starts, part.samples
-        )
+        name: _Selection(part.x, y, part.used, part.samples)
         for (name, part), y in zip(parts.items(), targets, strict=True)
     }
     _hold_out(selections, keys, train, notes)

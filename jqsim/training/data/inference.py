@@ -16,8 +16,6 @@ from jqsim.training.data.labels import positions_in
 from jqsim.training.data.rows import RawData, TextLabels
 from jqsim.training.messages import one_line_errors
 
-_THINGS = {"csv": "CSV logs", "audio": "recordings", "image": "images", "array": "arrays"}
-
 
 def is_raw(path: Path) -> bool:
     """Whether a path is a folder, a recording, an image or a log, and not a file of arrays."""
@@ -74,7 +72,7 @@ def read(model_path: Path, recipe: Preprocessing, paths: Sequence[Path], notes: 
         kinds = {folders.kind_of(path) or "csv" for path in paths}
     expected = _kind_of_model(recipe)
     if others := sorted(kinds - {expected}):
-        given, wanted = _THINGS[others[0]], _THINGS[expected]
+        given, wanted = sources.THINGS[others[0]], sources.THINGS[expected]
         raise Error(f"{model_path} was trained on {wanted}, and was given {given}. Give it {wanted}.")
     if front_end:
         return audio.read(source, files, labels, front_end, sound.clip_starts if labels else sound.event_starts)

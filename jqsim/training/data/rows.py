@@ -45,6 +45,11 @@ class RawData(NamedTuple):
     samples: np.ndarray | None = None  # For each entry of `x`, the clip of sound that `front_end` made it from.
     front_end: FrontEnd | None = None
 
+    @property
+    def used(self) -> np.ndarray:
+        """The indices of the entries of `x` that are rows of data."""
+        return np.arange(len(self.x)) if self.window_starts is None else self.window_starts
+
 
 @dataclasses.dataclass(frozen=True)
 class Rows:

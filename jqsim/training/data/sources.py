@@ -9,6 +9,7 @@ from jqsim.training.config.schema import DataSection
 from jqsim.training.data import arrays, audio, builtin, file_names, images, logs
 from jqsim.training.data.rows import RawData, TextLabels
 
+THINGS = {"csv": "CSV logs", "audio": "recordings", "image": "images", "array": "arrays"}
 # These keys say how files become rows, so `jqsim run` needs them too.
 READING_KEYS = ("window", "stride", "image_size", "label", "group", "delimiter", "decimal", "label_pattern")
 _CSV_KEYS = ("label", "columns", "group", "window", "stride", "delimiter", "decimal")
@@ -69,7 +70,7 @@ def _read(path: Path, split: str, keys: DataSection, train: RawData | None, note
     kind, files, labels = listed(path, all_files, keys, notes)
     if kind == "csv":
         return logs.read(path, files, labels, keys, columns, notes)
-    things = {"audio": "recordings", "image": "images"}[kind]
+    things = THINGS[kind]
     if keys.task == "regression":
         raise Error(f"{path} holds {things}, which have no numbers to predict. For regression, use arrays or CSV.")
     if keys.task == "classification" and not labels:
