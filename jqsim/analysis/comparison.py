@@ -10,8 +10,9 @@ import numpy as np
 from jqsim import targets
 from jqsim.analysis.inspection import FORMAT_VERSION, arithmetic
 from jqsim.engine.checks import check
-from jqsim.engine.execution import Feeds, Request, chunk_rows, execute
+from jqsim.engine.execution import Feeds, Request, execute
 from jqsim.engine.model import IntegerModel, contents, find_accumulators, numbers, reset_state
+from jqsim.engine.schedule import chunk_rows
 from jqsim.engine.setup import set_up
 from jqsim.errors import Error
 

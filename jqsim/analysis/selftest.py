@@ -58,7 +58,7 @@ def _frozen(file: bytes, target: str, inputs: list[np.ndarray]) -> list[Any]:
     model = formats.read(file, targets.target(target))
     graph, state = contents(model).graph, reset_state(model) or None
     feeds = dict(zip(graph.inputs, inputs, strict=True))
-    outputs, _ = execute(Request(graph, graph.outputs), numbers(model), feeds, state)
+    outputs, _ = execute(Request(graph, graph.outputs), numbers(model), feeds, state, optimize=True)
     return outputs
 
 

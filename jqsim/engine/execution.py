@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -18,16 +17,14 @@ from jqsim.engine.clamping import Value
 from jqsim.engine.devices import ROWS
 from jqsim.engine.interpreter import Outcome, evaluate
 from jqsim.engine.ports import join_rows, pad_rows
+from jqsim.engine.schedule import Options, chunk_rows, schedule
 from jqsim.engine.setup import Setups
 from jqsim.errors import Error
 from jqsim.ir.graph import Graph
 from jqsim.ir.tensor import Quant
 from jqsim.numerics.arrays import AnyArray, is_traced
-from jqsim.numerics.backends import gpu_paths
+from jqsim.numerics.backends import cpu_only
 from jqsim.numerics.wide import Wide
-
-# Rows run in chunks whose largest tensor has about this many elements, so that they stay in cache.
-CHUNK_ELEMENTS = 2**19
 
 Feeds = Mapping[int, AnyArray]  # The key is a tensor, and each array is [rows, *the file's shape].
 State = tuple[Array, ...]  # It has the value of each of a graph's states.
@@ -47,14 +44,6 @@ class Request(NamedTuple):
     graph: Graph
     wanted: tuple[int, ...]
     summed: tuple[int, ...] = ()
-
-
-def _power_of_two(rows: int, most: int) -> int:
-    return min(1 << max(rows.bit_length() - 1, 0), most)
-
-
-def chunk_rows(graph: Graph) -> int:
-    return _power_of_two(CHUNK_ELEMENTS // max(graph.tensors[i].size for i in graph.activations), 1024)
 
 
 def _evaluate(request: Request, numbers: Numbers, feeds: Feeds, also: tuple[int, ...] = ()) -> Outcome:
@@ -113,37 +102,9 @@ def _block(request: Request, depth: int, mesh: Mesh | None, numbers: Numbers, fe
     return devices.gathered(spread(numbers, feeds, count), mesh)
 
 
-_WIDE = {"xla_cpu_prefer_vector_width": 512}  # This applies only if the processor has such registers.
-_alone = jax.jit(_block, static_argnums=(0, 1, 2), compiler_options=_WIDE)
-# When each core has a block of its own, splitting every loop among the cores as well would only add waiting.
-_one_core = jax.jit(
-    _block, static_argnums=(0, 1, 2), compiler_options=_WIDE | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-)
-
-
-class _Schedule(NamedTuple):
-    """One call gives one device a block of `depth` chunks. `size` is a power of two, so few shapes compile."""
-
-    size: int
-    depth: int
-    threads: int = 1
-
-
-def _schedule(graph: Graph, count: int, mesh: Mesh | None, serial: bool) -> _Schedule:
-    enough = 1 << max(-(-count // (mesh.size if mesh else 1)) - 1, 0).bit_length()
-    if serial:
-        return _Schedule(min(chunk_rows(graph), enough), 1)
-    sizes = [graph.tensors[i].size for i in graph.activations]
-    if jax.default_backend() != "cpu":
-        return _Schedule(min(_power_of_two(32 * CHUNK_ELEMENTS // max(sizes), 2**14), enough), 1)
-    # A chunk fits one core's own cache, unless more rows are needed to pay for laying out the weights.
-    cached = _power_of_two(CHUNK_ELEMENTS // 3 // max(sizes), 1024)
-    weights = sum(graph.tensors[i].size for node in graph.nodes for i in graph.weights(node))
-    size = max(cached, _power_of_two(5 * weights // sum(sizes), 512))
-    if enough <= size:
-        return _Schedule(enough, 1)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return _Schedule(size, 8 if size == cached else 1, 1 if mesh or gpu_paths.value else cores)
+@functools.cache
+def _compiled(options: Options) -> Callable[..., Outcome]:
+    return jax.jit(_block, static_argnums=(0, 1, 2), compiler_options=dict(options))
 
 
 def _in_threads(work: Callable[[int], Any], starts: range, threads: int) -> Iterator[Any]:
@@ -169,11 +130,12 @@ def execute(
     advance: Callable[[int], Any] = lambda rows: None,
     mesh: Mesh | None = None,
     allocate: Callable[..., np.ndarray] = np.empty,
+    optimize: bool = False,
 ) -> tuple[list[AnyArray], State | None]:
     """What was requested, each as [rows, *shape]. Given a state, the rows are successive calls that carry it on.
 
     Outside `jit` the results are NumPy arrays from `allocate`, `advance` hears of each block's rows, and rows that
-    carry no state are shared out over `mesh`.
+    carry no state are shared out over `mesh`. With `optimize`, even a few rows run the code that many rows would.
     """
     graph, count = request.graph, len(feeds[request.graph.inputs[0]])
     feeds = {i: _in_words(x) if graph.tensors[i].dtype == "uint64" else x for i, x in feeds.items()}
@@ -182,8 +144,9 @@ def execute(
             return _results(_traced(request, numbers, feeds, count)), None
         state, outcome = _in_turn(request, numbers, feeds, state, count)
         return _results(outcome), state
-    mesh = mesh if state is None else None
-    size, depth, threads = _schedule(graph, count, mesh, state is not None)
+    serial = state is not None
+    mesh = None if serial else mesh
+    size, depth, threads, options = schedule(graph, request.wanted + request.summed, count, mesh, serial, optimize)
     room = size * depth * (mesh.size if mesh else 1)
     step = min(room, size * max(-(-count // (size * threads)), 1)) if threads > 1 else room
     feeds, results = {i: np.asarray(x) for i, x in feeds.items()}, list[np.ndarray]()
@@ -192,10 +155,10 @@ def execute(
     def work(start: int) -> tuple[int, Outcome]:
         nonlocal state
         block, rows = {i: pad_rows(x[start : start + step], room) for i, x in feeds.items()}, min(step, count - start)
-        with jax.core.eval_context():
+        with jax.core.eval_context(), cpu_only(jax.default_backend() == "cpu"):
             if state is None:
-                compiled = _one_core if depth > 1 else _alone
-                outcome = compiled(request, depth, mesh, numbers, devices.by_rows(block, mesh), np.int32(rows))
+                placed = devices.by_rows(block, mesh)
+                outcome = _compiled(options)(request, depth, mesh, numbers, placed, np.int32(rows))
             else:
                 state, outcome = _in_turn(request, numbers, block, state, np.int32(rows))
         return rows, jax.tree.map(lambda y: np.asarray(y)[:rows], outcome)

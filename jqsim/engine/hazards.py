@@ -10,6 +10,7 @@ from jqsim.engine import pitfalls
 from jqsim.engine.checks import Finding, refusals
 from jqsim.engine.program import Program
 from jqsim.engine.setup import Setup
+from jqsim.engine.shortcuts import constant_operands
 from jqsim.ir.graph import Node
 from jqsim.ir.op import Site
 from jqsim.ir.tensor import Quant, same_quant
@@ -58,9 +59,7 @@ def examine(
     graph, quants, layers = program.graph, jax.device_get(dict(quants)), []
     findings, setups = refusals(program, quants, constants)
     for node in graph.all_nodes:
-        known = {
-            position: np.asarray(constants[i]) for position, i in enumerate(node.inputs) if i not in graph.changing
-        }
+        known = constant_operands(graph, node, constants)
         (setup,) = setups.get(node.output, [None])
         for index in node.results:
             site = graph.site(node, quants, index)

@@ -139,7 +139,8 @@ def _run_kernel(
 ) -> tuple[Result, Bounds]:
     """If the scales have yet to choose among the setups, all of them run, and the chosen one's result is kept."""
     setup, *fallbacks = setups
-    call = Call(**vars(site), codes=codes, multipliers=setup.multipliers, table=setup.table, bodies=bodies)
+    prepared = {"multipliers": setup.multipliers, "table": setup.table, "packed": setup.packed}
+    call = Call(**vars(site), **prepared, codes=codes, bodies=bodies)
     found = setup.kernel.run(call), setup.bounds
     if not fallbacks:
         return found

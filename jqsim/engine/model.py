@@ -17,6 +17,7 @@ from jqsim.engine.ports import Port, as_codes, as_rows
 from jqsim.engine.program import Program, bind, quantizes_by_reciprocal
 from jqsim.engine.ranges import count_outside
 from jqsim.engine.setup import for_running, set_up
+from jqsim.engine.shortcuts import with_shortcuts
 from jqsim.engine.table import layer_table
 from jqsim.errors import Error, suggestion
 from jqsim.ir.graph import Graph, walk
@@ -191,7 +192,8 @@ def numbers(model: IntegerModel) -> Numbers:
     found = Numbers(for_running(set_up(contents(model).program, model._quants)), model._quants, model._constants)
     if not is_traced(found):
         with jax.core.eval_context():
-            found = vars(model)["_numbers"] = jax.device_put(found)
+            setups = with_shortcuts(found.setups, model._graph, model._quants, model._constants)
+            found = vars(model)["_numbers"] = jax.device_put(found._replace(setups=setups))
     return found
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jqsim.engine.execution import Feeds, Numbers, Request, State, chunk_rows, execute
+from jqsim.engine.execution import Feeds, Numbers, Request, State, execute
 from jqsim.engine.hazards import ExaminedLayer, operand_bits
+from jqsim.engine.schedule import chunk_rows
 from jqsim.errors import Error
 from jqsim.ir.graph import Graph
 from jqsim.ops.binary import AddOrSub

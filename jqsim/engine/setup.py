@@ -28,14 +28,16 @@ from jqsim.numerics.casts import round_float
 from jqsim.numerics.fusion import once, rounded
 from jqsim.numerics.multiplier import Multiplier
 from jqsim.numerics.packing import join, split, take
-from jqsim.numerics.ratios import float32_ratio
+from jqsim.numerics.ratios import float32_ratio, float32_ratio_on_host
 from jqsim.numerics.scales import fix, fix_as_runtime
 
 Bounds = tuple[Array | None, Array | None]
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["multipliers", "table", "bounds", "selected"], meta_fields=["kernel"]
+    jax.tree_util.register_dataclass,
+    data_fields=["multipliers", "table", "bounds", "selected", "packed"],
+    meta_fields=["kernel"],
 )
 @dataclasses.dataclass(frozen=True)
 class Setup:
@@ -44,6 +46,7 @@ class Setup:
     Attributes:
         bounds: The bounds of the fused activation, as codes.
         selected: True if the current scales choose this kernel over its fallback. It is None if that is settled.
+        packed: In a frozen model, what the kernel's `pack` gave.
     """
 
     kernel: Kernel
@@ -51,6 +54,7 @@ class Setup:
     table: Any
     bounds: Bounds
     selected: Array | None
+    packed: Any = None
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -167,7 +171,7 @@ def _derive_alike(rule: Arithmetic, ratios: Sequence[Ratio], live: bool) -> list
     if rule.scaling == "vela":
         fields = _divide_as_vela(terms, 16 if rule.rounding == "reduced" else 0, rule.product, rule.quotient)
     else:
-        fields = (_divide if live else _divide_in_blocks)(terms, rule.product, rule.quotient)
+        fields = (_divide if live else _divide_on_host)(terms, rule.product, rule.quotient)
     if rule.multiplier_bits:
         fields = list(fix(softfloat.Real(*fields[2:]), rule.multiplier_bits))
     elif rule.rounding != "float64":  # Only that rule reads the ratio itself.
@@ -197,12 +201,9 @@ def _divide_as_vela(terms: Any, dropped: int, product: str, quotient: str) -> li
     return [*map(once, parts)] if xp is jnp else parts
 
 
-def _divide_in_blocks(terms: np.ndarray, product: str, quotient: str) -> list[np.ndarray]:
-    """`_divide` on blocks of one size, so that one compilation serves all models."""
-    count, size = terms.shape[1], 256
-    padded = np.pad(terms, [(0, 0), (0, -count % size)], constant_values=1)
-    blocks = [_divide(padded[:, i : i + size], product, quotient) for i in range(0, count, size)]
-    return [np.concatenate(part)[:count] for part in zip(*jax.device_get(blocks), strict=True)]
+def _divide_on_host(terms: np.ndarray, product: str, quotient: str) -> list[Array]:
+    real = float32_ratio_on_host(terms, product, quotient)
+    return [*fix_as_runtime(real), *real]
 
 
 def _traced_table(kernel: Kernel, site: Site) -> Any:

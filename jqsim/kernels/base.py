@@ -27,6 +27,7 @@ class Call(Site):
     codes: Sequence[Any]
     multipliers: Sequence[Multiplier]
     table: Any
+    packed: Any = None
     bodies: Sequence[Body] = ()
 
     def centred(self, index: int = 0) -> Array:
@@ -60,6 +61,10 @@ class Sums(NamedTuple):
     low: int
     high: int
     bits: int = 32
+
+    @property
+    def magnitude(self) -> int:
+        return max(-self.low, self.high)
 
 
 class MinimumScale(NamedTuple):
@@ -147,6 +152,17 @@ class Kernel:
 
     def sums(self, site: Site, constants: Constants) -> Sums | None:
         """Return the worst-case bounds of the accumulator, if the kernel has one."""
+        return None
+
+    def largest_operand(self, site: Site, constants: Constants) -> int | None:
+        """Return a bound on the magnitude of all that the multipliers are applied to, if one is known.
+
+        A frozen model rescales faster where that bound is small.
+        """
+        return None
+
+    def pack(self, site: Site, constants: Constants) -> Any:
+        """Return NumPy arrays that save `run` some work on the constants. Only a frozen model passes them to it."""
         return None
 
     def but(self, **changes: Any) -> Self:

@@ -25,6 +25,7 @@ from jqsim.kernels.base import (
     near_power_of_two,
 )
 from jqsim.kernels.sums import corner_sums
+from jqsim.numerics.arrays import is_traced
 from jqsim.numerics.fixedpoint import product, shift_round
 from jqsim.numerics.multiplier import Multiplier, short
 from jqsim.ops.binary import AddOrSub, Mul, SquaredDifference, paired_axes
@@ -35,7 +36,7 @@ _ONE_HALF: Any = np.int32(2**30), np.int32(31)  # This is the multiplier and the
 def _to_common_scale(site: Site) -> tuple[list[Ratio], Array]:
     """Return the ratios that bring both operands to twice the larger of their scales, and that larger scale."""
     a, b = site.inputs[0].scale, site.inputs[1].scale
-    larger = jnp.maximum(a, b)
+    larger = (jnp if is_traced((a, b)) else np).maximum(a, b)
     return [(a, 0.5, larger), (b, 0.5, larger)], larger
 
 
@@ -89,6 +90,10 @@ class StandardAdd(Addition, Vectorised):
 
     def gain(self, site: Site) -> int:
         return 2 ** (self.left_shift(site) - 1)
+
+    def largest_operand(self, site: Site, constants: Constants) -> int:
+        """Each operand is shifted left and then at least halved, so their sum is within the same bound."""
+        return max(map(abs, (*site.span(0), *site.span(1)))) << self.left_shift(site)
 
     def ratios(self, site: Site) -> Sequence[Ratio]:
         ratios, larger = _to_common_scale(site)
@@ -247,3 +252,6 @@ class Multiplication(Kernel):
 
     def sums(self, site: Site, constants: Constants) -> Sums:
         return Sums(*corner_sums(site, 1))
+
+    def largest_operand(self, site: Site, constants: Constants) -> int:
+        return self.sums(site, constants).magnitude

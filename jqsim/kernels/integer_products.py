@@ -13,11 +13,13 @@ None of them has a float in it. int16 and uint8 operands are split into int8 `li
 import functools
 import itertools
 import operator
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqsim.numerics.arrays import AnyArray
 from jqsim.numerics.backends import by_backend
 from jqsim.numerics.fusion import once
 from jqsim.ops import windows
@@ -33,14 +35,14 @@ _FEW_TAPS = 64  # With one input channel and no more taps than this, slices are 
 _FEW_SLICES = 16  # With one input channel and more taps than this, two lookups replace the slices.
 
 
-def limbs(x: Array, zero_point: Array) -> list[tuple[Array, Array, int]]:
+def limbs(x: AnyArray, zero_point: Array) -> list[tuple[Any, Any, int]]:
     """`x - zero_point` as a sum of `(codes - zero point) * 2**shift`, with int8 codes. An int16's zero point is 0."""
     if x.dtype == jnp.int8:
         return [(x, zero_point, 0)]
     low = ((x.astype(jnp.int32) & 255) - 128).astype(jnp.int8)
     if x.dtype == jnp.uint8:
         return [(low, zero_point - 128, 0)]
-    return [(low, jnp.int32(-128), 0), ((x >> 8).astype(jnp.int8), jnp.int32(0), 8)]
+    return [(low, np.int32(-128), 0), ((x >> 8).astype(jnp.int8), np.int32(0), 8)]
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -61,33 +63,29 @@ def _columns(w: Array) -> Array:
     return _stored(w.swapaxes(-1, -2))
 
 
-def _ones_above_zeros(*shape: int) -> Array:
-    """A product with this gives the sums of the weights in its first row, by a library call.
+def row_sums(w: Array) -> Array:
+    """The sums of the rows of an int8 matrix, by a library call.
 
     A plain sum would compile to three loops for each shape, and XLA turns a product with one row back into a sum.
     """
-    return jnp.asarray(np.stack([np.ones(shape, np.int8), np.zeros(shape, np.int8)]))
+    ones_above_zeros = np.int8([[1], [0]]).repeat(w.shape[1], 1)
+    return dot(jnp.asarray(ones_above_zeros), _columns(w))[0]
 
 
-def _without_zero_point(total: Array, w: Array, zero_point: Array) -> Array:
-    """`w` has the output channels along its last axis."""
-    w = w.reshape(-1, w.shape[-1])
-    return total - zero_point * (dot(_ones_above_zeros(len(w)), w)[0] if w.dtype == jnp.int8 else w.sum(0))
+def matmul(x: Array, w: Array) -> Array:
+    """The int32 product of [rows, in] `x` with [out, in] `w`."""
+    return dot(x, _columns(w))
 
 
-def matmul(x: Array, w: Array, zero_point: Array) -> Array:
-    """The int32 product of [rows, in] `x - zero_point` with [out, in] `w`."""
-    return _without_zero_point(dot(x, w := _columns(w)), w, zero_point)
+def centred_matmul(x: Array, w: Array, zero_point: Array) -> Array:
+    """`matmul` of `x - zero_point`."""
+    return matmul(x, w) - zero_point * row_sums(w)
 
 
 def _padded_rows(x: Array, window: Window, fill: Array) -> Array:
     """NHWC `x` padded, as [n, height, width * channels]."""
-    if window.spread != (1, 1):
-        x = windows.padded(x, window, fill)
-        return x.reshape(*x.shape[:2], -1)
-    rows, (left, right) = window.pads
-    flat = window._replace(pads=(rows, (left * x.shape[3], right * x.shape[3])))
-    return windows.padded(x.reshape(*x.shape[:2], -1, 1), flat, fill)[..., 0]
+    x = windows.padded(x, window, fill)
+    return x.reshape(*x.shape[:2], -1)
 
 
 def _conv_by_dot(x: Array, w: Array, fill: Array, window: Window) -> Array:
@@ -95,9 +93,9 @@ def _conv_by_dot(x: Array, w: Array, fill: Array, window: Window) -> Array:
     patches = (windows.gathered_patches if many_slices else windows.patches)(x, w.shape, window, fill)
     *positions, groups, depth = patches.shape
     if groups == 1:
-        return matmul(patches.reshape(-1, depth), w.reshape(-1, depth), fill).reshape(*positions, -1)
+        return matmul(patches.reshape(-1, depth), w.reshape(-1, depth)).reshape(*positions, -1)
     y = dot(patches.reshape(-1, groups, depth).swapaxes(0, 1), _columns(w.reshape(groups, -1, depth)))
-    return _without_zero_point(y.swapaxes(0, 1).reshape(*positions, -1), _columns(w.reshape(-1, depth)), fill)
+    return y.swapaxes(0, 1).reshape(*positions, -1)
 
 
 def _conv_by_blocks(x: Array, w: Array, fill: Array, window: Window) -> Array:
@@ -119,25 +117,23 @@ def _conv_by_blocks(x: Array, w: Array, fill: Array, window: Window) -> Array:
         moved = [(i * stride, reach * block - taps - i * stride) for i in range(count)]
         w = jnp.concatenate([jnp.pad(w, [(0, 0), pads, (0, 0), (0, 0)]) for pads in moved], axis=3)
     x = _padded_rows(x, window._replace(pads=(rows, (left, right))), fill)
-    convolve = functools.partial(
-        lax.conv_general_dilated,
-        rhs=_stored(w).reshape(height, -1, block * depth, w.shape[3]),
+    y = lax.conv_general_dilated(
+        x.reshape(*x.shape[:2], -1, block * depth),
+        _stored(w).reshape(height, -1, block * depth, w.shape[3]),
         window_strides=(window.stride[0], 1 if count > 1 else stride),
         padding="VALID",
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         preferred_element_type=jnp.int32,
     )
-    y = convolve(x.reshape(*x.shape[:2], -1, block * depth))
-    sums = convolve(_ones_above_zeros(height, w.shape[1] // block, block * depth))[0, 0, 0, :outputs]
-    return y.reshape(*y.shape[:2], -1, outputs)[:, :, :width] - fill * sums
+    return y.reshape(*y.shape[:2], -1, outputs)[:, :, :width]
 
 
-def conv(x: Array, w: Array, zero_point: Array, window: Window) -> Array:
-    """The int32 convolution of NHWC `x - zero_point` with OHWI `w`. Padding counts as the zero point."""
+def conv(x: Array, w: Array, fill: Array, window: Window) -> Array:
+    """The int32 convolution of NHWC `x`, padded with `fill`, with OHWI `w`."""
     by_blocks, by_dot = (functools.partial(kernel, window=window) for kernel in (_conv_by_blocks, _conv_by_dot))
     taps, depth = w.shape[1] * w.shape[2], w.shape[3]
     plain = taps > (1 if depth > 1 else _FEW_TAPS) and x.shape[3] == depth and window.dilation == (1, 1)
-    return by_backend(x, w, zero_point, cpu=by_blocks, other=by_dot) if plain else by_dot(x, w, zero_point)
+    return by_backend(x, w, fill, cpu=by_blocks, other=by_dot) if plain else by_dot(x, w, fill)
 
 
 def _depthwise_by_rows(x: Array, w: Array, fill: Array, window: Window) -> Array:
@@ -152,7 +148,7 @@ def _depthwise_by_rows(x: Array, w: Array, fill: Array, window: Window) -> Array
     return total.reshape(*total.shape[:2], -1, channels)
 
 
-def depthwise(x: Array, w: Array, zero_point: Array, window: Window) -> Array:
+def depthwise(x: Array, w: Array, fill: Array, window: Window) -> Array:
     """As `conv`, by 1HWO weights."""
     w = once(w.astype(jnp.int32))  # In training, XLA would otherwise unpack the weights again for every pixel.
 
@@ -160,9 +156,5 @@ def depthwise(x: Array, w: Array, zero_point: Array, window: Window) -> Array:
         return windows.shifted_multiplies(x, w, window, fill)
 
     if window.stride[1] == 1 and x.shape[3] == w.shape[3] < _VECTOR:
-        total = by_backend(
-            x, w, zero_point, cpu=functools.partial(_depthwise_by_rows, window=window), other=by_channels
-        )
-    else:
-        total = by_channels(x, w, zero_point)
-    return _without_zero_point(total, w, zero_point)
+        return by_backend(x, w, fill, cpu=functools.partial(_depthwise_by_rows, window=window), other=by_channels)
+    return by_channels(x, w, fill)

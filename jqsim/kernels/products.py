@@ -1,6 +1,7 @@
 """Kernels for convolutions, fully connected layers and matrix products."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,21 +21,32 @@ from jqsim.ops.matmul import BatchMatmul
 from jqsim.ops.weighted import Conv, DepthwiseConv, FullyConnected, TransposedConv, Weighted
 
 
-def _sums_of_products(op: Weighted, x: Array, w: Array, zero_point: Array) -> Array:
-    """Compute the int32 sums of `(x - zero_point) * w`, for int8 `x` and `w`."""
+class _Packed(NamedTuple):
+    """A frozen layer's weights with the output channels last, and for each limb of x what its zero point adds."""
+
+    weights: np.ndarray
+    offsets: list[np.ndarray]
+
+
+def _sums_of_products(op: Weighted, x: Array, w: Array, fill: Array) -> Array:
+    """Compute the int32 sums of `x * w`, for int8 `x` and `w`. Any padding holds `fill`."""
     match op:
         case Conv():
-            return integer_products.conv(x, w, zero_point, op.window(x.shape, w.shape))
+            return integer_products.conv(x, w, fill, op.window(x.shape, w.shape))
         case DepthwiseConv():
-            return integer_products.depthwise(x, w, zero_point, op.window(x.shape, w.shape))
+            return integer_products.depthwise(x, w, fill, op.window(x.shape, w.shape))
         case TransposedConv():
-            return integer_products.conv(x, jnp.flip(w, (1, 2)), zero_point, op.window(x.shape, w.shape))
+            return integer_products.conv(x, jnp.flip(w, (1, 2)), fill, op.window(x.shape, w.shape))
         case Conv3d():
-            image, weights, window = op.planar(x, w, zero_point)
-            total = integer_products.conv(image, weights, zero_point, window)
+            image, weights, window = op.planar(x, w, fill)
+            total = integer_products.conv(image, weights, fill, window)
         case _:
-            total = integer_products.matmul(x.reshape(-1, w.shape[1]), w, zero_point)
+            total = integer_products.matmul(x.reshape(-1, w.shape[1]), w)
     return total.reshape(*op.positions(x.shape, w.shape), -1)
+
+
+def _sums_of_weights(op: Weighted, w: Array) -> Array:
+    return w.sum((0, 1, 2), jnp.int32) if op.channel_axis else integer_products.row_sums(w.reshape(len(w), -1))
 
 
 def _ones(op: Weighted, x: Array, w: Array) -> Array:
@@ -65,10 +77,14 @@ class WeightedSum(Vectorised):
     def run(self, call: Call) -> Result:
         op, (x, weights, bias), terms = call.op, call.codes, []
         ((w, w_zero, _),) = limbs(weights, call.inputs[1].zero_point)
-        for codes, zero_point, shift in limbs(x, call.inputs[0].zero_point):
-            part = _sums_of_products(op, codes, w, zero_point)
+        if call.packed:
+            w = jnp.moveaxis(call.packed.weights, -1, op.channel_axis)
+        for limb, (codes, zero_point, shift) in enumerate(limbs(x, call.inputs[0].zero_point)):
+            offset = call.packed.offsets[limb] if call.packed else -zero_point * _sums_of_weights(op, w)
+            part = _sums_of_products(op, codes, w, zero_point) + offset
             if op.has_weight_offset(call):
-                part -= w_zero * _sums_of_products(op, codes, _ones(op, x, w), zero_point)
+                inputs = _sums_of_products(op, codes, _ones(op, x, w), zero_point)
+                part -= w_zero * (inputs - zero_point * (w.size // w.shape[op.channel_axis]))
             terms.append((part, shift))
         total, saturated = finish_sum(terms, bias, self.arithmetic)
         real = to_float(total) if isinstance(total, Wide) else total.astype(jnp.float32)
@@ -78,6 +94,15 @@ class WeightedSum(Vectorised):
             lanes = in_lanes(codes.shape, codes.size if x.dtype == jnp.uint8 else codes.shape[-1], self.lanes)
             codes = jnp.where(lanes, call.multipliers[0].by("double_up")(total), codes)
         return Result(codes + call.output.zero_point, real, total, saturated=saturated)
+
+    def pack(self, site: Site, constants: Constants) -> _Packed | None:
+        if 1 not in constants:
+            return None
+        ((w, _, _),) = limbs(np.moveaxis(constants[1], site.op.channel_axis, -1), site.inputs[1].zero_point)
+        sums = w.reshape(-1, w.shape[-1]).sum(0, np.int32)
+        parts = limbs(np.zeros(0, site.operands[0].storage), site.inputs[0].zero_point)
+        stored = np.ascontiguousarray(w, np.int32 if isinstance(site.op, DepthwiseConv) else np.int8)
+        return _Packed(stored, [-np.int32(zero_point) * sums for _, zero_point, _ in parts])
 
     def minimum_scale(self, site: Site) -> MinimumScale:
         """With a smaller scale, one unit of the sum would span the whole range of the output."""
@@ -97,6 +122,9 @@ class WeightedSum(Vectorised):
             return Sums(low + int(bias.min()), high + int(bias.max()), bits)
         rows = np.moveaxis(constants[1], site.op.channel_axis, 0).reshape(len(bias), -1)
         return Sums(*product_sums(rows.astype(np.int16) - int(site.inputs[1].zero_point), site.span(), bias), bits)
+
+    def largest_operand(self, site: Site, constants: Constants) -> int:
+        return self.sums(site, constants).magnitude
 
 
 class MatrixProduct(Kernel):
@@ -138,3 +166,6 @@ class MatrixProduct(Kernel):
         rows = constants[index] if summed_last else constants[index].swapaxes(-1, -2)
         centred = rows.astype(np.int32) - int(site.inputs[index].zero_point)
         return Sums(*product_sums(centred, site.span(1 - index)), bits)
+
+    def largest_operand(self, site: Site, constants: Constants) -> int:
+        return self.sums(site, constants).magnitude

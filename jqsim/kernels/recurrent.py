@@ -30,7 +30,7 @@ def _gate_sums(call: Call, x: Array, source: int, first: int, bias: Any) -> Arra
     """One operand's share of the four gates, as [rows, gate, unit]. `first` counts the weights before its own."""
     w = jnp.concatenate(call.codes[1 + first : 5 + first])
     terms = [
-        (integer_products.matmul(codes, w, zero_point).reshape(len(x), 4, -1), shift)
+        (integer_products.centred_matmul(codes, w, zero_point).reshape(len(x), 4, -1), shift)
         for codes, zero_point, shift in integer_products.limbs(x, call.inputs[source].zero_point)
     ]
     scale = jax.tree.map(lambda *gates: jnp.stack(gates)[:, None], *call.multipliers[first : first + 4])
@@ -166,7 +166,7 @@ class StandardSvdf(Kernel):
     def run(self, call: Call) -> Result:
         x, feature, time, bias, memory = call.codes
         dtype, zero_point = INT_TYPES[call.operands[4].dtype], self.memory_zero_point(call)
-        newest = call.multipliers[0](integer_products.matmul(x, feature, call.inputs[0].zero_point))
+        newest = call.multipliers[0](integer_products.centred_matmul(x, feature, call.inputs[0].zero_point))
         newest = (newest.clip(dtype.min, dtype.max) + zero_point).astype(dtype.storage)  # This sum can wrap.
         memory = jnp.concatenate([memory.reshape(len(x), *time.shape)[..., 1:], newest[..., None]], -1)
         products = (memory.astype(jnp.int32) - zero_point) * time.astype(jnp.int32)

@@ -8,8 +8,12 @@ from jax import lax
 
 # Under `with gpu_paths(True)`, a CPU runs the code of the other back ends. `jit` caches the two versions separately.
 gpu_paths = jax.make_user_context(default_value=False)
+# Under `with cpu_only(True)`, the code is known to be for a CPU, so the other version need not be traced.
+cpu_only = jax.make_user_context(default_value=False)
 
 
 def by_backend(*operands: Any, cpu: Callable[..., Any], other: Callable[..., Any]) -> Any:
     """Call `cpu` or `other`. The choice is made during lowering, so it suits the device that is compiled for."""
-    return other(*operands) if gpu_paths.value else lax.platform_dependent(*operands, cpu=cpu, default=other)
+    if gpu_paths.value:
+        return other(*operands)
+    return cpu(*operands) if cpu_only.value else lax.platform_dependent(*operands, cpu=cpu, default=other)

@@ -12,6 +12,7 @@ These rounding rules add to those of `rescale.py`. M is the multiplier, s is the
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +21,31 @@ from jax import Array
 
 from jqsim.numerics import softfloat, words
 from jqsim.numerics.arrays import AnyArray
-from jqsim.numerics.rescale import multiply32, without_overflow
+from jqsim.numerics.rescale import RUNTIME_ROUNDINGS, multiply32, without_overflow
 from jqsim.numerics.softfloat import Real
 from jqsim.numerics.wide import Wide, wide
 from jqsim.numerics.words import signed, unsigned
 
 
+class _HighWord(NamedTuple):
+    """One of the runtimes' rules, for an x under 2**29 and a shift of 31 or more. It takes half the usual time.
+
+    The high word of 4 * x * M counts units of 2**30. Each rule adds a whole number of those, so no lower bit matters.
+    """
+
+    offset: np.ndarray
+    if_negative: np.ndarray
+    shift: np.ndarray
+
+    def __call__(self, x: Array, multiplier: Array) -> Array:
+        units = words.mulhi(x << 2, multiplier) + self.offset + ((x >> 31) & self.if_negative)
+        return units >> self.shift
+
+
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["multiplier", "shift", "ratio"], meta_fields=["rule", "wraps"]
+    jax.tree_util.register_dataclass,
+    data_fields=["multiplier", "shift", "ratio", "high_word"],
+    meta_fields=["rule", "wraps"],
 )
 @dataclasses.dataclass(frozen=True)
 class Multiplier:
@@ -38,6 +56,7 @@ class Multiplier:
     rule: str
     ratio: Real | None = None  # This is the ratio before conversion to fixed point, which the float64 rule uses.
     wraps: bool = True  # If true, overflow wraps as it does in the 32-bit registers of a runtime's kernel.
+    high_word: _HighWord | None = None  # `up_to` sets this.
 
     def __call__(self, x: Array | Wide) -> Array:
         """Rescale `x` to int32. A 32-bit rule reads only the low word of a wide `x`."""
@@ -56,6 +75,8 @@ class Multiplier:
             return (_shift_to_int16(x, shift - 15) * multiplier + 2**14) >> 15
         if self.rule == "short":
             return (x * self.multiplier + (1 << self.shift >> 1)) >> self.shift
+        if self.high_word:
+            return self.high_word(x, self.multiplier)
         result = multiply32(x, self.multiplier, self.shift, self.rule)
         # This rule uses the whole 64-bit product, so a left shift cannot wrap before the multiplication.
         if self.rule == "single":
@@ -64,7 +85,17 @@ class Multiplier:
 
     def by(self, rule: str) -> "Multiplier":
         """Return the same ratio with another rounding rule."""
-        return dataclasses.replace(self, rule=rule)
+        return dataclasses.replace(self, rule=rule, high_word=None)
+
+    def up_to(self, largest: int) -> "Multiplier":
+        """Return a faster equivalent for operands of at most this magnitude, if there is one. Nothing may be traced."""
+        shift = np.asarray(self.shift)
+        if self.rule not in RUNTIME_ROUNDINGS or largest >= 2**29 or shift.min() < 31:
+            return self
+        right = np.minimum(shift - 31, 30)  # From 30 on, every result is 0.
+        nudge = np.minimum(right, int(self.rule != "single"))
+        parts = (1 << right) + nudge, nudge * (-2 if self.rule == "double" else 0), right + 1
+        return dataclasses.replace(self, high_word=_HighWord(*(np.asarray(part, np.int32) for part in parts)))
 
     @property
     def programmed(self) -> tuple[np.ndarray, np.ndarray]:

@@ -4,8 +4,11 @@
 enough, and those compile to a single loop.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jqsim.numerics.softfloat import PRECISION, Real, unpack
@@ -43,3 +46,16 @@ def float32_ratio(a: Array, b: Array, c: Array, product: str, quotient: str) -> 
         mantissa = rounded >> carry << (64 - precision)
         low, high, moved = unsigned(mantissa), unsigned(mantissa >> 32), signed(carry) - signed(zeros)
     return Real(low, high, first.exponent + second.exponent - third.exponent + 2 + moved)
+
+
+def float32_ratio_on_host(terms: np.ndarray, product: str, quotient: str) -> Real:
+    """`float32_ratio` of the three rows of `terms`, in NumPy, so that nothing is compiled.
+
+    Only the fractions are multiplied and divided, so nothing overflows. A float32 quotient is rounded twice, but a
+    float64 has so many more bits that the first rounding never makes a tie.
+    """
+    (a, b, c), exponents = np.frexp(np.abs(terms.astype(np.float64)))
+    fraction, exponent = np.frexp(((a * b).astype(product) / c).astype(quotient).astype(np.float64))
+    mantissa = (fraction * 2.0**64).astype(np.uint64)
+    parts: list[Any] = [mantissa.astype(np.uint32), (mantissa >> 32).astype(np.uint32)]
+    return Real(parts[0], parts[1], exponents[0] + exponents[1] - exponents[2] + exponent)

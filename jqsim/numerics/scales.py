@@ -73,15 +73,15 @@ def fix(scale: Real, bits: int) -> tuple[Array, Array]:
     """Round f * 2**e, with f in [0.5, 1), to the multiplier round(f * 2**bits) and the shift bits - e."""
     multiplier = (scale.high >> (32 - bits)) + ((scale.high >> (31 - bits)) & 1)
     carry = multiplier >> bits
-    shift = bits - jnp.where(scale.high == 0, 0, scale.exponent) - carry.astype(jnp.int32)
+    shift = bits - scale.exponent * (scale.high != 0).astype(jnp.int32) - carry.astype(jnp.int32)
     return (multiplier >> carry).astype(jnp.int32), shift
 
 
 def fix_as_runtime(scale: Real) -> tuple[Array, Array]:
     """Apply `fix` with 31 bits. As in the runtimes, a scale that would need a shift of more than 62 becomes 0."""
     multiplier, shift = fix(scale, 31)
-    tiny = shift > 62
-    return jnp.where(tiny, 0, multiplier), jnp.where(tiny, 31, shift)
+    tiny, xp = shift > 62, shift.__array_namespace__()
+    return xp.where(tiny, 0, multiplier), xp.where(tiny, 31, shift)
 
 
 def fix_on_host(scale: float) -> tuple[int, int]:

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jqsim.numerics.backends import by_backend
+
 Pair = tuple[int, int]
 
 
@@ -35,7 +37,25 @@ def padded(x: Array, window: Window, fill: Array | int) -> Array:
     config = [(low, high, gap - 1) for (low, high), gap in zip(window.pads, window.spread, strict=True)]
     if not any(map(any, config)):
         return x
-    return lax.optimization_barrier(lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), *config, (0, 0, 0)]))
+    fill = jnp.asarray(fill, x.dtype)
+
+    def by_pad(x: Array, fill: Array) -> Array:
+        return lax.pad(x, fill, [(0, 0, 0), *config, (0, 0, 0)])
+
+    if window.spread != (1, 1) or min(map(min, window.pads)) < 0 or x.dtype.itemsize > 1:
+        return lax.optimization_barrier(by_pad(x, fill))
+    by_copy = functools.partial(_padded_by_copy, pads=window.pads)
+    return lax.optimization_barrier(by_backend(x, fill, cpu=by_copy, other=by_pad))
+
+
+def _padded_by_copy(x: Array, fill: Array, pads: tuple[Pair, Pair]) -> Array:
+    """Copy the rows of `x` into a filled array. A CPU pads one element at a time, which is five times slower."""
+    (count, height, width, channels), ((top, bottom), (left, right)) = x.shape, pads
+    size = count, top + height + bottom, (left + width + right) * channels
+    row = lax.optimization_barrier(jnp.full(size[2], fill))  # Or XLA would turn the copy back into a pad.
+    start = np.int32(0), np.int32(top), np.int32(left * channels)
+    whole = lax.dynamic_update_slice(jnp.broadcast_to(row, size), x.reshape(count, height, -1), start)
+    return whole.reshape(*size[:2], -1, channels)
 
 
 def _shifted(x: Array, kernel: tuple[int, ...], window: Window, fill: Array | int) -> list[Array]:

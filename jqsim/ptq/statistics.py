@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jqsim.engine.execution import Request, chunk_rows, execute
+from jqsim.engine.execution import Request, execute
 from jqsim.engine.interpreter import evaluate_float
 from jqsim.engine.model import IntegerModel, feed, numbers
+from jqsim.engine.schedule import chunk_rows
 from jqsim.ir.expressions import Path, evaluate
 from jqsim.ir.graph import Node
 from jqsim.ops.loops import loops_of

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jqsim.engine.execution import chunk_rows
+from jqsim.engine.schedule import chunk_rows
 from jqsim.errors import Error
 from jqsim.ir.graph import Graph
 from jqsim.ir.keys import flatten_arguments

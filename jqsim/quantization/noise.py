@@ -8,10 +8,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jqsim.engine.execution import Request, chunk_rows, execute
+from jqsim.engine.execution import Request, execute
 from jqsim.engine.interpreter import evaluate_float
 from jqsim.engine.model import contents, numbers
 from jqsim.engine.ports import as_rows, pad_rows
+from jqsim.engine.schedule import chunk_rows
 from jqsim.engine.table import as_text
 from jqsim.errors import Error
 from jqsim.ir.tensor import Tensor

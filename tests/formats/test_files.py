@@ -10,7 +10,7 @@ from flax import nnx
 from oracles import assert_same, describe, litert, tflm
 
 import jqsim as jq
-from jqsim.engine import execution
+from jqsim.engine import schedule
 
 X = np.random.default_rng(0).normal(size=(37, 6, 6, 4)).astype(np.float32)
 
@@ -66,7 +66,7 @@ def test_litert_runs_the_signature(model, path):
 
 
 def test_any_number_of_rows_in_and_out_of_jit(model, path, monkeypatch):
-    monkeypatch.setattr(execution, "CHUNK_ELEMENTS", 4096)
+    monkeypatch.setattr(schedule, "CHUNK_ELEMENTS", 4096)
     codes = model.inputs[0].quantize(X)
     (expected,) = tflm(path.read_bytes(), [codes])
     for found in (

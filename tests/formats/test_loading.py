@@ -11,7 +11,7 @@ from files import File, classifier, dense
 from oracles import assert_same
 
 import jqsim as jq
-from jqsim.engine import execution
+from jqsim.engine import schedule
 from jqsim.engine.ports import join_rows
 from jqsim.formats.tflite.flatbuffer import pack, unpack
 
@@ -61,7 +61,7 @@ def test_several_outputs_and_int64(load):
 
 
 def test_a_sequence_goes_on_across_chunks_and_calls(load, monkeypatch):
-    monkeypatch.setattr(execution, "CHUNK_ELEMENTS", 40)
+    monkeypatch.setattr(schedule, "CHUNK_ELEMENTS", 40)
     model, x = load(Trial("read_variable", "int8", 0)), np.arange(99, dtype=np.int8).reshape(11, 9)
     start = model(x)
     assert (start == start[0]).all()

@@ -26,7 +26,7 @@ def run(target, op, operands, inputs, c, pairs=(), zero_point=0, table=None, sta
     setups, quants, constants = numbers(model)
     ((index, (setup,)),) = setups.items()
     multipliers = [
-        dataclasses.replace(old, multiplier=np.int32(multiplier), shift=np.int32(31 - shift))
+        dataclasses.replace(old, multiplier=np.int32(multiplier), shift=np.int32(31 - shift), high_word=None)
         for old, (multiplier, shift) in zip(setup.multipliers, pairs, strict=True)
     ]
     setup = dataclasses.replace(setup, multipliers=multipliers, table=setup.table if table is None else table)

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from jqsim.analysis.inspection import inspect
-from jqsim.engine.execution import Request, chunk_rows, execute
+from jqsim.engine.execution import Request, execute
 from jqsim.engine.hazards import width
 from jqsim.engine.model import contents, find_accumulators, numbers
+from jqsim.engine.schedule import chunk_rows
 from jqsim.kernels.base import Sums
 from jqsim.ops.loops import LoopPart, step_counts
 from jqsim.ptq.refining import Gain

@@ -1,0 +1,78 @@
+"""Choose how a frozen graph runs on some rows: in what chunks, on how many threads, and with which compiler options."""
+
+import collections
+import os
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from jqsim.ir.graph import Graph
+from jqsim.numerics.backends import gpu_paths
+
+# Rows run in chunks whose largest tensor has about this many elements, so that they stay in cache.
+CHUNK_ELEMENTS = 2**19
+# A call costs about a millisecond, so it runs many chunks. Their inputs and results have at most this many elements.
+_BLOCK_ELEMENTS = 2**22
+# Without LLVM's optimizer, code compiles a third sooner and runs three times slower. That loses about as much time as
+# a second compilation takes once each layer has given this many elements.
+QUICK_ELEMENTS = 2**21
+
+Options = tuple[tuple[str, Any], ...]
+_WIDE: Options = (("xla_cpu_prefer_vector_width", 512),)  # This applies only if the processor has such registers.
+# When each core has a block of its own, splitting every loop among the cores as well would only add waiting.
+_UNSPLIT: Options = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
+_QUICK: Options = (("xla_backend_optimization_level", 0), *_UNSPLIT)
+
+_computed = collections.Counter[int]()  # How many elements each program has given, by the program's hash.
+
+
+class Schedule(NamedTuple):
+    """One call gives one device a block of `depth` chunks. `size` is a power of two, so few shapes compile."""
+
+    size: int
+    depth: int = 1
+    threads: int = 1
+    options: Options = ()
+
+
+def _power_of_two(rows: int, most: int) -> int:
+    return min(1 << max(rows.bit_length() - 1, 0), most)
+
+
+def _sizes(graph: Graph) -> list[int]:
+    return [graph.tensors[i].size for i in graph.activations]
+
+
+def chunk_rows(graph: Graph) -> int:
+    return _power_of_two(CHUNK_ELEMENTS // max(_sizes(graph)), 1024)
+
+
+def _deserves_optimizing(graph: Graph, results: tuple[int, ...], rows: int) -> bool:
+    """Count a call on a few rows, and say whether such calls have now done enough work."""
+    program, sizes = hash((graph, results, rows)), _sizes(graph)
+    _computed[program] += rows * sum(sizes)
+    return _computed[program] > QUICK_ELEMENTS * len(sizes)
+
+
+def schedule(
+    graph: Graph, results: tuple[int, ...], count: int, mesh: Mesh | None, serial: bool, optimize: bool
+) -> Schedule:
+    """Plan a run on `count` rows that gives the tensors `results`. Rows that are `serial` run one after another."""
+    enough, sizes = 1 << max(-(-count // (mesh.size if mesh else 1)) - 1, 0).bit_length(), _sizes(graph)
+    if serial:
+        return Schedule(min(chunk_rows(graph), enough))
+    if jax.default_backend() != "cpu":
+        return Schedule(min(_power_of_two(32 * CHUNK_ELEMENTS // max(sizes), 2**14), enough))
+    # A chunk fits one core's own cache, unless more rows are needed to pay for reading the weights.
+    cached = _power_of_two(CHUNK_ELEMENTS // 3 // max(sizes), 1024)
+    weights = sum(graph.tensors[i].size for node in graph.nodes for i in graph.weights(node))
+    size = max(cached, _power_of_two(5 * weights // sum(sizes), 512))
+    if enough <= size:
+        return Schedule(enough, options=_WIDE if optimize or _deserves_optimizing(graph, results, enough) else _QUICK)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = 1 if mesh or gpu_paths.value else cores
+    if size > cached:
+        return Schedule(size, 1, threads, _WIDE)
+    held = size * sum(graph.tensors[i].size for i in (*graph.inputs, *results))
+    return Schedule(size, max(_power_of_two(_BLOCK_ELEMENTS // held, 64), 8), threads, _WIDE + _UNSPLIT)
