@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+ON_GPU = jax.default_backend() != "cpu"
+
 
 def seconds(work: Callable[[], Any]) -> float:
     start = time.perf_counter()

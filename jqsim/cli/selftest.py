@@ -1,7 +1,10 @@
 """`jqsim selftest`: check this device against recorded answers."""
 
 import collections
+import functools
+import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,10 +14,11 @@ from jqsim.cli.display import print_table, progress
 from jqsim.numerics.backends import gpu_paths
 
 
-def _problem(check: Any) -> str | None:
+def _problem(force_gpu_paths: bool, check: Any) -> str | None:
     """Run one check, and say what went wrong if it fails."""
     try:
-        count = differences(check)
+        with gpu_paths(force_gpu_paths):
+            count = differences(check)
     except (jax.errors.JaxRuntimeError, NotImplementedError) as error:
         return f"it did not run: {error!s:.300}"
     return f"{count:,} value(s) differ" if count else None
@@ -26,9 +30,11 @@ def selftest(force_gpu_paths: bool) -> int:
     code = ", with the code for a GPU" if force_gpu_paths else ""
     print(f"Device: {jax.devices()[0].device_kind}, on JAX {jax.__version__}{code}.", flush=True)
     messages, failures = [], collections.Counter[str]()
-    with gpu_paths(force_gpu_paths), progress("Checks", len(all_checks)) as advance:
-        for check in all_checks:
-            if problem := _problem(check):
+    # Nearly all the time goes to compiling, which threads can share.
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool, progress("Checks", len(all_checks)) as advance:
+        problems = pool.map(functools.partial(_problem, force_gpu_paths), all_checks)
+        for check, problem in zip(all_checks, problems, strict=True):
+            if problem:
                 messages.append(f"{check.group}, {check.name}: {problem}")
                 failures[check.group] += 1
             advance(1)

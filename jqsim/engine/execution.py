@@ -103,7 +103,8 @@ def _block(request: Request, depth: int, mesh: Mesh | None, numbers: Numbers, fe
 
 
 @functools.cache
-def _compiled(options: Options) -> Callable[..., Outcome]:
+def compiled(options: Options) -> Any:
+    """The function that runs one block of rows, under `jit` with these compiler options."""
     return jax.jit(_block, static_argnums=(0, 1, 2), compiler_options=dict(options))
 
 
@@ -158,7 +159,7 @@ def execute(
         with jax.core.eval_context(), cpu_only(jax.default_backend() == "cpu"):
             if state is None:
                 placed = devices.by_rows(block, mesh)
-                outcome = _compiled(options)(request, depth, mesh, numbers, placed, np.int32(rows))
+                outcome = compiled(options)(request, depth, mesh, numbers, placed, np.int32(rows))
             else:
                 state, outcome = _in_turn(request, numbers, block, state, np.int32(rows))
         return rows, jax.tree.map(lambda y: np.asarray(y)[:rows], outcome)

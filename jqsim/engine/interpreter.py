@@ -19,6 +19,7 @@ from jqsim.kernels.base import Body, Call, Result
 from jqsim.numerics.fusion import rounded
 from jqsim.numerics.ste import ste
 from jqsim.ops.loops import Loop, in_running_order
+from jqsim.ops.weighted import Weighted
 
 
 class Outcome(NamedTuple):
@@ -95,6 +96,10 @@ def _evaluate(
         overridden = dict[int, Value]()  # What was computed for the tensors that are fed.
 
         def run_node(node: Node, values: dict[int, Value]) -> tuple[Any, Array | None]:
+            with jax.named_scope(f"layer{node.output}"):  # A profile of the compiled code shows this name.
+                return compute(node, values)
+
+        def compute(node: Node, values: dict[int, Value]) -> tuple[Any, Array | None]:
             operands, bodies = [values[i] for i in node.inputs], [functools.partial(run_body, b) for b in node.bodies]
             site, codes = graph.site(node, fixed), [value.codes for value in operands]
             if bodies:
@@ -106,7 +111,8 @@ def _evaluate(
                 first, *others = node.shortcut.inputs
                 operands = [values[first], *(Value(None, dequantized(values[i].codes, fixed[i])) for i in others)]
             has_twin = training and node.output not in graph.passed_over
-            outputs = _finish(graph, node, result, bounds, quants[node.output], operands, has_twin)
+            reals = _surrogates(graph, node, operands, fixed) if has_twin else [None] * len(node.outputs)
+            outputs = _finish(graph, node, result, bounds, quants[node.output], reals)
             for index, value in zip(node.outputs, outputs, strict=True):
                 (overridden if index in fed else values)[index] = value
             return result.accumulator if node.output in summed else None, result.fails
@@ -158,18 +164,35 @@ def _is_real(tensor: Tensor) -> bool:
     return tensor.scaled or tensor.dtype == "float32"
 
 
+@jax.jit(static_argnames="op", inline=True)
+def _references_from_codes(op: Op, x: Value, quant: Quant, others: list[Array]) -> Sequence[Array]:
+    """As `_references`, but the backward pass keeps only the codes of `x`, which are a quarter of its floats."""
+
+    @jax.checkpoint
+    def references(x: Value, quant: Quant, others: list[Array]) -> Sequence[Array]:
+        return op.references(ste(dequantized(x.codes, quant), x.real), *others)
+
+    return references(x, quant, others)
+
+
+def _surrogates(graph: Graph, node: Node, operands: Sequence[Value], quants: Mapping[int, Quant]) -> list[Array | None]:
+    """The float functions of a node's operands that supply the gradients of its outputs."""
+    results, op = [graph.tensors[index] for index in node.outputs], (node.shortcut or node).op
+    if not _is_real(results[0]):
+        return [None] * len(results)
+    reals = [value.codes if value.real is None else value.real for value in operands]
+    if isinstance(op, Weighted) and graph.tensors[node.inputs[0]].scaled and operands[0].real is not None:
+        outputs = _references_from_codes(op, operands[0], quants[node.inputs[0]], reals[1:])
+    else:
+        outputs = _references(op, reals)
+    return [y.astype(jnp.float32) if _is_real(tensor) else None for y, tensor in zip(outputs, results, strict=True)]
+
+
 def _finish(
-    graph: Graph, node: Node, result: Result, bounds: Bounds, quant: Quant, operands: Sequence[Value], training: bool
+    graph: Graph, node: Node, result: Result, bounds: Bounds, quant: Quant, surrogates: Sequence[Array | None]
 ) -> list[Value]:
     """A node's outputs, from what its kernel gave."""
     op, tensor, outputs = node.op, graph.tensors[node.output], [result.codes, *result.others]
-    surrogates: list[Array | None] = [None] * len(outputs)
-    if training and _is_real(tensor):
-        reals = _references(
-            (node.shortcut or node).op, [value.codes if value.real is None else value.real for value in operands]
-        )
-        results = (graph.tensors[index] for index in node.outputs)
-        surrogates = [real.astype(jnp.float32) if _is_real(y) else None for real, y in zip(reals, results, strict=True)]
     first, *others = map(Value, outputs, surrogates)
     if node.bodies or (op.selects and op.activation == "none"):
         return [first, *others]

@@ -14,8 +14,10 @@ from jqsim.numerics.backends import gpu_paths
 CHUNK_ELEMENTS = 2**19
 # A call costs about a millisecond, so it runs many chunks. Their inputs and results have at most this many elements.
 _BLOCK_ELEMENTS = 2**22
-# Without LLVM's optimizer, code compiles a third sooner and runs three times slower. That loses about as much time as
-# a second compilation takes once each layer has given this many elements.
+# Giving this many elements takes a few times as long as a call does.
+_CALL_ELEMENTS = 2**22
+# Without LLVM's optimizer, code compiles a third sooner and runs three times slower. So a program runs that way only
+# until it has given this many elements, which loses a few hundredths of a second.
 QUICK_ELEMENTS = 2**21
 
 Options = tuple[tuple[str, Any], ...]
@@ -50,9 +52,9 @@ def chunk_rows(graph: Graph) -> int:
 
 def _deserves_optimizing(graph: Graph, results: tuple[int, ...], rows: int) -> bool:
     """Count a call on a few rows, and say whether such calls have now done enough work."""
-    program, sizes = hash((graph, results, rows)), _sizes(graph)
-    _computed[program] += rows * sum(sizes)
-    return _computed[program] > QUICK_ELEMENTS * len(sizes)
+    program = hash((graph, results, rows))
+    _computed[program] += rows * sum(_sizes(graph))
+    return _computed[program] > QUICK_ELEMENTS
 
 
 def schedule(
@@ -63,16 +65,23 @@ def schedule(
     if serial:
         return Schedule(min(chunk_rows(graph), enough))
     if jax.default_backend() != "cpu":
-        return Schedule(min(_power_of_two(32 * CHUNK_ELEMENTS // max(sizes), 2**14), enough))
+        # With a few threads, one block is copied to the device while another runs.
+        size = min(_power_of_two(128 * CHUNK_ELEMENTS // max(sizes), 2**14), enough)
+        return Schedule(size, threads=3 if size < enough and not mesh else 1)
     # A chunk fits one core's own cache, unless more rows are needed to pay for reading the weights.
     cached = _power_of_two(CHUNK_ELEMENTS // 3 // max(sizes), 1024)
     weights = sum(graph.tensors[i].size for node in graph.nodes for i in graph.weights(node))
     size = max(cached, _power_of_two(5 * weights // sum(sizes), 512))
-    if enough <= size:
-        return Schedule(enough, options=_WIDE if optimize or _deserves_optimizing(graph, results, enough) else _QUICK)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = 1 if mesh or gpu_paths.value else cores
-    if size > cached:
-        return Schedule(size, 1, threads, _WIDE)
-    held = size * sum(graph.tensors[i].size for i in (*graph.inputs, *results))
-    return Schedule(size, max(_power_of_two(_BLOCK_ELEMENTS // held, 64), 8), threads, _WIDE + _UNSPLIT)
+    if enough > size == cached:
+        held = size * sum(graph.tensors[i].size for i in (*graph.inputs, *results))
+        return Schedule(size, max(_power_of_two(_BLOCK_ELEMENTS // held, 64), 8), threads, _WIDE + _UNSPLIT)
+    if enough > size:
+        return Schedule(size, 1, threads, _WIDE + _UNSPLIT)
+    # A few rows make one chunk, unless each core's share of them is worth a call of its own.
+    share = max(_power_of_two(enough // threads, size), _power_of_two(_CALL_ELEMENTS // sum(sizes), enough))
+    threads = min(threads, enough // share)
+    if not (optimize or _deserves_optimizing(graph, results, share)):
+        return Schedule(share, 1, threads, _QUICK)
+    return Schedule(share, 1, threads, _WIDE + _UNSPLIT if threads > 1 else _WIDE)

@@ -13,7 +13,8 @@ None of them has a float in it. int16 and uint8 operands are split into int8 `li
 import functools
 import itertools
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,14 +36,22 @@ _FEW_TAPS = 64  # With one input channel and no more taps than this, slices are 
 _FEW_SLICES = 16  # With one input channel and more taps than this, two lookups replace the slices.
 
 
-def limbs(x: AnyArray, zero_point: Array) -> list[tuple[Any, Any, int]]:
-    """`x - zero_point` as a sum of `(codes - zero point) * 2**shift`, with int8 codes. An int16's zero point is 0."""
+class Limb(NamedTuple):
+    """The value `(codes - zero_point) * 2**shift`, with int8 codes."""
+
+    codes: Any
+    zero_point: Any
+    shift: int = 0
+
+
+def limbs(x: AnyArray, zero_point: Array) -> list[Limb]:
+    """`x - zero_point` as a sum of limbs. An int16's zero point is 0."""
     if x.dtype == jnp.int8:
-        return [(x, zero_point, 0)]
+        return [Limb(x, zero_point)]
     low = ((x.astype(jnp.int32) & 255) - 128).astype(jnp.int8)
     if x.dtype == jnp.uint8:
-        return [(low, zero_point - 128, 0)]
-    return [(low, np.int32(-128), 0), ((x >> 8).astype(jnp.int8), np.int32(0), 8)]
+        return [Limb(low, zero_point - 128)]
+    return [Limb(low, np.int32(-128)), Limb((x >> 8).astype(jnp.int8), np.int32(0), 8)]
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -75,6 +84,21 @@ def row_sums(w: Array) -> Array:
 def matmul(x: Array, w: Array) -> Array:
     """The int32 product of [rows, in] `x` with [out, in] `w`."""
     return dot(x, _columns(w))
+
+
+def products_of_limbs(lefts: Sequence[Limb], rights: Sequence[Limb]) -> list[tuple[Array, int]]:
+    """Each [..., m, k] limb times each [..., k, n] one, with the shift of that product. One `dot` gives them all."""
+    a = _stored(jnp.concatenate([limb.codes for limb in lefts], -2))
+    b = _stored(jnp.concatenate([limb.codes for limb in rights], -1))
+    bands = jnp.split(once(dot(a, b)), len(lefts), -2)
+    row_totals = jnp.split(a.sum(-1, jnp.int32, keepdims=True), len(lefts), -2)
+    column_totals = jnp.split(b.sum(-2, jnp.int32, keepdims=True), len(rights), -1)
+    terms = []
+    for left, band, rows in zip(lefts, bands, row_totals, strict=True):
+        for right, block, columns in zip(rights, jnp.split(band, len(rights), -1), column_totals, strict=True):
+            zeros = right.zero_point * (rows - a.shape[-1] * left.zero_point) + left.zero_point * columns
+            terms.append((block - zeros, left.shift + right.shift))
+    return terms
 
 
 def centred_matmul(x: Array, w: Array, zero_point: Array) -> Array:

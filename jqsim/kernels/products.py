@@ -12,7 +12,7 @@ from jqsim.ir.op import Site
 from jqsim.kernels import integer_products
 from jqsim.kernels.arithmetic import XNNPACK_LIMIT
 from jqsim.kernels.base import Call, Constants, Kernel, MinimumScale, Ratio, Result, Sums, Vectorised, in_lanes
-from jqsim.kernels.integer_products import dot, limbs
+from jqsim.kernels.integer_products import Limb, limbs
 from jqsim.kernels.sums import accumulator_bits, corner_sums, finish_sum, product_sums
 from jqsim.numerics.multiplier import Multiplier
 from jqsim.numerics.wide import Wide, to_float, wide
@@ -28,8 +28,7 @@ class _Packed(NamedTuple):
     offsets: list[np.ndarray]
 
 
-def _sums_of_products(op: Weighted, x: Array, w: Array, fill: Array) -> Array:
-    """Compute the int32 sums of `x * w`, for int8 `x` and `w`. Any padding holds `fill`."""
+def _convolved(op: Weighted, x: Array, w: Array, fill: Array) -> Array:
     match op:
         case Conv():
             return integer_products.conv(x, w, fill, op.window(x.shape, w.shape))
@@ -37,12 +36,19 @@ def _sums_of_products(op: Weighted, x: Array, w: Array, fill: Array) -> Array:
             return integer_products.depthwise(x, w, fill, op.window(x.shape, w.shape))
         case TransposedConv():
             return integer_products.conv(x, jnp.flip(w, (1, 2)), fill, op.window(x.shape, w.shape))
-        case Conv3d():
-            image, weights, window = op.planar(x, w, fill)
-            total = integer_products.conv(image, weights, fill, window)
-        case _:
-            total = integer_products.matmul(x.reshape(-1, w.shape[1]), w)
-    return total.reshape(*op.positions(x.shape, w.shape), -1)
+    assert isinstance(op, Conv3d)
+    image, weights, window = op.planar(x, w, fill)
+    return integer_products.conv(image, weights, fill, window).reshape(*op.positions(x.shape, w.shape), -1)
+
+
+def _sums_of_products(op: Weighted, parts: Sequence[Limb], w: Array) -> Sequence[Array]:
+    """For each limb, compute the int32 sums of its codes times the int8 `w`. Any padding holds its zero point."""
+    if not isinstance(op, FullyConnected):
+        return [_convolved(op, part.codes, w, part.zero_point) for part in parts]
+    # With all the limbs in one product, the weights are read only once.
+    rows = jnp.concatenate([part.codes.reshape(-1, w.shape[1]) for part in parts])
+    shape = len(parts), *op.positions(parts[0].codes.shape, w.shape), -1
+    return list(integer_products.matmul(rows, w).reshape(shape))
 
 
 def _sums_of_weights(op: Weighted, w: Array) -> Array:
@@ -75,17 +81,17 @@ class WeightedSum(Vectorised):
         return (site.inputs[1].scale >= 2.0**-126).all()
 
     def run(self, call: Call) -> Result:
-        op, (x, weights, bias), terms = call.op, call.codes, []
-        ((w, w_zero, _),) = limbs(weights, call.inputs[1].zero_point)
+        op, (x, weights, bias) = call.op, call.codes
+        parts, ((w, w_zero, _),) = limbs(x, call.inputs[0].zero_point), limbs(weights, call.inputs[1].zero_point)
         if call.packed:
-            w = jnp.moveaxis(call.packed.weights, -1, op.channel_axis)
-        for limb, (codes, zero_point, shift) in enumerate(limbs(x, call.inputs[0].zero_point)):
-            offset = call.packed.offsets[limb] if call.packed else -zero_point * _sums_of_weights(op, w)
-            part = _sums_of_products(op, codes, w, zero_point) + offset
-            if op.has_weight_offset(call):
-                inputs = _sums_of_products(op, codes, _ones(op, x, w), zero_point)
-                part -= w_zero * (inputs - zero_point * (w.size // w.shape[op.channel_axis]))
-            terms.append((part, shift))
+            w, offsets = jnp.moveaxis(call.packed.weights, -1, op.channel_axis), call.packed.offsets
+        else:
+            offsets = [-part.zero_point * _sums_of_weights(op, w) for part in parts]
+        sums = [total + offset for total, offset in zip(_sums_of_products(op, parts, w), offsets, strict=True)]
+        if op.has_weight_offset(call):
+            for i, inputs in enumerate(_sums_of_products(op, parts, _ones(op, x, w))):
+                sums[i] -= w_zero * (inputs - parts[i].zero_point * (w.size // w.shape[op.channel_axis]))
+        terms = [(total, part.shift) for total, part in zip(sums, parts, strict=True)]
         total, saturated = finish_sum(terms, bias, self.arithmetic)
         real = to_float(total) if isinstance(total, Wide) else total.astype(jnp.float32)
         real *= call.inputs[0].scale * call.inputs[1].scale
@@ -102,7 +108,7 @@ class WeightedSum(Vectorised):
         sums = w.reshape(-1, w.shape[-1]).sum(0, np.int32)
         parts = limbs(np.zeros(0, site.operands[0].storage), site.inputs[0].zero_point)
         stored = np.ascontiguousarray(w, np.int32 if isinstance(site.op, DepthwiseConv) else np.int8)
-        return _Packed(stored, [-np.int32(zero_point) * sums for _, zero_point, _ in parts])
+        return _Packed(stored, [-np.int32(part.zero_point) * sums for part in parts])
 
     def minimum_scale(self, site: Site) -> MinimumScale:
         """With a smaller scale, one unit of the sum would span the whole range of the output."""
@@ -140,12 +146,9 @@ class MatrixProduct(Kernel):
         return jnp.asarray(site.inputs[1].zero_point == 0)
 
     def run(self, call: Call) -> Result:
-        (left, right), terms = call.op.oriented(*call.codes), []
-        for a, a_zero, a_shift in limbs(left, call.inputs[0].zero_point):
-            for b, b_zero, b_shift in limbs(right, call.inputs[1].zero_point):
-                rows, columns = a.sum(-1, jnp.int32, keepdims=True), b.sum(-2, jnp.int32, keepdims=True)
-                zeros = b_zero * (rows - a.shape[-1] * a_zero) + a_zero * columns
-                terms.append((dot(a, b) - zeros, a_shift + b_shift))
+        left, right = call.op.oriented(*call.codes)
+        lefts, rights = limbs(left, call.inputs[0].zero_point), limbs(right, call.inputs[1].zero_point)
+        terms = integer_products.products_of_limbs(lefts, rights)
         total, saturated = finish_sum(terms, wide(0) if left.dtype == jnp.int16 else jnp.int32(0), self.arithmetic)
         return Result(call.multipliers[0](total) + call.output.zero_point, accumulator=total, saturated=saturated)
 

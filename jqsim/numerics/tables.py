@@ -43,10 +43,9 @@ def sample(
 
 def interpolate(table: Array | np.ndarray, x: Array) -> Array:
     """Interpolate a table made by `sample` at int16 codes, which are stored as int32."""
-    index = (x >> 7) + 256
-    base = look_up(table, index)
-    slope = (look_up(table, index + 1) - base) << 16 >> 16  # The runtimes store the slope in an int16, so it wraps.
-    return (base + ((slope * (x & 127) + 64) >> 7)) << 16 >> 16
+    # One lookup gives a segment's start and its slope. The runtimes store the slope in an int16, so it wraps.
+    segment = look_up((table[1:] - table[:-1]) << 16 | table[:-1] & 0xFFFF, (x >> 7) + 256)
+    return (segment + (((segment >> 16) * (x & 127) + 64) >> 7)) << 16 >> 16
 
 
 # The runtimes' table holds 65536 * logistic(i / 24) rounded to the nearest integer, except that 44 entries are larger

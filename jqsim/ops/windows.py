@@ -109,6 +109,25 @@ def shifted_multiplies(x: Array, w: Array, window: Window, fill: Array | int = 0
     return functools.reduce(operator.add, (s.astype(w.dtype) * tap for s, tap in zip(slices, taps, strict=True)))
 
 
+def _scattered_multiplies(x: Array, w: Array, window: Window) -> Array:
+    """`shifted_multiplies`, written so that its transpose, the gradient in `x`, is shifted multiplies too.
+
+    Transposing that function itself would give a sum of padded arrays, which is four times slower.
+    """
+    x, (down, across) = jnp.repeat(x, w.shape[3] // x.shape[3], axis=3), window.dilation
+    height, width = (w.shape[1] - 1) * down, (w.shape[2] - 1) * across
+    places, zero = itertools.product(range(0, height + 1, down), range(0, width + 1, across)), np.zeros((), x.dtype)
+    terms = (
+        lax.pad(x * tap, zero, [(0, 0, 0), (height - i, i, 0), (width - j, j, 0), (0, 0, 0)])
+        for (i, j), tap in zip(places, jnp.unstack(w.reshape(-1, w.shape[3])), strict=True)
+    )
+    full = lax.optimization_barrier(functools.reduce(operator.add, terms))
+    edges = [(low - reach, high - reach, 0) for (low, high), reach in zip(window.pads, (height, width), strict=True)]
+    return lax.slice(
+        y := lax.pad(full, zero, [(0, 0, 0), *edges, (0, 0, 0)]), (0, 0, 0, 0), y.shape, (1, *window.stride, 1)
+    )
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def depthwise(x: Array, w: Array, window: Window) -> Array:
     return shifted_multiplies(x, w, window)
@@ -128,5 +147,6 @@ def _depthwise_jvp(window: Window, primals: tuple[Array, Array], tangents: tuple
 
     rows, columns = np.indices(w.shape[1:3], np.int32).reshape(2, -1)
     taps = rows * down, columns * across, dw.reshape(-1, w.shape[3])
-    slope, _ = lax.scan(lambda total, tap: (total + term(image, *tap), None), shifted_multiplies(dx, w, window), taps)
+    start = _scattered_multiplies(dx, w, window)
+    slope, _ = lax.scan(lambda total, tap: (total + term(image, *tap), None), start, taps)
     return depthwise(x, w, window), slope

@@ -16,7 +16,7 @@ from jqsim.ir.graph import Node
 from jqsim.numerics.dtypes import IntType
 from jqsim.ops.weighted import Weighted
 from jqsim.quantization.plan import Plan, products
-from jqsim.quantization.tiles import Member, Tiles
+from jqsim.quantization.tiles import Member, Tiles, tiled
 
 
 def flat(parts: Iterable[Any], dtype: type) -> np.ndarray:
@@ -74,5 +74,5 @@ def layout_of(plan: Plan) -> Layout:
             axis = plan.channel_axes.get(index)
             member = Member(graph.tensors[index].shape, axes.get(index) if axis is None else axis, slots[index].ravel())
             members[plan.int_type(index)][index] = member
-    tiles = tuple(Tiles.of(dtype, of_type) for dtype, of_type in members.items())
+    tiles = tuple(matrix for dtype, of_type in members.items() for matrix in tiled(dtype, of_type))
     return Layout(slots, flat(kept.values(), np.float32), zero_points[len(plan.groups) :], dead, tiles, layers, biases)

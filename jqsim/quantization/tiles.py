@@ -2,7 +2,8 @@
 
 Each weight is viewed as [taps, channels], padded with zeros to a multiple of `WIDTH` channels, and cut into rows of
 `WIDTH`. A row then holds neighbouring channels of one weight, and looks up their scales together. Flax and the integer
-kernels both keep the channels last, so this needs no transposition in memory.
+kernels both keep the channels last, so this needs no transposition in memory. A large weight is a matrix of
+its own, because joining it to others and looking up its scales would cost more time than compiling for it does.
 """
 
 import dataclasses
@@ -18,6 +19,7 @@ from jqsim.numerics.dtypes import IntType
 from jqsim.numerics.packing import join, raise_at, split, take
 
 WIDTH = 16
+LARGE = 2**17  # A weight of this many elements is quantized apart.
 
 
 class Member(NamedTuple):
@@ -107,3 +109,37 @@ class Tiles:
     def largest(self, rows: Array) -> Array:
         """The largest magnitude in each column of each tile. It is NaN if any is."""
         return raise_at(jnp.zeros(self.slots.shape, rows.dtype), self.tile_of_row, jnp.abs(rows))
+
+
+class LargeWeight(Tiles):
+    """One weight, with all its tiles side by side in each row. Its scales are broadcast along the columns."""
+
+    @property
+    def shares_scales(self) -> np.ndarray:
+        return super().shares_scales[0]
+
+    def pack(self, weights: Mapping[int, Array]) -> Array:
+        ((index, member),) = self.members.items()
+        return member.to_matrix(weights[index]).reshape(-1, self.slots.size)
+
+    def pack_on_host(self, values: Mapping[int, np.ndarray]) -> np.ndarray:
+        return super().pack_on_host(values).reshape(-1, self.slots.size)
+
+    def unpack(self, rows: Any) -> dict[int, Any]:
+        return {index: member.from_matrix(rows.reshape(member.padded_shape)) for index, member in self.members.items()}
+
+    def spread(self, by_slot: Any) -> Array:
+        (member,) = self.members.values()
+        if len(member.slots) == 1:
+            return take(by_slot, member.slots)[0]
+        return take(by_slot, self.slots.reshape(1, -1))
+
+    def largest(self, rows: Array) -> Array:
+        return jnp.abs(rows).max(0).reshape(self.slots.shape)
+
+
+def tiled(dtype: IntType, members: Mapping[int, Member]) -> list[Tiles]:
+    """The matrices that hold these weights of one type."""
+    small = {index: member for index, member in members.items() if math.prod(member.shape) < LARGE}
+    large = [LargeWeight.of(dtype, {index: member}) for index, member in members.items() if index not in small]
+    return [Tiles.of(dtype, small), *large] if small else large

@@ -13,6 +13,7 @@ from jqsim.engine import devices
 from jqsim.engine.ports import pad_rows
 from jqsim.formats.arrays import spool
 from jqsim.training.data.rows import Rows
+from jqsim.training.run.depthwise import with_fast_depthwise
 
 _ROWS_PER_DEVICE = 128
 
@@ -54,7 +55,7 @@ class Evaluator:
         model.eval()
         self.model = model
         self._mesh = devices.all_devices()
-        definition, state = nnx.split(model)
+        definition, state = nnx.split(with_fast_depthwise(model))
         layout = TreeLayout(state)
 
         def forward(arrays: list[Any], x: jax.Array) -> list[Any]:

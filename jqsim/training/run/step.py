@@ -14,6 +14,7 @@ from jqsim.engine import devices
 from jqsim.engine.ports import pad_rows
 from jqsim.training.models.orbax import leaf_name
 from jqsim.training.run import distillation, divergence
+from jqsim.training.run.depthwise import with_fast_depthwise
 from jqsim.training.run.evaluation import TreeLayout
 from jqsim.training.run.held import Held, use_held_statistics
 
@@ -41,7 +42,7 @@ class Trainer:
         use_held_statistics(model, held)
         self._model, self._optimizer, self._batch_size, self._predict = model, optimizer, batch_size, predict
         self._definition: Any
-        self._definition, params, rest = nnx.split(model, nnx.Param, ...)  # type: ignore[misc]
+        self._definition, params, rest = nnx.split(with_fast_depthwise(model), nnx.Param, ...)  # type: ignore[misc]
         tree = {"params": params, "rest": rest, "optimizer": jax.jit(optimizer.init)(params)}
         self._layout = TreeLayout(tree)
         self.mesh = devices.all_devices()
