@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from jax.experimental.compilation_cache import compilation_cache
 
 from jqsim import cli
+from jqsim.engine import schedule
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_enable_compilation_cache", False)  # Or a command would turn the user's own on.
@@ -28,10 +29,11 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def optimization(request):
+def optimization(request, monkeypatch):
     """Most tests run each program once, so they skip LLVM's optimizer. Those marked `optimized` compile as users do."""
     as_users_do = request.node.get_closest_marker("optimized") or os.environ.get("JQSIM_OPTIMIZE")
     jax.config.update("jax_disable_most_optimizations", not as_users_do)
+    monkeypatch.setattr(schedule, "QUICK_ELEMENTS", 0)  # Or a few rows would skip the optimizer in any case.
 
 
 @pytest.fixture(autouse=True)

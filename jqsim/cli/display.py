@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -19,12 +20,18 @@ _NAME_WIDTH = 32
 
 @contextlib.contextmanager
 def progress(label: str, rows: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with each finished batch's count of rows. Long work gets a bar on stderr."""
-    bar = Progress(label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), console=Console(stderr=True))
-    task, start = bar.add_task(label, total=rows), time.monotonic()
+    """Yield a function to call with each finished batch's count of rows. Long work gets a bar on stderr.
+
+    The first batch waits for the compiler, so on a terminal a timer shows the bar in the meantime.
+    """
+    columns = label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.fields[note]}"
+    bar = Progress(*columns, console=Console(stderr=True))
+    task, start = bar.add_task(label, total=rows, note="compiling"), time.monotonic()
+    timer = threading.Timer(_BAR_DELAY, bar.start if bar.console.is_terminal else lambda: None)
+    timer.start()
 
     def advance(count: int) -> None:
-        bar.advance(task, count)
+        bar.update(task, advance=count, note="")
         if not bar.finished and time.monotonic() - start > _BAR_DELAY:
             bar.start()
 
@@ -34,6 +41,8 @@ def progress(label: str, rows: int) -> Iterator[Callable[[int], None]]:
         bar.live.transient = True  # Erase the bar, so that only the error's message remains.
         raise
     finally:
+        timer.cancel()
+        timer.join()
         if bar.live.is_started:
             bar.stop()
 

@@ -191,7 +191,7 @@ def _results(outcome: Outcome) -> list[Array | Wide]:
 
 
 def _traced(request: Request, numbers: Numbers, feeds: Feeds, count: int) -> Outcome:
-    size = chunk_rows(request.graph)
+    size = 2 * chunk_rows(request.graph)  # Here XLA splits each loop among the cores.
     if count <= size:
         return _side_by_side(request, numbers, feeds)
     chunks = {i: pad_rows(x, count + -count % size).reshape(-1, size, *x.shape[1:]) for i, x in feeds.items()}

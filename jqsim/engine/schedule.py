@@ -13,7 +13,7 @@ from jqsim.numerics.backends import gpu_paths
 # Rows run in chunks whose largest tensor has about this many elements, so that they stay in cache.
 CHUNK_ELEMENTS = 2**19
 # A call costs about a millisecond, so it runs many chunks. Their inputs and results have at most this many elements.
-_BLOCK_ELEMENTS = 2**22
+_BLOCK_ELEMENTS = 2**23
 # Giving this many elements takes a few times as long as a call does.
 _CALL_ELEMENTS = 2**22
 # Without LLVM's optimizer, code compiles a third sooner and runs three times slower. So a program runs that way only
@@ -24,7 +24,7 @@ Options = tuple[tuple[str, Any], ...]
 _WIDE: Options = (("xla_cpu_prefer_vector_width", 512),)  # This applies only if the processor has such registers.
 # When each core has a block of its own, splitting every loop among the cores as well would only add waiting.
 _UNSPLIT: Options = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
-_QUICK: Options = (("xla_backend_optimization_level", 0), *_UNSPLIT)
+QUICK: Options = (("xla_backend_optimization_level", 0), *_UNSPLIT)
 
 _computed = collections.Counter[int]()  # How many elements each program has given, by the program's hash.
 
@@ -69,19 +69,22 @@ def schedule(
         size = min(_power_of_two(128 * CHUNK_ELEMENTS // max(sizes), 2**14), enough)
         return Schedule(size, threads=3 if size < enough and not mesh else 1)
     # A chunk fits one core's own cache, unless more rows are needed to pay for reading the weights.
-    cached = _power_of_two(CHUNK_ELEMENTS // 3 // max(sizes), 1024)
+    # It has at least two rows, because XLA has no fast product for one.
+    cached = max(_power_of_two(CHUNK_ELEMENTS // 3 // max(sizes), 1024), 2)
     weights = sum(graph.tensors[i].size for node in graph.nodes for i in graph.weights(node))
     size = max(cached, _power_of_two(5 * weights // sum(sizes), 512))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = 1 if mesh or gpu_paths.value else cores
     if enough > size == cached:
         held = size * sum(graph.tensors[i].size for i in (*graph.inputs, *results))
-        return Schedule(size, max(_power_of_two(_BLOCK_ELEMENTS // held, 64), 8), threads, _WIDE + _UNSPLIT)
+        deep = max(_power_of_two(_BLOCK_ELEMENTS // held, 128), 8)
+        # A block is padded to its full depth, so a deep one needs enough rows.
+        return Schedule(size, deep if enough >= size * deep // 2 else 8, threads, _WIDE + _UNSPLIT)
     if enough > size:
         return Schedule(size, 1, threads, _WIDE + _UNSPLIT)
     # A few rows make one chunk, unless each core's share of them is worth a call of its own.
     share = max(_power_of_two(enough // threads, size), _power_of_two(_CALL_ELEMENTS // sum(sizes), enough))
     threads = min(threads, enough // share)
     if not (optimize or _deserves_optimizing(graph, results, share)):
-        return Schedule(share, 1, threads, _QUICK)
+        return Schedule(share, 1, threads, QUICK)
     return Schedule(share, 1, threads, _WIDE + _UNSPLIT if threads > 1 else _WIDE)

@@ -48,6 +48,8 @@ def as_float(x: AnyArray) -> jax.Array:
 
 def check_channels(what: str, shape: tuple[int, ...], data_shape: tuple[int, ...]) -> None:
     """Refuse a per-channel argument that does not broadcast against the data."""
+    if shape in ((), data_shape[-1:]):
+        return
     try:
         np.broadcast_shapes(shape, data_shape)
     except ValueError:
@@ -76,6 +78,8 @@ def as_zero_point(x: Any, what: str, data_shape: tuple[int, ...], low: int, high
 
     Traced floats are returned unchanged.
     """
+    if type(x) is int and low <= x <= high:  # This is the usual case, and the checks below take 20 microseconds.
+        return np.asarray(x, np.int32)
     x = as_array(x, what)
     check_channels(what, x.shape, data_shape)
     if is_traced(x):

@@ -132,10 +132,11 @@ def without_overflow(x: Array | Wide, multiplier: Array, shift: Array, rounding:
 
 @functools.partial(jax.jit, static_argnames=("rounding", "dtype"))
 def _rescale_narrow(
-    x: Array, scale: FixedScale, zero_in: Array, zero_out: Array, rounding: str, dtype: IntType
+    x: Array, scale: FixedScale, zero_in: Array | None, zero_out: Array | None, rounding: str, dtype: IntType
 ) -> Array:
-    zero_out = signed(zero_out)
-    scaled = _narrow(signed(x) - signed(zero_in), scale, rounding)
+    """A zero point of None is 0, which then costs neither a transfer nor an addition."""
+    zero_in, zero_out = (jnp.int32(0) if zero is None else signed(zero) for zero in (zero_in, zero_out))
+    scaled = _narrow(signed(x) - zero_in, scale, rounding)
     return (jnp.clip(scaled, dtype.min - zero_out, dtype.max - zero_out) + zero_out).astype(dtype.storage)
 
 
@@ -194,7 +195,8 @@ def rescale(
     if is_float(x):
         return _rescale_float(as_float(x), _nearest_integers(x), *rest)
     if out.bits <= 16 and _difference_fits_int32(x, zero_in):
-        return _rescale_narrow(x, *rest)
+        zeros = (zero if is_traced(zero) or zero.ndim or zero else None for zero in (zero_in, zero_out))
+        return _rescale_narrow(x, scale, *zeros, rounding, out)
     return deliver(_rescale_wide(wide(x), *rest)[0], acc)
 
 

@@ -18,6 +18,7 @@ from jqsim.errors import require
 from jqsim.ir.graph import Graph, Node
 from jqsim.ir.op import Op, Site
 from jqsim.ir.tensor import Quant, Shape, Tensor, same_quant
+from jqsim.ops import windows
 from jqsim.ops.binary import broadcast
 from jqsim.ops.windows import Pair
 
@@ -272,7 +273,10 @@ class Pad(Movement):
         return jnp.where(inside, zero_padded, fill[0].reshape(()).astype(x.dtype))
 
     def filled(self, x: Array, fill: Array) -> Array:
-        return lax.pad(x, fill.reshape(()).astype(x.dtype), [(*pair, 0) for pair in self.widths])
+        fill = fill.reshape(()).astype(x.dtype)
+        if x.ndim == 4 and x.dtype.itemsize == 1 and self.widths[0] == self.widths[3] == (0, 0):
+            return windows.padded(x, windows.Window((1, 1), (1, 1), (self.widths[1], self.widths[2])), fill)
+        return lax.pad(x, fill, [(*pair, 0) for pair in self.widths])
 
     def check(self, site: Site) -> None:
         require(same_quant(*site.inputs[1:], site.output), "its fill value must have the output's scale and zero point")

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 
+from jqsim.engine.schedule import QUICK
 from jqsim.errors import Error, suggestion
 from jqsim.ir.tensor import Shape
 from jqsim.text import printable
@@ -60,7 +61,8 @@ def _built_in(model: schema.ModelSection, shape: Shape, outputs: int, seed: int)
         )
     sizes = model.model_dump(include={"width", "depth"}, exclude_none=True)
     # One compiled initialisation is much quicker than one for each weight.
-    build = jax.jit(lambda key: NETWORKS[str(model.name)](shape, outputs, nnx.Rngs(key), **sizes))
+    network = NETWORKS[str(model.name)]
+    build = jax.jit(lambda key: network(shape, outputs, nnx.Rngs(key), **sizes), compiler_options=dict(QUICK))
     too_deep = model.name == "resnet" and (model.depth or 0) > _MAX_RESNET_DEPTH
     if too_deep or sum(x.size for x in jax.tree.leaves(build.eval_shape(jax.random.key(seed)))) > _MAX_WEIGHTS:
         raise Error(

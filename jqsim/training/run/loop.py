@@ -108,15 +108,19 @@ def fit(
     # Only a state from which a step has succeeded is known to be good, so that is the one that gets saved.
     now = last_good = folder.resume(phase, start)
     state = devices.copied(list(now.state.values()), trainer.mesh)
-    task = progress.add_task(_TITLES[phase], total=now.steps, completed=now.step, note="resumed" if now.step else "")
+    task = progress.add_task(
+        _TITLES[phase], total=now.steps, completed=now.step, note="resumed" if now.step else "compiling"
+    )
     batches = _batches(data, config, phase, batch_size, now.step)
     next_batch = next(batches)
-    on_devices, saved_at = trainer.to_devices(next_batch), time.monotonic()
+    saved_at = time.monotonic()
+    begun = trainer.step(state, trainer.to_devices(next_batch)) if now.step < now.steps else ()
     try:
         while now.step < now.steps:
-            next_state, device_loss = trainer.step(state, on_devices)
-            batch, next_batch = next_batch, next(batches)  # The next batch is read while the devices work.
-            on_devices = trainer.to_devices(next_batch)
+            (next_state, device_loss), batch = begun, next_batch
+            if now.step + 1 < now.steps:  # The next batch is read, and its step is queued, while the devices work.
+                next_batch = next(batches)
+                begun = trainer.step(next_state, trainer.to_devices(next_batch))
             loss = float(device_loss)
             if not np.isfinite(loss):
                 folder.write_snapshot(phase, last_good)

@@ -19,6 +19,14 @@ from jqsim.training.run.evaluation import TreeLayout
 from jqsim.training.run.held import Held, use_held_statistics
 
 Batch = tuple[np.ndarray, np.ndarray]  # The inputs, and their labels or targets.
+_LARGE = 2**16
+
+
+def _all_finite(arrays: list[jax.Array]) -> jax.Array:
+    """The small arrays are joined, because a check of each would take long to compile."""
+    small = [x.ravel().astype(jnp.float32) for x in arrays if x.size < _LARGE]
+    parts = [jnp.concatenate([jnp.zeros(1), *small]), *(x for x in arrays if x.size >= _LARGE)]
+    return jnp.array([jnp.isfinite(x).all() for x in parts]).all()
 
 
 class Trainer:
@@ -51,6 +59,8 @@ class Trainer:
             None if name.startswith("optimizer/") else held.get(name.partition("/")[2]) for name in self.names
         ]
         self.initial_state = devices.to_host(TreeLayout.flatten(tree))
+        # An array may hold infinities from the start, as a mask does.
+        self._watched = [jnp.issubdtype(x.dtype, jnp.floating) and np.isfinite(x).all() for x in self.initial_state]
         self._teacher, self._share = teacher, share
         self.step = functools.partial(jax.jit(self._step), devices.copied(teacher, self.mesh))
 
@@ -78,11 +88,8 @@ class Trainer:
         for position, mask in enumerate(self._masks):
             if mask is not None:
                 next_state[position] = jnp.where(mask, state[position], next_state[position])
-        diverged = [
-            jnp.isfinite(before).all() & ~jnp.isfinite(after).all()
-            for before, after in zip(state, next_state, strict=True)
-        ]
-        return devices.gathered((next_state, jnp.where(jnp.array(diverged).any(), jnp.nan, loss)), self.mesh)
+        finite = _all_finite([x for x, watched in zip(next_state, self._watched, strict=True) if watched])
+        return devices.gathered((next_state, jnp.where(finite, loss, jnp.nan)), self.mesh)
 
     def to_devices(self, batch: Batch) -> Batch:
         """Pad a batch so that it divides among the devices, and send it to them.
