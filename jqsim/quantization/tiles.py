@@ -135,7 +135,9 @@ class LargeWeight(Tiles):
         return take(by_slot, self.slots.reshape(1, -1))
 
     def largest(self, rows: Array) -> Array:
-        return jnp.abs(rows).max(0).reshape(self.slots.shape)
+        # XLA's maximum of floats can drop a NaN. Magnitudes are ordered as their bits are, and there a NaN is largest.
+        bits = lax.bitcast_convert_type(jnp.abs(rows), jnp.int32).max(0)
+        return lax.bitcast_convert_type(bits, jnp.float32).reshape(self.slots.shape)
 
 
 def tiled(dtype: IntType, members: Mapping[int, Member]) -> list[Tiles]:

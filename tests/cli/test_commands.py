@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,16 @@ def test_long_work_shows_a_bar(jqsim, model, monkeypatch):
     monkeypatch.setattr(display, "_BAR_DELAY", -1)
     np.save("x.npy", np.zeros((20000, 6), np.int8))
     assert "20000/20000" in jqsim("run", "m.tflite", "x.npy")[2]
+
+
+def test_a_terminal_shows_the_bar_before_the_first_batch_has_compiled(monkeypatch, capsys):
+    monkeypatch.setattr(display, "_BAR_DELAY", 0)
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with display.progress("Rows", 5):
+        for timer in (thread for thread in threading.enumerate() if isinstance(thread, threading.Timer)):
+            timer.join()
+    assert "compiling" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from oracles import assert_same
 
 import jqsim as jq
 from jqsim.engine.setup import set_up
-from jqsim.numerics.ratios import float32_ratio
+from jqsim.numerics.ratios import float32_ratio, float32_ratio_on_host
 from jqsim.quantization import parameters
 
 X = np.random.default_rng(0).normal(size=(8, 6)).astype(np.float32)
@@ -152,6 +152,7 @@ def test_ratios_round_as_ieee_floats_do():
     a[::97] = 0
     types = [("float64", "float64"), ("float32", "float64"), ("float32", "float32")]
     found = jax.jit(lambda *terms: [float32_ratio(*terms, *pair) for pair in types])(*map(jnp.asarray, (a, b, c)))
-    for (product, quotient), (low, high, exponent) in zip(types, jax.device_get(found), strict=True):
+    found += [float32_ratio_on_host(np.stack([a, b, c]), *pair) for pair in types]
+    for (product, quotient), (low, high, exponent) in zip(types * 2, jax.device_get(found), strict=True):
         expected = (a.astype(product) * b).astype(quotient) / c
         assert_same(np.ldexp(high * 2.0**32 + low, exponent - 64), expected.astype(np.float64))
