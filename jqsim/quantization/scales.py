@@ -271,7 +271,7 @@ def _factor(plan: Plan, output: int, factor: float) -> np.float32:
 def divide(x: Array, scales: Array, shared: np.ndarray) -> Array:
     """`x / scales`, rounded as XLA rounds it when each tensor is divided by itself, so stored states keep their codes.
 
-    Before JAX 0.12, XLA multiplies by the reciprocal of some divisors that it broadcasts. The mask `shared` marks those.
+    Before JAX 0.12, XLA multiplies by the reciprocal of some divisors that it broadcasts. `shared` marks those.
     """
     if jax.__version_info__ >= (0, 12) or not shared.any():
         return x / scales
