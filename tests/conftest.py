@@ -14,6 +14,7 @@ from jqsim.engine import schedule
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_enable_compilation_cache", False)  # Or a command would turn the user's own on.
+schedule.QUICK_ELEMENTS = 0  # Or a few rows would skip the optimizer even in the tests that ask for it.
 
 MEMORY_MAPS = Path("/proc/self/maps")
 
@@ -29,11 +30,10 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def optimization(request, monkeypatch):
+def optimization(request):
     """Most tests run each program once, so they skip LLVM's optimizer. Those marked `optimized` compile as users do."""
     as_users_do = request.node.get_closest_marker("optimized") or os.environ.get("JQSIM_OPTIMIZE")
     jax.config.update("jax_disable_most_optimizations", not as_users_do)
-    monkeypatch.setattr(schedule, "QUICK_ELEMENTS", 0)  # Or a few rows would skip the optimizer in any case.
 
 
 @pytest.fixture(autouse=True)
