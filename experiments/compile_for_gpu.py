@@ -33,7 +33,9 @@ def main(tool: str, *names: str) -> int:
     case_by_name = runpy.run_path(str(Path(__file__).parent / "benchmark/networks.py"))["CASES"]
 
     def compiles(name: str, function: Callable[..., Any], *arguments: Any, exact: bool) -> bool:
-        """A host callback cannot be compiled without a GPU, so one counts as a failure."""
+        if "callback" in jax.jit(function).lower(*arguments).as_text():
+            print(f"{name}: it calls the host, which cannot be compiled without a GPU", flush=True)
+            return "litert" in name  # Only LiteRT's tables may need that.
         try:
             found = sorted(set(re.findall(INEXACT, text := ptx(function, *arguments))))
         except (RuntimeError, ValueError) as error:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jqsim.engine.execution import Feeds, Numbers, Request, State, execute
@@ -216,7 +215,7 @@ def feed(model: IntegerModel, inputs: Sequence[Any]) -> tuple[Feeds, Callable[[A
 def _deliver(y: Any, join: Callable[[AnyArray], AnyArray]) -> Any:
     """Return a result as a JAX array, unless it has 64 bits, which JAX does not have."""
     y = jax.tree.map(join, y)
-    return jnp.asarray(y) if isinstance(y, np.ndarray | np.generic) and y.dtype.itemsize < 8 else y
+    return jax.device_put(y) if isinstance(y, np.ndarray | np.generic) and y.dtype.itemsize < 8 else y
 
 
 def run(model: IntegerModel, inputs: Sequence[Any], wanted: tuple[int, ...], summed: tuple[int, ...] = ()) -> list[Any]:

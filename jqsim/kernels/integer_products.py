@@ -54,22 +54,23 @@ def limbs(x: AnyArray, zero_point: Array) -> list[Limb]:
     return [Limb(low, np.int32(-128)), Limb((x >> 8).astype(jnp.int8), np.int32(0), 8)]
 
 
+def _stored(x: Array) -> Array:
+    """`x` laid out in memory in the order of its axes."""
+    return lax.optimization_barrier(lax.reshape(x, (x.size,))).reshape(x.shape)
+
+
 def dot(a: Array, b: Array) -> Array:
-    """[..., m, k] by [..., k, n], modulo 2**32."""
+    """[..., m, k] by [..., k, n], modulo 2**32.
+
+    Both are stored first. A dot that XLA fuses with a transposition is ten times slower on a CPU, and may fail to
+    compile for a GPU.
+    """
+    a, b = _stored(a), _stored(b)
     pieces = (
         jnp.matmul(a[..., i : i + MOST_TERMS], b[..., i : i + MOST_TERMS, :], preferred_element_type=jnp.int32)
         for i in range(0, a.shape[-1], MOST_TERMS)
     )
     return functools.reduce(operator.add, pieces)
-
-
-def _stored(w: Array) -> Array:
-    """`w` laid out in memory in the order of its axes. A dot that transposes is ten times slower on a CPU."""
-    return lax.optimization_barrier(w.ravel()).reshape(w.shape)
-
-
-def _columns(w: Array) -> Array:
-    return _stored(w.swapaxes(-1, -2))
 
 
 def row_sums(w: Array) -> Array:
@@ -78,18 +79,18 @@ def row_sums(w: Array) -> Array:
     A plain sum would compile to three loops for each shape, and XLA turns a product with one row back into a sum.
     """
     ones_above_zeros = np.int8([[1], [0]]).repeat(w.shape[1], 1)
-    return dot(jnp.asarray(ones_above_zeros), _columns(w))[0]
+    return dot(jnp.asarray(ones_above_zeros), w.T)[0]
 
 
 def matmul(x: Array, w: Array) -> Array:
     """The int32 product of [rows, in] `x` with [out, in] `w`."""
-    return dot(x, _columns(w))
+    return dot(x, w.T)
 
 
 def products_of_limbs(lefts: Sequence[Limb], rights: Sequence[Limb]) -> list[tuple[Array, int]]:
     """Each [..., m, k] limb times each [..., k, n] one, with the shift of that product. One `dot` gives them all."""
-    a = _stored(jnp.concatenate([limb.codes for limb in lefts], -2))
-    b = _stored(jnp.concatenate([limb.codes for limb in rights], -1))
+    a = jnp.concatenate([limb.codes for limb in lefts], -2)
+    b = jnp.concatenate([limb.codes for limb in rights], -1)
     bands = jnp.split(once(dot(a, b)), len(lefts), -2)
     row_totals = jnp.split(a.sum(-1, jnp.int32, keepdims=True), len(lefts), -2)
     column_totals = jnp.split(b.sum(-2, jnp.int32, keepdims=True), len(rights), -1)
@@ -118,7 +119,7 @@ def _conv_by_dot(x: Array, w: Array, fill: Array, window: Window) -> Array:
     *positions, groups, depth = patches.shape
     if groups == 1:
         return matmul(patches.reshape(-1, depth), w.reshape(-1, depth)).reshape(*positions, -1)
-    y = dot(patches.reshape(-1, groups, depth).swapaxes(0, 1), _columns(w.reshape(groups, -1, depth)))
+    y = dot(patches.reshape(-1, groups, depth).swapaxes(0, 1), w.reshape(groups, -1, depth).mT)
     return y.swapaxes(0, 1).reshape(*positions, -1)
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jqsim.numerics import softfloat, words
 from jqsim.numerics.arrays import AnyArray
@@ -38,8 +38,11 @@ class _HighWord(NamedTuple):
     shift: np.ndarray
 
     def __call__(self, x: Array, multiplier: Array) -> Array:
-        units = words.mulhi(x << 2, multiplier) + self.offset + ((x >> 31) & self.if_negative)
-        return units >> self.shift
+        # Every layer traces this, and `lax` traces much faster than `jax.numpy`.
+        multiplier, offset, if_negative, shift = (lax.broadcast_to_rank(part, x.ndim) for part in (multiplier, *self))
+        nudge = lax.bitwise_and(lax.shift_right_arithmetic(x, np.int32(31)), if_negative)
+        units = words.mulhi(lax.shift_left(x, np.int32(2)), multiplier)
+        return lax.shift_right_arithmetic(lax.add(lax.add(units, offset), nudge), shift)
 
 
 @functools.partial(

@@ -104,9 +104,9 @@ def conv(x: Array, w: Array, window: Window) -> Array:
 def shifted_multiplies(x: Array, w: Array, window: Window, fill: Array | int = 0) -> Array:
     """NHWC by 1HWO, in the type of `w`."""
     x = jnp.repeat(x, w.shape[3] // x.shape[3], axis=3)
-    taps = jnp.unstack(w.reshape(-1, w.shape[3]))
-    slices = _shifted(x, w.shape[1:3], window, fill)
-    return functools.reduce(operator.add, (s.astype(w.dtype) * tap for s, tap in zip(slices, taps, strict=True)))
+    slices = (lax.convert_element_type(part, w.dtype) for part in _shifted(x, w.shape[1:3], window, fill))
+    taps = lax.split(w.reshape(-1, 1, 1, w.shape[3]), [1] * (w.shape[1] * w.shape[2]))
+    return functools.reduce(lax.add, map(lax.mul, slices, taps))
 
 
 def _scattered_multiplies(x: Array, w: Array, window: Window) -> Array:

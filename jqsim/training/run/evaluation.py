@@ -31,14 +31,19 @@ class TreeLayout:
 
     @staticmethod
     def flatten(tree: Any) -> list[Any]:
-        return [jax.random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+        return [jax.random.key_data(leaf) if _is_key(leaf) else _as_jax(leaf) for leaf in jax.tree.leaves(tree)]
 
     def unflatten(self, arrays: list[Any]) -> Any:
         leaves = [
             jax.random.wrap_key_data(array, impl=generator) if generator else array
-            for array, generator in zip(map(jnp.asarray, arrays), self._generators, strict=True)
+            for array, generator in zip(map(_as_jax, arrays), self._generators, strict=True)
         ]
         return jax.tree.unflatten(self._structure, leaves)
+
+
+def _as_jax(leaf: Any) -> jax.Array:
+    """`jnp.asarray` would compile a program for each shape."""
+    return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
 
 
 def _is_key(leaf: Any) -> bool:
