@@ -17,13 +17,13 @@ from jqsim.engine.clamping import Value
 from jqsim.engine.devices import ROWS
 from jqsim.engine.interpreter import Outcome, evaluate
 from jqsim.engine.ports import join_rows, pad_rows
-from jqsim.engine.schedule import Options, chunk_rows, schedule
+from jqsim.engine.schedule import QUICK, Options, chunk_rows, schedule
 from jqsim.engine.setup import Setups
 from jqsim.errors import Error
 from jqsim.ir.graph import Graph
 from jqsim.ir.tensor import Quant
 from jqsim.numerics.arrays import AnyArray, is_traced
-from jqsim.numerics.backends import cpu_only
+from jqsim.numerics.backends import cpu_only, few_rows
 from jqsim.numerics.wide import Wide
 
 Feeds = Mapping[int, AnyArray]  # The key is a tensor, and each array is [rows, *the file's shape].
@@ -156,7 +156,7 @@ def execute(
     def work(start: int) -> tuple[int, Outcome]:
         nonlocal state
         block, rows = {i: pad_rows(x[start : start + step], room) for i, x in feeds.items()}, min(step, count - start)
-        with jax.core.eval_context(), cpu_only(jax.default_backend() == "cpu"):
+        with jax.core.eval_context(), cpu_only(jax.default_backend() == "cpu"), few_rows(options == QUICK):
             if state is None:
                 placed = devices.by_rows(block, mesh)
                 outcome = compiled(options)(request, depth, mesh, numbers, placed, np.int32(rows))

@@ -24,7 +24,7 @@ Options = tuple[tuple[str, Any], ...]
 _WIDE: Options = (("xla_cpu_prefer_vector_width", 512),)  # This applies only if the processor has such registers.
 # When each core has a block of its own, splitting every loop among the cores as well would only add waiting.
 _UNSPLIT: Options = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
-QUICK: Options = (("xla_backend_optimization_level", 0), *_UNSPLIT)
+QUICK: Options = (("xla_backend_optimization_level", 0), *_UNSPLIT)  # This is for code that runs briefly.
 
 _computed = collections.Counter[int]()  # How many elements each program has given, by the program's hash.
 

@@ -10,6 +10,8 @@ from jax import lax
 gpu_paths = jax.make_user_context(default_value=False)
 # Under `with cpu_only(True)`, the code is known to be for a CPU, so the other version need not be traced.
 cpu_only = jax.make_user_context(default_value=False)
+# Under `with few_rows(True)`, the code will do so little work that only the time to compile it counts.
+few_rows = jax.make_user_context(default_value=False)
 
 
 def by_backend(*operands: Any, cpu: Callable[..., Any], other: Callable[..., Any]) -> Any:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jqsim.numerics.backends import by_backend
+from jqsim.numerics.backends import by_backend, few_rows
 
 Pair = tuple[int, int]
 
@@ -42,7 +42,7 @@ def padded(x: Array, window: Window, fill: Array | int) -> Array:
     def by_pad(x: Array, fill: Array) -> Array:
         return lax.pad(x, fill, [(0, 0, 0), *config, (0, 0, 0)])
 
-    if window.spread != (1, 1) or min(map(min, window.pads)) < 0 or x.dtype.itemsize > 1:
+    if window.spread != (1, 1) or min(map(min, window.pads)) < 0 or x.dtype.itemsize > 1 or few_rows.value:
         return lax.optimization_barrier(by_pad(x, fill))
     by_copy = functools.partial(_padded_by_copy, pads=window.pads)
     return lax.optimization_barrier(by_backend(x, fill, cpu=by_copy, other=by_pad))
