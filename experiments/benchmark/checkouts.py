@@ -1,20 +1,23 @@
-"""Compare this checkout of jqsim with another: the wait for the first training step, and the speed after it.
+"""Compare this checkout of jqsim with another: the waits for a first result, and the speed after them.
 
-    python experiments/benchmark/checkouts.py OTHER_CHECKOUT [--rounds N]
+    python experiments/benchmark/checkouts.py OTHER_CHECKOUT [--models FOLDER] [--rounds N]
 
-Each figure is the median over fresh processes that have no disk cache. The two checkouts take turns.
+Each figure is the median over fresh processes that have no disk cache. The two checkouts take turns. With the folder
+of MLPerf Tiny's models, it times their first rows and `jqsim train`. Without it, it times a first training step.
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from timing import markdown
+from timing import markdown, seconds
 
 HERE = Path(__file__).resolve().parent
 # For each figure that first_step.py prints: its name, the factor to its unit, and its format.
@@ -29,10 +32,34 @@ FIGURES = {
 }
 
 
-def measure(checkout: Path, network: str, style: str) -> dict[str, float]:
+def python(checkout: Path, *arguments: str | Path) -> bytes:
+    """What Python prints when it is run with that checkout, in an empty folder."""
     environment = {**os.environ, "PYTHONPATH": str(checkout.resolve()), "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    command = [sys.executable, str(HERE / "first_step.py"), network, style]
-    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    with tempfile.TemporaryDirectory() as folder:
+        return subprocess.check_output([sys.executable, *arguments], env=environment, cwd=folder)
+
+
+def measure(checkout: Path, network: str, style: str) -> dict[str, float]:
+    return json.loads(python(checkout, HERE / "first_step.py", network, style))
+
+
+def first_row(model: Path, checkout: Path) -> float:
+    return float(python(checkout, HERE / "first_row.py", model.resolve()))
+
+
+def digits(checkout: Path) -> float:
+    return seconds(lambda: python(checkout, "-m", "jqsim", "train", checkout.resolve() / "configs/digits.toml"))
+
+
+def first_results(other: Path, models: Path, rounds: int) -> str:
+    paths = sorted(models.glob("tiny_*.tflite"))
+    jobs = {f"`jq.load` and the first row of {path.stem}": functools.partial(first_row, path) for path in paths}
+    rows = []
+    for name, job in {**jobs, "`jqsim train configs/digits.toml`": digits}.items():
+        runs = [[job(checkout) for checkout in (other, HERE.parents[1])] for _ in range(rounds)]
+        theirs, ours = map(statistics.median, zip(*runs, strict=True))
+        rows.append([name, f"{theirs:.2f} s", f"{ours:.2f} s", f"{ours / theirs:.2f}"])
+    return markdown(["work", "other checkout", "this one", "ratio"], rows)
 
 
 def table(other: Path, rounds: int) -> str:
@@ -50,13 +77,18 @@ def table(other: Path, rounds: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("other", type=Path, help="the root of another checkout")
+    parser.add_argument("--models", type=Path, help="the folder of .tflite files")
     parser.add_argument("--rounds", type=int, default=3, help="processes for each figure")
     options = parser.parse_args()
     if not (options.other / "jqsim/__init__.py").exists():
         parser.error(f"{options.other} is not the root of a checkout of jqsim")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    print(f"JAX {version('jax')}, Adam at batch 64.\n\n{table(options.other, options.rounds)}")
+    print(f"JAX {version('jax')}\n")
+    if options.models:
+        print(first_results(options.other, options.models, options.rounds))
+    else:
+        print(table(options.other, options.rounds))
 
 
 if __name__ == "__main__":
