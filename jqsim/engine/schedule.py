@@ -66,7 +66,7 @@ def schedule(
         return Schedule(min(chunk_rows(graph), enough))
     if jax.default_backend() != "cpu":
         # With a few threads, one block is copied to the device while another runs.
-        size = min(_power_of_two(128 * CHUNK_ELEMENTS // max(sizes), 2**14), enough)
+        size = min(_power_of_two(32 * CHUNK_ELEMENTS // max(sizes), 2**14), enough)
         return Schedule(size, threads=3 if size < enough and not mesh else 1)
     # A chunk fits one core's own cache, unless more rows are needed to pay for reading the weights.
     # It has at least two rows, because XLA has no fast product for one.

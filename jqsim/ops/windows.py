@@ -123,9 +123,8 @@ def _scattered_multiplies(x: Array, w: Array, window: Window) -> Array:
     )
     full = lax.optimization_barrier(functools.reduce(operator.add, terms))
     edges = [(low - reach, high - reach, 0) for (low, high), reach in zip(window.pads, (height, width), strict=True)]
-    return lax.slice(
-        y := lax.pad(full, zero, [(0, 0, 0), *edges, (0, 0, 0)]), (0, 0, 0, 0), y.shape, (1, *window.stride, 1)
-    )
+    cropped = lax.pad(full, zero, [(0, 0, 0), *edges, (0, 0, 0)])
+    return lax.slice(cropped, (0, 0, 0, 0), cropped.shape, (1, *window.stride, 1))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
