@@ -114,7 +114,7 @@ def fit(
     batches = _batches(data, config, phase, batch_size, now.step)
     next_batch = next(batches)
     saved_at = time.monotonic()
-    begun = trainer.step(state, trainer.to_devices(next_batch)) if now.step < now.steps else ()
+    begun: Any = trainer.step(state, trainer.to_devices(next_batch)) if now.step < now.steps else ()
     try:
         while now.step < now.steps:
             (next_state, device_loss), batch = begun, next_batch
