@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from jqsim.errors import Error, choose
-from jqsim.numerics import words
+from jqsim.numerics import backends, words
 from jqsim.numerics.arrays import as_array, as_float, as_zero_point, check_channels, is_float, is_traced
 from jqsim.numerics.casts import round_float, whole_floats
 from jqsim.numerics.dtypes import INT_TYPES, IntType, int_type
@@ -73,7 +73,7 @@ def multiply32(x: Array, multiplier: Array, shift: Array, rounding: str) -> Arra
 def _in_64_bits(x: Array, multiplier: Array, shift: Array, rounding: str, saturate: bool) -> Array:
     """Apply one of the runtimes' rules, for a shift of 1 or more.
 
-    Using int64 takes half the work of using 32-bit words.
+    With AVX-512, using int64 takes half the work of using 32-bit words.
     """
     shift, nudge = jnp.minimum(shift, 63), signed((shift > 31) & (rounding != "single")) << 30
     with jax.enable_x64():  # No 64-bit value leaves this block.
@@ -84,11 +84,33 @@ def _in_64_bits(x: Array, multiplier: Array, shift: Array, rounding: str, satura
         return signed(y.clip(-(2**30), 2**30) if saturate else y)
 
 
+def _in_high_word(x: Array, scale: FixedScale, rounding: str) -> Array:
+    """Apply one of the runtimes' rules as `_narrow` does, with 32-bit words. AVX2 is over twice as slow on int64.
+
+    The operands are shifted left until the result lies in the high word of the product. Each rule adds a whole number
+    of units of 2**30, so only the top two bits of the low word can carry into it.
+    """
+    spare = jnp.clip(32 - scale.shift, 0, jnp.maximum(lax.clz(scale.multiplier) - 1, 0))
+    multiplier = jnp.where(scale.shift > 62, 0, scale.multiplier << spare)  # From a shift of 63 on, every result is 0.
+    left, right = jnp.clip(32 - scale.shift - spare, 0, 30), jnp.clip(scale.shift - 32, 0, 30)
+    # A left shift remains only for a scale of 1/2 or more, so an x that it would wrap saturates anyway.
+    limit = jnp.where(left > 0, 2**30 >> left, 2**31 - 1)
+    floor = jnp.where(left > 0, -limit, -(2**31))
+    nudge = signed((scale.shift > 31) & (rounding != "single"))
+    offset, if_negative = (2 << right) + nudge, nudge * (-2 if rounding == "double" else 0)
+    multiplier, left, right, floor, limit = once((multiplier, left, right, floor, limit))
+    x = jnp.clip(x, floor, limit) << left
+    units = (unsigned(x * multiplier) >> 30) + unsigned(once(offset) + ((x >> 31) & once(if_negative)))
+    return (words.mulhi(x, multiplier) + signed(units >> 2)) >> right
+
+
 def _narrow(x: Array, scale: FixedScale, rounding: str) -> Array:
     """Apply the rule to an int32.
 
     The result is exact up to a magnitude of 2**28, and larger results stay at least that large.
     """
+    if rounding in RUNTIME_ROUNDINGS and not backends.int64_vectors.value:
+        return _in_high_word(x, scale, rounding)
     spare = jnp.clip(31 - scale.shift, 0, jnp.maximum(lax.clz(scale.multiplier) - 1, 0))
     shift = jnp.maximum(scale.shift + spare, 1)
     if rounding in RUNTIME_ROUNDINGS:

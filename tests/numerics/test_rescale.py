@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from reference import RANGES
 
 import jqsim as jq
+from jqsim.numerics.backends import int64_vectors
 
 pytestmark = pytest.mark.usefixtures("strict")
 ROUNDINGS = ["single", "double", "double_up"]
@@ -56,6 +57,17 @@ def test_ties_and_extremes(rounding):
             assert listed(np.asarray(found)[i]) == expected(x[i], m[i], s[i], rounding, dtypes[i], 0, zeros[i]), dtypes[
                 i
             ]
+
+
+@pytest.mark.oldest
+@pytest.mark.optimized
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("avx512", [False, True])
+def test_the_form_for_each_processor(rounding, avx512):
+    x, m, s = aimed(2, 31, "int16", 30_000)
+    with int64_vectors(avx512):
+        found = jq.rescale(np.int32(x), jq.FixedScale(m, s), rounding, output_zero_point=-7, dtype="int16")
+    assert listed(found) == expected(x, m, s, rounding, "int16", 0, -7)
 
 
 def test_the_aimed_values_tell_the_rules_apart():
