@@ -1,11 +1,21 @@
 """The `.tflite` builtins that jqsim reads and writes, each as one record in the file of its family."""
 
 from jqsim.errors import Error
-from jqsim.formats.tflite.builtins import control, custom, elementwise, layout, products, recurrent, signal, windows
+from jqsim.formats.tflite.builtins import (
+    control,
+    custom,
+    elementwise,
+    layout,
+    picking,
+    products,
+    recurrent,
+    signal,
+    windows,
+)
 from jqsim.formats.tflite.builtins.record import Builtin, NodeToWrite
 from jqsim.ir.op import Op
 
-_FAMILIES = (control, custom, elementwise, layout, products, recurrent, signal, windows)
+_FAMILIES = (control, custom, elementwise, layout, picking, products, recurrent, signal, windows)
 BUILTINS: dict[str, Builtin] = {builtin.name: builtin for family in _FAMILIES for builtin in family.BUILTINS}
 
 
