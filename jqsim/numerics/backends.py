@@ -13,8 +13,9 @@ gpu_paths = jax.make_user_context(default_value=False)
 cpu_only = jax.make_user_context(default_value=False)
 # Under `with few_rows(True)`, the code will do so little work that only the time to compile it counts.
 few_rows = jax.make_user_context(default_value=False)
-# It says whether the processor has AVX-512, whose vectors can shift and compare int64s. Only the speed depends on it.
+
 _EXTENSIONS = np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found", [])
+# This says whether the processor has AVX-512, whose vectors can shift and compare int64s. Only the speed depends on it.
 int64_vectors = jax.make_user_context(default_value=not {"AVX512_SKX", "X86_V4"}.isdisjoint(_EXTENSIONS))
 
 
